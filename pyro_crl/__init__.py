@@ -1,9 +1,32 @@
 """Bayesian causal representation learning from unknown interventions, on Pyro."""
 
-from . import metrics
-from ._infer import infer
-from ._model.program import Model
-from ._posterior.posterior import Posterior, load
-from ._simulation.simulate import Simulation, simulate
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 __all__ = ["Model", "Posterior", "Simulation", "infer", "load", "metrics", "simulate"]
+
+if _TYPE_CHECKING:
+    from . import metrics
+    from ._infer import infer
+    from ._model.program import Model
+    from ._posterior.posterior import Posterior, load
+    from ._simulation.simulate import Simulation, simulate
+else:  # torch takes seconds to import, and `pyro-crl --help` must not wait for it
+    _HOMES = {
+        "Model": "._model.program",
+        "Posterior": "._posterior.posterior",
+        "Simulation": "._simulation.simulate",
+        "infer": "._infer",
+        "load": "._posterior.posterior",
+        "simulate": "._simulation.simulate",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name == "metrics":
+            return _import_module(".metrics", __name__)
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(_import_module(_HOMES[name], __name__), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

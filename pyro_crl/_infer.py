@@ -1,7 +1,7 @@
 """The one call."""
 
 import warnings
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping
 from numbers import Integral
 from typing import Any, Literal
 
@@ -21,9 +21,10 @@ from ._posterior.summary import alarms
 
 
 def infer(
-    envs: Mapping[Any, Any] | Sequence[Any],
+    envs: Any,
     *,
     observational: Hashable = 0,
+    env_column: Hashable = None,
     n_latents: int | None = None,
     columns: Iterable[Hashable] | None = None,
     mechanisms: Literal["auto", "linear", "location_scale", "flow"] = "auto",
@@ -43,8 +44,9 @@ def infer(
 
     Args:
         envs: a mapping from names to (rows, d) arrays, tensors or DataFrames; or a sequence of them, whose
-            names are 0, 1, ….
+            names are 0, 1, …; or, with ``env_column``, one long DataFrame or AnnData.
         observational: the name of the environment without an intervention; None if there is none.
+        env_column: the column of a long table, or of an AnnData's ``.obs``, that names each row's environment.
         n_latents: the number of latents. None estimates it.
         columns: the columns to fit, by name, or by position for arrays. None takes all.
         mechanisms: how a latent may depend on its parents. "auto" chooses on held-out rows.
@@ -71,7 +73,8 @@ def infer(
             f"mechanisms={mechanisms!r} is unknown. Pass 'auto', {', '.join(map(repr, FAMILIES))}."
         )
     place = _device(device)
-    data = read(envs, observational, columns)
+    most = min(int(n_latents), MAX_LATENTS) if isinstance(n_latents, Integral) else MAX_LATENTS
+    data = read(envs, observational, columns, env_column, most)
     knowledge = read_knowledge(data, n_latents, max_targets, targets, pairs, edge_prior, MAX_PARENTS)
     request = Request(
         data, knowledge, check_limits(data, knowledge, MAX_LATENTS), mechanisms, EFFORTS[effort]

@@ -6,6 +6,9 @@ import pyro
 import pytest
 
 import pyro_crl
+from pyro_crl import metrics
+from pyro_crl._model import program
+from pyro_crl._simulation import simulate
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -35,7 +38,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("module", [pyro_crl._model.program, pyro_crl._simulation.simulate, pyro_crl.metrics])
+@pytest.mark.parametrize("module", [program, simulate, metrics])
 def test_the_examples_in_docstrings_run(module):
     failed, tried = doctest.testmod(module)
     assert tried and not failed

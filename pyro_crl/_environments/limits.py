@@ -5,13 +5,13 @@ from itertools import combinations
 import numpy as np
 
 from .knowledge import Knowledge
-from .read import glance, where
+from .read import SPARE_ROWS, glance, where
 from .records import Environments
 from .tables import listing
 
 MAX_ENVIRONMENTS = 100
 FLAT = 1e-6  # singular value, relative to the largest, that rounding explains
-SPARE_ROWS = 10  # in each environment, beyond the number of latents
+GLANCED_COLUMNS = 100
 
 
 def check_limits(data: Environments, knowledge: Knowledge, most: int) -> int:
@@ -37,7 +37,7 @@ def check_limits(data: Environments, knowledge: Knowledge, most: int) -> int:
             )
 
     room = min(most, len(columns))
-    ranks = [_rank(glance(x)) for x in data.values]
+    ranks = [_rank(glance(x)[:, :GLANCED_COLUMNS]) for x in data.values]
     ranks = [rank if rank >= room else _rank(x) for rank, x in zip(ranks, data.values, strict=True)]
     # The latents vary in every environment, so one that is flatter than the rest is not a sign of fewer.
     likely = knowledge.n_latents or max(least, min(room, max(ranks), knowledge.experiments))

@@ -8,17 +8,41 @@ import numpy as np
 import pandas as pd
 from scipy.stats import rankdata
 
+from .groups import large_enough, split
 from .records import Columns, Environments
-from .tables import as_frame, as_numbers, listing, pick, plain_name
+from .tables import (
+    as_frame,
+    as_numbers,
+    is_annotated,
+    listing,
+    pick,
+    plain_name,
+    refuse_missing,
+    refuse_width,
+)
 
 MIN_ROWS = 20
+SPARE_ROWS = 10  # in each environment, beyond the number of latents
 GLANCE = 1000  # evenly spaced rows, on which the checks for clocks and for flat environments run
 CLOCK = 0.9  # rank correlation with the row number
 
 
-def read(envs: Any, observational: Hashable, columns: Iterable[Hashable] | None) -> Environments:
+def read(
+    envs: Any,
+    observational: Hashable,
+    columns: Iterable[Hashable] | None,
+    env_column: Hashable = None,
+    most_latents: int = 1,
+) -> Environments:
     """Check the user's tables, drop label columns, and convert the rest."""
-    frames = {name: as_frame(table, where(name)) for name, table in _named(envs).items()}
+    wanted = None if columns is None else _chosen(columns)
+    if env_column is None:
+        tables, places = _named(envs), None
+        frames = {name: as_frame(table, where(name), wanted) for name, table in tables.items()}
+    else:
+        tables, (frames, places) = {env_column: envs}, split(envs, env_column, wanted)
+        least = max(MIN_ROWS, SPARE_ROWS + min(most_latents, len(frames)))
+        frames = large_enough(frames, least, observational)
     names = tuple(frames)
     if len(names) < 2:
         raise ValueError(
@@ -36,7 +60,7 @@ def read(envs: Any, observational: Hashable, columns: Iterable[Hashable] | None)
 
     first = names[0] if observational is None else observational
     given = tuple(plain_name(name) for name in frames[first].columns)
-    chosen = _shared(frames, first) if columns is None else _chosen(columns)
+    chosen = _shared(frames, first) if wanted is None else wanted
     remedy = "Give every environment the same columns, or choose among them with columns=."
     frames = {name: pick(frame, chosen, where(name), remedy) for name, frame in frames.items()}
     constant = np.array([_constant(frame) for frame in frames.values()])
@@ -47,13 +71,24 @@ def read(envs: Any, observational: Hashable, columns: Iterable[Hashable] | None)
         labels = listing(name for name in chosen if name not in fitted)
         warnings.warn(f"Dropped as labels, being constant within every environment: {labels}.", stacklevel=3)
 
-    values = tuple(as_numbers(frame.loc[:, ~is_label], where(name)) for name, frame in frames.items())
+    refuse_width(len(fitted), where(first))
+    frames = {name: frame.loc[:, ~is_label] for name, frame in frames.items()}
+    _refuse_gaps(frames)
+    values = tuple(as_numbers(frame, where(name)) for name, frame in frames.items())
+    if any(map(is_annotated, tables.values())) and all(map(_are_counts, values)):
+        warnings.warn(
+            "The values look like raw counts, and are taken as continuous. Normalise them and take logarithms first.",
+            stacklevel=3,
+        )
     if columns is None:
         for name, x in zip(names, values, strict=True):
             _refuse_clocks(x, fitted, name)
     indices = tuple(frame.index for frame in frames.values())
     place = None if observational is None else names.index(observational)
-    return Environments(names, place, Columns(fitted, given), values, indices)
+    joined = (
+        np.arange(sum(map(len, values))) if places is None else np.concatenate([places[e] for e in names])
+    )
+    return Environments(names, place, Columns(fitted, given), values, indices, joined.argsort())
 
 
 def where(name: Hashable) -> str:
@@ -65,12 +100,13 @@ def _named(envs: Any) -> dict[Hashable, Any]:
         return {plain_name(name): table for name, table in envs.items()}
     if (
         isinstance(envs, str | pd.DataFrame)
+        or is_annotated(envs)
         or not isinstance(envs, Iterable)
         or getattr(envs, "ndim", 3) != 3
     ):
         raise ValueError(
-            f"envs is a single {type(envs).__name__}. Pass a dict or a list with one (rows, columns) table for "
-            "each environment: an observational one, and one for each intervention."
+            f"envs is a single {type(envs).__name__}. Name the column that gives each row's environment with "
+            "env_column=, or pass a dict or a list with one (rows, columns) table for each environment."
         )
     tables = list(envs)
     if any(isinstance(t, tuple) and len(t) == 2 and isinstance(t[1], pd.DataFrame) for t in tables):
@@ -103,12 +139,11 @@ def _chosen(columns: Iterable[Hashable]) -> list[Hashable]:
 def _constant(frame: pd.DataFrame) -> np.ndarray:
     """Which columns hold one value throughout. A missing value is not a value."""
     constant = frame.iloc[0].notna().to_numpy() & ~frame.iloc[0].isin([np.inf, -np.inf]).to_numpy()
-    for part in (frame.iloc[:MIN_ROWS], frame):  # most columns are settled by their first rows
-        for place in np.flatnonzero(constant):
-            column = part.iloc[:, place]
-            constant[place] = (column.astype(str) if column.dtype == object else column).nunique(
-                dropna=False
-            ) == 1
+    plain = np.array([isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in frame.dtypes], bool)
+    numbers = frame.loc[:, plain].to_numpy()
+    constant[plain] &= (numbers == numbers[0]).all(0)
+    for place in np.flatnonzero(constant & ~plain):
+        constant[place] = frame.iloc[:, place].astype(str).nunique(dropna=False) == 1
     return constant
 
 
@@ -116,6 +151,19 @@ def _blank(frame: pd.DataFrame) -> np.ndarray:
     blank = frame.iloc[0].isna().to_numpy(copy=True)
     blank[blank] = frame.loc[:, blank].isna().all().to_numpy()
     return blank
+
+
+def _refuse_gaps(frames: dict[Hashable, pd.DataFrame]) -> None:
+    """Count the missing values of all environments at once, so that one message tells the whole of it."""
+    counts = {name: frame.isna().sum() for name, frame in frames.items()}
+    if gappy := [name for name, count in counts.items() if count.any()]:
+        subject = f"{where(gappy[0])} has" if len(gappy) == 1 else f"Environments {listing(gappy)} have"
+        refuse_missing(sum(counts.values()), subject)
+
+
+def _are_counts(x: np.ndarray) -> bool:
+    x = glance(x)
+    return bool(((x >= 0) & (x == x.round())).all())
 
 
 def glance(x: np.ndarray) -> np.ndarray:

@@ -22,10 +22,14 @@ class Columns:
 
 @dataclass(frozen=True)
 class Environments:
-    """Finite float64 tables with the same columns, in the order that the user gave them."""
+    """Finite float64 tables with the same columns, in the order that the user gave them.
+
+    ``order`` puts the rows of all environments, once joined, back in the order of the input.
+    """
 
     names: tuple[Hashable, ...]
     observational: int | None  # a position in ``names``
     columns: Columns
     values: tuple[np.ndarray, ...]
     indices: tuple[pd.Index, ...]
+    order: np.ndarray

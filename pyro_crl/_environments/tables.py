@@ -10,6 +10,7 @@ from pandas.api.types import is_complex_dtype, is_numeric_dtype
 
 from .records import Columns
 
+MAX_COLUMNS = 5000
 HUGE = 1e100  # the squares of larger values, summed, can overflow
 
 
@@ -32,8 +33,31 @@ def plain_name(name: Any) -> Hashable:
     return name
 
 
-def as_frame(table: Any, where: str) -> pd.DataFrame:
-    """A DataFrame, array, tensor or nested list as a DataFrame. ``where`` names it in errors."""
+def is_annotated(table: Any) -> bool:
+    """Whether this is an AnnData, without importing that optional package."""
+    return all(hasattr(type(table), name) for name in ("obs", "var_names", "to_df"))
+
+
+def refuse_width(count: int, where: str) -> None:
+    if count > MAX_COLUMNS:
+        raise ValueError(
+            f"{where} has {count:,} columns. Choose at most {MAX_COLUMNS:,} with columns=, such as the most variable."
+        )
+
+
+def as_frame(table: Any, where: str, wanted: Sequence[Hashable] | None = None) -> pd.DataFrame:
+    """A DataFrame, AnnData, array, tensor or nested list as a DataFrame. ``where`` names it in errors.
+
+    An AnnData may be sparse and huge, so only its ``wanted`` columns are made dense.
+    """
+    if is_annotated(table):
+        if wanted is not None:
+            pick(pd.DataFrame(columns=table.var_names), wanted, where, "Use names from its .var_names.")
+            table = table[:, table.var_names.isin(wanted)]
+        refuse_width(table.n_vars, where)
+        if table.X is None:
+            raise ValueError(f"{where} has no .X. Assign the layer to fit to it.")
+        table = table.to_memory().to_df() if table.isbacked else table.to_df()
     if isinstance(table, torch.Tensor):
         table = table.detach().cpu()
         table = (table.double() if table.is_floating_point() else table).numpy()
@@ -74,22 +98,27 @@ def as_numbers(frame: pd.DataFrame, where: str) -> np.ndarray:
         if len(frame) and (not is_numeric_dtype(kind) or is_complex_dtype(kind)):
             _refuse_text(frame.iloc[:, place], where)
     values = frame.to_numpy(dtype=np.float64, na_value=np.nan, copy=True)
+    refuse_missing(pd.Series(np.isnan(values).sum(0), frame.columns), f"{where} has")
     problems = {
-        "missing (NaN)": np.isnan(values),
         "infinite": np.isinf(values),
         f"huge (over {HUGE})": (values > HUGE) | (values < -HUGE),
     }
     for what, found in problems.items():
         if found.any():
-            counts = ", ".join(f"{k} in column {name!r}" for name, k in _by_column(frame, found)[:8])
-            raise ValueError(
-                f"{where} has {what} values: {counts}. Drop those rows, or leave the column out with columns=."
-            )
+            _refuse_values(pd.Series(found.sum(0), frame.columns), f"{where} has {what}")
     return values
 
 
-def _by_column(frame: pd.DataFrame, found: np.ndarray) -> list[tuple[Hashable, int]]:
-    return [(name, int(k)) for name, k in zip(frame.columns, found.sum(0), strict=True) if k]
+def refuse_missing(counts: pd.Series, subject: str) -> None:
+    if counts.any():
+        _refuse_values(counts, f"{subject} missing (NaN)")
+
+
+def _refuse_values(counts: pd.Series, what: str, most: int = 8) -> None:
+    counts = counts[counts > 0]
+    shown = ", ".join(f"{k} in column {name!r}" for name, k in counts.iloc[:most].items())
+    rest = f", and {counts.iloc[most:].sum()} in {len(counts) - most} more columns" * (len(counts) > most)
+    raise ValueError(f"{what} values: {shown}{rest}. Drop those rows, or leave the column out with columns=.")
 
 
 def _refuse_text(column: pd.Series, where: str) -> None:
@@ -105,10 +134,10 @@ def _refuse_text(column: pd.Series, where: str) -> None:
 def new_rows(table: Any, columns: Columns) -> np.ndarray:
     """The fitted columns of new rows.
 
-    A DataFrame is matched by name. An array holds either the fitted columns, or all that were given.
+    A DataFrame or an AnnData is matched by name. An array holds either the fitted columns, or all that were given.
     """
-    frame = as_frame(table, "x")
-    if not isinstance(table, pd.DataFrame) and not hasattr(table, "to_pandas"):
+    frame = as_frame(table, "x", columns.fitted)
+    if not (isinstance(table, pd.DataFrame) or hasattr(table, "to_pandas") or is_annotated(table)):
         reordered = columns.given != columns.fitted and len(columns.given) == len(columns.fitted)
         if reordered and columns.given != tuple(range(len(columns.given))):
             raise ValueError(

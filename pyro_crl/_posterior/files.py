@@ -36,7 +36,8 @@ def write(record: Record, path: Path) -> None:
     program = record.program
     observation = program.model._observation
     assert isinstance(observation, Reduced)
-    tensors = {"edges": program.edges, **program.model.state_dict(prefix="model.")}
+    tensors = {"edges": program.edges, "order": torch.from_numpy(record.order)}
+    tensors |= program.model.state_dict(prefix="model.")
     for r, guide in enumerate(program.restarts):
         tensors |= guide.state_dict(prefix=f"restart.{r}.")
     for e, (latents, index) in enumerate(zip(record.latents, record.indices, strict=True)):
@@ -93,6 +94,7 @@ def read(path: Path) -> Record:
         Columns(_names(header["fitted_columns"]), _names(header["given_columns"])),
         tuple(tensors[f"latents.{e}"].numpy() for e in places),
         tuple(_unpack(tensors[f"index.{e}"], _names(header["index_names"][e])) for e in places),
+        tensors["order"].numpy(),
         header["effort"],
         header["seed"],
     )

@@ -109,13 +109,13 @@ class Posterior:
             label += "_"
         sizes = [len(z) for z in self._record.latents]
         frame.insert(0, label, pd.Series(self.environments).repeat(sizes).to_numpy())
-        return frame
+        return frame.iloc[self._record.order]
 
     def transform(self, x: Any) -> np.ndarray:
         """The (rows, n) latents of new rows, from any environment, under the most probable graph.
 
-        A DataFrame's columns are matched by name. An array holds all the columns that were given, in their
-        order, or just the fitted ones.
+        The columns of a DataFrame or an AnnData are matched by name. An array holds all the columns that were
+        given, in their order, or just the fitted ones.
         """
         return unmix(self.model, new_rows(x, self._record.columns))
 

@@ -23,6 +23,7 @@ class Record:
     columns: Columns
     latents: tuple[np.ndarray, ...]
     indices: tuple[pd.Index, ...]
+    order: np.ndarray  # from the joined rows of all environments to the order of the input
     effort: str
     seed: int
 
@@ -39,6 +40,7 @@ class Record:
             data.columns,
             latents,
             data.indices,
+            data.order,
             effort,
             seed,
         )

@@ -110,7 +110,7 @@ def at_row_7(value):
         (lambda e: changed(e, v=at_row_7(np.inf)), {}, "'a' has infinite.*1 in column 'v'.*Drop"),
         (lambda e: changed(e, v=at_row_7("n/a")), {}, "'a'.*column 'v'.*'n/a'.*Convert"),
         (lambda e: changed(e, v=lambda x: x.v * 1j), {}, "'a'.*column 'v'.*not real"),
-        (lambda e: everywhere(e, w=np.nan), {}, "0 has missing.*60 in column 'w'"),
+        (lambda e: everywhere(e, w=np.nan), {}, "'b' have missing.*180 in column 'w'"),
         (lambda e: everywhere(e, t=pd.date_range("2020", periods=60)), {}, "column 't'.*columns="),
         (lambda e: everywhere(e, t=np.arange(60) // 4), {}, "0 has column 't'.*clock.*columns="),
         (lambda e: changed(e, v=lambda x: x.index + x.u), {}, "'a' has column 'v'.*clock"),

@@ -1,0 +1,45 @@
+"""``pyro-crl fit``: from files to a folder of results."""
+
+import csv
+from argparse import Namespace
+
+from .._infer import infer
+from . import folder
+from .readers import read_environments, read_long
+
+
+def run(args: Namespace) -> None:
+    folder.check(args.out, args.force, args.files)
+    edge_prior = _edges(args.edge) if args.edge else args.edge_prior
+    columns = None
+    if args.columns is not None:
+        columns = [name.strip() for name in next(csv.reader([args.columns], skipinitialspace=True))]
+    if args.env_column is None:
+        envs = read_environments(args.files, args.decimal)
+    else:
+        envs = read_long(args.files, args.env_column, args.decimal)
+    post = infer(
+        envs,
+        observational=args.observational,
+        env_column=args.env_column,
+        n_latents=args.n_latents,
+        columns=columns,
+        mechanisms=args.mechanisms,
+        pairs=args.pair,
+        max_targets=args.max_targets,
+        targets={env: name or None for env, name in args.target},
+        edge_prior=edge_prior,
+        effort=args.effort,
+        seed=args.seed,
+        device=args.device,
+        progress=not args.no_progress,
+    )
+    folder.write(post, args.out)
+    print(post)
+
+
+def _edges(given: list[list[str]]) -> dict[tuple[str, str], float]:
+    try:
+        return {(cause, effect): float(p) for cause, effect, p in given}
+    except ValueError as error:
+        raise ValueError(f"--edge takes a cause, an effect and a probability ({error}).") from error

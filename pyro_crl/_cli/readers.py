@@ -1,0 +1,135 @@
+"""From the files that people save to the tables that ``infer`` takes. All names become text."""
+
+import csv
+import re
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from .._environments.tables import is_annotated
+
+SEPARATORS = "\t;,"  # the likelier to be part of a name, the later
+TEXT = (".csv", ".tsv", ".txt")
+ENCODING = "utf-8-sig"
+FRACTION = {mark: re.compile(rf"[+-]?\d*[{mark}]\d+([eE][+-]?\d+)?") for mark in ".,"}
+
+
+def read_environments(paths: list[Path], decimal: str) -> dict[str, Any]:
+    """A table for each file, named by its stem."""
+    if len(paths) == 1:
+        raise ValueError(
+            "There is one file. Pass one for each environment, or name the column that gives each row's "
+            "environment with --env-column."
+        )
+    stems = [path.stem for path in paths]
+    if twins := [str(path) for path in paths if stems.count(path.stem) > 1]:
+        raise ValueError(
+            f"The files {', '.join(twins)} would name one environment twice. Rename or drop one."
+        )
+    return {path.stem: read_file(path, decimal) for path in paths}
+
+
+def read_long(paths: list[Path], env_column: str, decimal: str) -> Any:
+    if len(paths) > 1:
+        raise ValueError(
+            f"--env-column is for one long table, and there are {len(paths)} files. Drop it, or join them."
+        )
+    table = read_file(paths[0], decimal, env_column)
+    frame = table.obs if is_annotated(table) else table
+    if env_column in frame:
+        labels = frame[env_column].astype(object).map(lambda label: str(label).strip(), na_action="ignore")
+        frame[env_column] = labels.mask(labels == "")
+    return table
+
+
+def read_file(path: Path, decimal: str, env_column: str | None = None) -> Any:
+    """A DataFrame, or an AnnData."""
+    suffix = path.suffix.lower()
+    if not path.is_file():
+        raise ValueError(f"There is no file {str(path)!r}. Check the path.")
+    if suffix not in (*TEXT, ".parquet", ".pq", ".h5ad"):
+        raise ValueError(f"{str(path)!r} is of an unknown kind. Save it as .csv, .tsv, .parquet or .h5ad.")
+    try:
+        if suffix in TEXT:
+            return _read_text(path, decimal, env_column)
+        return _read_h5ad(path) if suffix == ".h5ad" else pd.read_parquet(path).rename(columns=str)
+    except UnicodeError as error:
+        raise ValueError(f"{str(path)!r} is not UTF-8 text. Save it as CSV UTF-8.") from error
+    except (ValueError, OSError, KeyError, TypeError, csv.Error) as error:
+        raise ValueError(f"{str(path)!r} can't be read: {error}") from error
+
+
+def _read_h5ad(path: Path) -> Any:
+    try:
+        import anndata
+    except ImportError as error:
+        raise ValueError("it needs anndata. Run: pip install 'pyro-crl[anndata]'") from error
+    return anndata.read_h5ad(path)
+
+
+def _read_text(path: Path, decimal: str, env_column: str | None) -> pd.DataFrame:
+    separator, names, row = _head(path)
+    numbered = len(row) == len(names) + 1 and bool(row[-1])  # R's write.table gives the index no field at all
+    names = [""] * numbered + names
+    indexed = names[0] in ("", "Unnamed: 0")
+    # Labels stay as they are written: 007 is not 7, and NA may be a treatment.
+    labels = [place for place, name in enumerate(names) if name == env_column or (indexed and not place)]
+    frame = pd.read_csv(
+        path,
+        sep=separator,
+        decimal=decimal,
+        encoding=ENCODING,
+        skipinitialspace=True,
+        header=None,
+        skiprows=1,
+        names=range(max(len(names), len(row))),
+        converters=dict.fromkeys(labels, str),
+        low_memory=False,
+    )
+    blank = frame.isna() | (frame == "")
+    if not blank.iloc[:, len(names) :].all(axis=None):
+        raise ValueError(
+            f"its first line names {len(names)} columns, and its rows have more. Mend that line."
+        )
+    kept = [place for place, name in enumerate(names) if name or not blank[place].all()]
+    frame = frame.loc[~blank.all(axis=1), kept].reset_index(drop=True)
+    if indexed and 0 in kept:
+        frame = frame.set_index(0).rename_axis(None)
+    frame = frame.rename(columns=lambda place: names[place])
+    _check_decimal(frame, decimal)
+    return frame
+
+
+def _head(path: Path) -> tuple[str, list[str], list[str]]:
+    """The separator, and the fields of the first two lines."""
+    with path.open(encoding=ENCODING, newline="") as file:
+        first = file.readline()
+        unquoted = re.sub(r'"[^"]*"', "", first)
+        separator = next((each for each in SEPARATORS if each in unquoted), ",")
+        rows = csv.reader(chain([first], file), delimiter=separator, skipinitialspace=True)
+        names, row = ([field.strip() for field in next(rows, [])] for _ in range(2))
+    titled = sum(map(bool, names)) < 2 and (len(row) < 2 or sum(map(bool, row)) > 2)
+    if titled or any(
+        fraction.fullmatch(names[-1]) and fraction.fullmatch(names[0]) for fraction in FRACTION.values()
+    ):
+        raise ValueError(
+            f"its first line is {first.strip()[:60]!r}. Begin the file with the names of its columns, separated by "
+            "commas, semicolons or tabs."
+        )
+    return separator, names, row
+
+
+def _check_decimal(frame: pd.DataFrame, decimal: str) -> None:
+    """Refuse a table whose fractions all have the other decimal mark."""
+    other, remedy = (",", "pass --decimal") if decimal == "." else (".", "leave out --decimal")
+    if frame.select_dtypes(float).notna().any(axis=None):
+        return
+    for name, column in frame.head(1000).select_dtypes(exclude="number").items():
+        found = column.dropna().astype(str).str.strip()
+        if (fractions := found.str.fullmatch(FRACTION[other])).sum() > len(found) / 2:
+            raise ValueError(
+                f"column {name!r} has values such as {found[fractions].iloc[0]!r}. If {other!r} is the decimal mark, "
+                f"{remedy}; if it separates thousands, save the file without it."
+            )

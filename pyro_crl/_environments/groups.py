@@ -1,0 +1,64 @@
+"""One long table, or an AnnData, as a table for each environment."""
+
+import warnings
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .tables import as_frame, is_annotated, listing, plain_name
+
+
+def split(
+    table: Any, env_column: Hashable, columns: list[Hashable] | None
+) -> tuple[dict[Hashable, pd.DataFrame], dict[Hashable, np.ndarray]]:
+    """Each environment's rows, and their places in the table. Environments are in the order of their first rows."""
+    if isinstance(table, dict | list | tuple):
+        raise ValueError(
+            f"env_column= is for one long table, and envs is a {type(table).__name__}. Pass a DataFrame or an "
+            "AnnData, or leave env_column out."
+        )
+    if is_annotated(table):
+        labels = _labels(table.obs, env_column, "The AnnData's .obs")
+        frame = as_frame(table, "The AnnData", columns)
+    else:
+        frame = as_frame(table, "The table")
+        labels = _labels(frame, env_column, "The table")
+        if columns is not None and env_column in columns:
+            raise ValueError(f"columns= has {env_column!r}, which names the environments. Leave it out.")
+        frame = frame.drop(columns=[env_column])
+    codes, names = pd.factorize(labels)
+    parts = np.split(codes.argsort(kind="stable"), np.bincount(codes).cumsum()[:-1])
+    places = {plain_name(name): part for name, part in zip(names, parts, strict=False)}
+    return {name: frame.iloc[part] for name, part in places.items()}, places
+
+
+def large_enough(
+    frames: dict[Hashable, pd.DataFrame], least: int, observational: Hashable
+) -> dict[Hashable, pd.DataFrame]:
+    """Leave out the groups with too few rows. The observational one stays, to be refused by name."""
+    small = [name for name, frame in frames.items() if len(frame) < least and name != observational]
+    if small and len(frames) - len(small) < 2:
+        raise ValueError(
+            f"The groups {listing(small)} have fewer than {least} rows each, which leaves no two environments. "
+            "Check that env_column= names the experiment of each row."
+        )
+    if small:
+        warnings.warn(f"Left out, having fewer than {least} rows: {listing(small, 100)}.", stacklevel=4)
+    return {name: frame for name, frame in frames.items() if name not in small}
+
+
+def _labels(frame: pd.DataFrame, env_column: Hashable, where: str) -> pd.Series:
+    if env_column not in frame.columns:
+        raise ValueError(
+            f"{where} has no column {env_column!r}; it has {listing(frame.columns) or 'none'}. Name the one that "
+            "gives each row's environment with env_column=."
+        )
+    labels = frame[env_column]
+    if missing := int(labels.isna().sum()):
+        raise ValueError(
+            f"{where} has missing values: {missing} in column {env_column!r}. Name the environment of those rows, "
+            "or drop them."
+        )
+    return labels

@@ -1,0 +1,155 @@
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import pyro_crl
+from pyro_crl._cli.main import main
+
+
+@pytest.fixture
+def files(frames, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, frame in frames.items():
+        frame.head(150).rename_axis(None).to_csv(f"{name}.csv")
+    return [f"{name}.csv" for name in frames]
+
+
+def fit(files, *flags):
+    main(
+        [
+            "fit",
+            *files,
+            "--observational",
+            "control",
+            "--effort",
+            "quick",
+            "--no-progress",
+            "--out",
+            "out",
+            *flags,
+        ]
+    )
+
+
+def test_fit_writes_the_result_of_the_python_call_and_show_prints_it(files, hasty, tmp_path, capsys):
+    fit(files, "--seed", "3")
+    tables = {file.removesuffix(".csv"): pd.read_csv(file, index_col=0) for file in files}
+    post = hasty(tables, observational="control", seed=3)
+    assert capsys.readouterr().out == f"{post}\n" == (tmp_path / "out/summary.txt").read_text()
+    pd.testing.assert_frame_equal(pd.read_csv("out/edges.csv"), post.edges())
+    pd.testing.assert_frame_equal(pd.read_csv("out/latents.csv", index_col=0), post.to_frame())
+    targets = pd.read_csv("out/targets.csv", index_col="environment")
+    assert np.allclose(targets.loc[post.environments, post.latent_names], post.target_probs)
+    assert len(list((tmp_path / "out").iterdir())) == 5
+
+    main(["show", "out"])
+    assert capsys.readouterr().out == f"{post}\n"
+
+
+def test_names_that_look_like_formulas_stay_text_and_force_replaces(frames, hasty, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    named = zip(["=1+1", "control", "-5"], frames.values(), strict=True)
+    long = pd.concat(frame.head(100).assign(condition=name) for name, frame in named)
+    long.set_axis([f"@{i}" for i in range(300)]).to_parquet("long.parquet")
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/edges.csv").write_text("earlier")
+    fit(
+        ["long.parquet"],
+        "--env-column",
+        "condition",
+        "--force",
+        "--target",
+        "=1+1",
+        "+A",
+        "--target",
+        "-5",
+        "B",
+    )
+    assert set(pd.read_csv("out/edges.csv").cause) == {"'+A", "B"}
+    assert pd.read_csv("out/targets.csv").environment.tolist() == ["'=1+1", "control", "-5"]
+    assert (tmp_path / "out/latents.csv").read_text().startswith(",environment,'+A,B\n'@0,'=1+1,")
+    assert pyro_crl.load("out/posterior.safetensors").latent_names == ["+A", "B"]
+
+
+def test_flags_reach_infer(files, monkeypatch):
+    def infer(_, **given):
+        raise KeyError(given)
+
+    monkeypatch.setattr("pyro_crl._cli.fit.infer", infer)
+    flags = (
+        "--no-observational --out o --n-latents 2 --max-targets 2 --mechanisms flow --device cpu --pair a b"
+    )
+    with pytest.raises(KeyError) as caught:
+        main(
+            [
+                "fit",
+                *files,
+                *flags.split(),
+                "--columns",
+                'u, "v,w"',
+                "--target",
+                "c",
+                "",
+                "--edge",
+                "A",
+                "B",
+                "1",
+            ]
+        )
+    expected = {
+        "observational": None,
+        "n_latents": 2,
+        "max_targets": 2,
+        "mechanisms": "flow",
+        "device": "cpu",
+        "pairs": [["a", "b"]],
+        "columns": ["u", "v,w"],
+        "targets": {"c": None},
+        "edge_prior": {("A", "B"): 1.0},
+    }
+    assert {name: caught.value.args[0][name] for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--out", "earlier"], "summary.txt' exists.*--force"),
+        (["--out", "drug.csv"], "Nothing can be written in 'drug.csv'"),
+        (["--out", "drug.csv/below"], "Nothing can be written"),
+        (["--observational", "none"], "No environment is named 'none'.*--observational, "),
+        (["--columns", "u,w"], "no column 'w'.*--columns"),
+        (["--env-column", "u"], "one long table"),
+        (["--edge", "A", "B", "often"], "a probability"),
+    ],
+)
+def test_an_error_is_one_line_before_the_fit_and_changes_nothing(
+    flags, message, files, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("pyro_crl._infer.fit", lambda *_: pytest.fail("the fit started"))
+    (tmp_path / "earlier").mkdir()
+    (tmp_path / "earlier/summary.txt").write_text("kept")
+    before = set(tmp_path.rglob("*"))
+    with pytest.raises(SystemExit, match=rf"\Apyro-crl: error: .*{message}.*\Z"):
+        fit(files, *flags)
+    assert set(tmp_path.rglob("*")) == before and (tmp_path / "earlier/summary.txt").read_text() == "kept"
+
+
+def test_force_never_replaces_an_input(files, tmp_path):
+    (tmp_path / "heat.csv").rename("latents.csv")
+    with pytest.raises(SystemExit, match="is an input"):
+        fit([*files[:2], "latents.csv"], "--out", ".", "--force")
+
+
+def test_help_imports_no_heavy_library():
+    script = (
+        "import sys, atexit; atexit.register(lambda: print(*sys.modules)); "
+        "from pyro_crl._cli.main import main; main()"
+    )
+    shown = subprocess.run(
+        [sys.executable, "-c", script, "fit", "--help"], capture_output=True, text=True, check=True
+    )
+    words = set(shown.stdout.split())
+    assert {"--env-column", "argparse"} <= words and not {"torch", "pandas", "numpy"} & words

@@ -1,0 +1,77 @@
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+
+from pyro_crl._cli.readers import read_environments, read_file, read_long
+
+TABLE = pd.DataFrame({"a": [1.5, -2.25, 3.0], "b, c": [4, 5, 6]})
+
+
+@pytest.mark.parametrize(
+    ("text", "decimal"),
+    [
+        ('a,"b, c"\n1.5,4\n-2.25,5\n3,6\n', "."),
+        ('\ufeffa,"b, c"\r\n1.5,4\r\n-2.25,5\r\n3,6', "."),
+        ("a;b, c\n1.5;4\n-2.25;5\n3;6\n", "."),
+        ("a;b, c\n1,5;4\n-2,25;5\n3;6\n", ","),
+        ("a\tb, c\n1.5\t4\n-2.25\t5\n3\t6\n", "."),
+        ('a,"b, c"\n"1,5",4\n"-2,25",5\n3,6\n', ","),
+        (' a , "b, c"\n 1.5 , 4\n-2.25, 5\n3, 6\n', "."),
+        ('a,"b, c",,\n1.5,4,,\n,,,\n\n-2.25,5,,\n3,6,,\n,,,\n', "."),
+        ('a,"b, c"\n1.5,4,\n-2.25,5,\n3,6,\n', "."),
+    ],
+)
+def test_a_csv_gives_the_same_table_however_it_is_saved(text, decimal, tmp_path):
+    (tmp_path / "t.csv").write_bytes(text.encode())
+    pd.testing.assert_frame_equal(read_file(tmp_path / "t.csv", decimal), TABLE, check_dtype=False)
+
+
+@pytest.mark.parametrize("header", [',a,"b, c"', '"","a","b, c"', '"a","b, c"', 'Unnamed: 0,a,"b, c"'])
+def test_an_unnamed_first_column_is_the_index(header, tmp_path):
+    (tmp_path / "t.csv").write_text(f"{header}\n007,1.5,4\n8,-2.25,5\nNA,3,6\n")
+    pd.testing.assert_frame_equal(read_file(tmp_path / "t.csv", "."), TABLE.set_axis(["007", "8", "NA"]))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "decimal", "message"),
+    [
+        ("t.csv", b"a;b\n1,5;2,5\n", ".", "'1,5'.*pass --decimal"),
+        ("t.csv", b"a;b\n1.5;2.5\n", ",", "'1.5'.*leave out --decimal"),
+        ("t.csv", b"Run 12\na,b,c\n1,2,3\n", ".", "first line is 'Run 12'"),
+        ("t.csv", b"1.5,2.5\n3.5,4.5\n", ".", "names of its columns"),
+        ("t.csv", b"", ".", "names of its columns"),
+        ("t.csv", b"a,b\n1,5,2,5\n", ".", "names 2 columns"),
+        ("t.csv", b"a,b\n1,2\n1,2,3\n", ".", "line 3"),
+        ("t.csv", "a,\xb5\n1,2\n".encode("cp1252"), ".", "not UTF-8"),
+        ("t.parquet", b"a,b\n1,2\n", ".", "t.parquet.*can't be read"),
+        ("t.h5ad", b"a,b\n1,2\n", ".", "t.h5ad.*can't be read"),
+        ("t.xlsx", b"", ".", "unknown kind"),
+    ],
+)
+def test_a_file_that_would_be_misread_is_refused(name, content, decimal, message, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        read_file(tmp_path / name, decimal)
+
+
+def test_labels_are_text_in_every_format(tmp_path):
+    (tmp_path / "t.csv").write_text("x,dose\n1,007\n2,NA\n3,None \n4,\n")
+    assert read_long([tmp_path / "t.csv"], "dose", ".").dose.fillna("?").tolist() == [
+        "007",
+        "NA",
+        "None",
+        "?",
+    ]
+
+    pd.DataFrame({"x": [1.0, 2.0], "dose": [0, 10]}).to_parquet(tmp_path / "t.parquet")
+    assert read_long([tmp_path / "t.parquet"], "dose", ".").dose.tolist() == ["0", "10"]
+
+    obs = pd.DataFrame({"dose": pd.Categorical([0, 10])}, index=["p", "q"])
+    anndata.AnnData(np.eye(2), obs).write_h5ad(tmp_path / "t.h5ad")
+    assert read_long([tmp_path / "t.h5ad"], "dose", ".").obs.dose.tolist() == ["0", "10"]
+
+
+def test_two_files_may_not_name_one_environment(tmp_path):
+    with pytest.raises(ValueError, match="one environment twice"):
+        read_environments([tmp_path / "a.csv", tmp_path / "a.parquet"], ".")

@@ -1,0 +1,87 @@
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+
+import pyro_crl
+from pyro_crl._environments.read import read
+from pyro_crl._environments.tables import new_rows
+
+
+@pytest.fixture
+def long(rng):
+    table = pd.DataFrame(rng.normal(size=(150, 3)), [f"r{i}" for i in range(150)], ["u", "v", "w"])
+    return table.assign(condition=["drug", *rng.choice(["control", "drug", "heat"], 149)])
+
+
+def annotated(table, convert=np.asarray):
+    values = table.drop(columns="condition")
+    obs = table[["condition"]].astype(pd.CategoricalDtype(["unused", "heat", "drug", "control"]))
+    return anndata.AnnData(convert(values.to_numpy()), obs, pd.DataFrame(index=values.columns))
+
+
+@pytest.mark.parametrize(
+    "convert", [pd.DataFrame, annotated, lambda t: annotated(t, scipy.sparse.csr_matrix)]
+)
+@pytest.mark.parametrize("columns", [None, ["w", "u"]])
+def test_a_long_table_reads_as_its_groups_do(convert, columns, long):
+    data = read(convert(long), "control", columns, "condition")
+    assert data.names == tuple(long.condition.unique()) and data.names[data.observational] == "control"
+    expected = long[columns or ["u", "v", "w"]]
+    for name, x, index in zip(data.names, data.values, data.indices, strict=True):
+        assert np.array_equal(x, expected[long.condition == name]) and index.equals(
+            long.index[long.condition == name]
+        )
+    assert np.array_equal(new_rows(convert(long[["condition", "w", "v", "u"]]), data.columns), expected)
+
+
+def test_to_frame_has_the_rows_of_a_long_table_in_their_order(long, hasty, tmp_path):
+    post = hasty(long, env_column="condition", observational="control", columns=["u", "v"], n_latents=2)
+    post.save(tmp_path / "fit")
+    for frame in post.to_frame(), pyro_crl.load(tmp_path / "fit").to_frame():
+        assert frame.environment.equals(long.condition)
+        assert np.allclose(frame[post.latent_names], post.transform(long))
+
+
+def test_a_small_group_is_left_out_by_name(long):
+    long.iloc[5:8, -1] = "rare"
+    with pytest.warns(UserWarning, match="fewer than 20 rows: 'rare'"):
+        data = read(long, "control", None, "condition")
+    assert np.array_equal(np.concatenate(data.values)[data.order], long[long.condition != "rare"].iloc[:, :3])
+    with pytest.raises(ValueError, match="'rare' has 3 rows"):
+        read(long, "rare", None, "condition")
+
+
+def test_raw_counts_draw_a_warning(long, rng):
+    long.iloc[:, :3] = rng.poisson(3, (150, 3))
+    with pytest.warns(UserWarning, match="raw counts"):
+        read(annotated(long, scipy.sparse.csr_matrix), "control", None, "condition")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "arguments", "message"),
+    [
+        (
+            lambda t: t.assign(u=t.u.shift(30), w=t.w.shift(2)),
+            {},
+            "have missing.*30 in column 'u', 2 in column 'w'",
+        ),
+        (lambda t: t.assign(condition=t.condition.shift(4)), {}, "4 in column 'condition'"),
+        (pd.DataFrame, {"env_column": "dose"}, "no column 'dose'.*'condition'"),
+        (annotated, {"env_column": "dose"}, "obs has no column 'dose'.*'condition'"),
+        (annotated, {"columns": ["u", "x"]}, "no column 'x'.*var_names"),
+        (annotated, {"env_column": None}, "single AnnData.*env_column="),
+        (pd.DataFrame, {"env_column": "u"}, "no two environments"),
+        (pd.DataFrame, {"columns": ["u", "condition"]}, "names the environments"),
+        (lambda t: {"control": t}, {}, "one long table"),
+        (
+            lambda t: anndata.AnnData(scipy.sparse.eye(150, 5001).tocsr(), t),
+            {},
+            "5,001 columns.*at most 5,000",
+        ),
+    ],
+)
+def test_a_bad_long_table_is_refused(spoil, arguments, message, long):
+    with pytest.raises(ValueError, match=message):
+        pyro_crl.infer(spoil(long), **{"env_column": "condition", "observational": "control", **arguments})
