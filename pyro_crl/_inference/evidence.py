@@ -70,6 +70,18 @@ def find_temperature(log_densities: Tensor) -> float:
     return max(1.0, standard_error / DISAGREEMENT_A_DEGREE)
 
 
+def discount_luck(scores: Tensor, refined: Tensor, best: Tensor) -> Tensor:
+    """Measure each refined graph's (R, K) lead or lag in units of its spread over restarts, if that is over a nat.
+
+    Where flows fit poorly, luck in training moves whole graphs by far more than the rows' noise does. The other
+    graphs were scored on the flow of ``refined[best[r]]``, and keep their distance from it.
+    """
+    own = scores[:, refined]
+    lag = own - own[:, own.mean(0).argmax(), None]
+    lag = lag / lag.std(0).clamp(min=1)
+    return (scores + (lag - own).gather(1, best[:, None])).index_copy(1, refined, lag)
+
+
 def flow_error(temperature: float, rows: int) -> float:
     """Roughly how far, in nats a row, flows that disagree this much fall short of the true density."""
     return (temperature * DISAGREEMENT_A_DEGREE) ** 2 / (4 * rows)

@@ -9,13 +9,13 @@ from ..._model.graphs import MAX_LISTED
 from ..._model.mechanisms import Family
 from ..._model.neural import SHARED, NeuralGuide
 from ..effort import Effort, Stages
-from ..evidence import EXAGGERATION, Evidence, pool
+from ..evidence import Evidence, discount_luck, pool
 from ..hypotheses import Hypotheses, Outcome, convention
-from ..layout import Layout
 from ..rows import Rows
 from ..start import Start
-from ..survey import best_graphs, survey
-from .field import HOPELESS, Field
+from ..survey import survey
+from .contenders import contenders
+from .field import Field
 from .networks import Networks
 from .openings import openings
 from .toggles import Toggles, fit_toggles
@@ -35,7 +35,7 @@ def compete(family: Family, start: Start, rows: Rows, exact: Rows, effort: Effor
         )
     for number in range(effort.rounds):
         stage = stages.neural.named(f"SVI on graphs, round {number + 1}")
-        field = Field.train(family, field.flow, *_contenders(field, count, not number, stages), rows, stage)
+        field = Field.train(family, field.flow, *contenders(field, count, not number, stages), rows, stage)
         outcome = _conclude(field, exact, stages)
         edges = field.hypotheses.graphs.sum((1, 2))
         sparsest_won = len(edges) > 1 and 0 < outcome.hypotheses.graphs[0].sum() <= edges.min()
@@ -44,39 +44,6 @@ def compete(family: Family, start: Start, rows: Rows, exact: Rows, effort: Effor
     place = [outcome.layout.labels.index(label) for label in start.layout.labels]
     graph = outcome.hypotheses.graphs[0][place][:, place]
     return replace(outcome, settled=outcome.settled and not any(graph[i, j] | graph[j, i] for i, j in doubts))
-
-
-def _contenders(field: Field, count: int, wary: bool, stages: Stages) -> tuple[Hypotheses, Layout]:
-    """What each hopeful graph's latents suggest: with the evidence discounted, first if ``wary``, and at face value.
-
-    The first also runs without its weakest edge. A flow bends to use the edges that it is given, so an edge can
-    look needed on its own flow's latents though another flow does as well without it.
-    """
-    found, prior = field.hypotheses, field.layout.graph_prior
-    behind = (field.scores.amax(1, keepdim=True) - field.scores).amin(0)
-    hopeful = field.scores.mean(0).argsort(descending=True)
-    hopeful = hopeful[behind[hopeful] < HOPELESS]
-    copies = found.flow_of[field.scores[:, hopeful].argmax(0), hopeful]
-    tables = fit_toggles(
-        field.networks.family.name,
-        field.latents_of(copies),
-        found.graphs[hopeful],
-        field.layout.targets,
-        field.temperature,
-        stages.networks,
-    )[0]
-    proposals: dict[bytes, tuple[Tensor, Tensor]] = {}
-    for discount in (EXAGGERATION, 1) if wary else (1, EXAGGERATION):
-        for k, table in zip(hopeful, tables, strict=True):
-            graph = best_graphs([table.at(discount * field.temperature)], prior, found.graphs[k], 1)[0]
-            proposals.setdefault(graph.cpu().numpy().tobytes(), (graph, k))
-    sparser = tables[0].without_weakest(next(iter(proposals.values()))[0], prior.required)
-    proposals.setdefault(sparser.cpu().numpy().tobytes(), (sparser, hopeful[0]))
-    graphs, parents = (torch.stack(column)[:count] for column in zip(*proposals.values(), strict=True))
-    layout, order = field.layout.choosing(pool(field.weigh_targets()).argmax(1))
-    return Hypotheses(
-        graphs[:, order][:, :, order], found.heads[:, parents][:, :, order], found.flow_of[:, parents]
-    ), layout
 
 
 def _conclude(field: Field, rows: Rows, stages: Stages) -> Outcome:
@@ -142,10 +109,11 @@ def _weigh(field: Field, tables: list[Toggles], best: Tensor) -> tuple[Tensor, E
     scores = torch.stack([table.log_evidence(graphs.cpu().mT).sum(-1) for table in tables]).to(own.device)
     scores += field.log_likelihoods.gather(1, best[:, None]) / field.temperature
     refined = torch.full_like(scores, -1, dtype=torch.long)
-    for k, graph in enumerate(own):  # either fit is a lower bound on what the graph can reach
-        place = (graphs == graph).all((1, 2)).int().argmax()
+    places = (graphs == own[:, None]).all((2, 3)).int().argmax(1)
+    for k, place in enumerate(places):  # either fit is a lower bound on what the graph can reach
         better = (field.scores[:, k] > scores[:, place]) | (best == k)
         scores[better, place], refined[better, place] = field.scores[better, k], k
+    scores = discount_luck(scores, places, best)
     return graphs, Evidence.over(graphs, scores + log_prior, field.temperature), refined
 
 
