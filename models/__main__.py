@@ -15,6 +15,7 @@ NAMES = (
     *("bivariate", "paper", "no_edge", "weak_edge", "mlp_mixing", "light_tunnel"),
     *("nonlinear", "non_gaussian", "location_scale", "paired", "doses", "double_targets"),
     *("ten_latents", "twenty_latents"),
+    *("light_tunnel_null", "noisy", "noisy_weak", "noisy_wide"),
 )
 STUDIES: dict[str, Study] = {name: import_module(f"models.{name}").STUDY for name in NAMES}
 QUICK = [name for name, study in STUDIES.items() if not study.slow]

@@ -4,32 +4,45 @@ from pathlib import Path
 
 import pandas as pd
 
-from pyro_crl import metrics
+from pyro_crl import Posterior, metrics
 
-from .study import Result, Study, timed_fit
+from .study import Goal, Result, Study, false_edges, median_mcc, median_seconds, timed_fit
 
 SENSORS = ["current", "ir_1", "ir_2", "ir_3", "vis_1", "vis_2", "vis_3", "angle_1", "angle_2"]
 LATENTS = ["red", "green", "blue", "pol_1", "pol_2"]
+FILES = {"reference": "reference"} | {name: f"{name}_strong" for name in LATENTS}
 
 
-def run(draw: int, folder: Path) -> Result:
-    files = {"reference": "reference"} | {name: f"{name}_strong" for name in LATENTS}
+def fit(draw: int, folder: Path, files: dict[str, str]) -> tuple[Posterior, Result]:
     tables = {name: pd.read_csv(folder / f"uniform_{stem}.csv") for name, stem in files.items()}
     post, seconds = timed_fit(tables, observational="reference", columns=SENSORS, n_latents=5, seed=draw)
-    pooled = pd.concat(table.head(1000) for table in tables.values())
-    return {
+    pooled = pd.concat(tables[name].head(1000) for name in FILES)
+    targets = post.target_probs[1 : len(FILES)]
+    return post, {
         "mcc": metrics.mcc(post.transform(tables["reference"]), tables["reference"][LATENTS]),
         "mcc_pooled": metrics.mcc(post.transform(pooled), pooled[LATENTS]),
         "shd": int(post.map_graph.sum()),
         "false_edge": float(post.edge_probs.max()),
+        "distinct_targets": int((targets > 0.5).any(0).sum()),
         "seconds": seconds,
-        "text": f"{post}\n\n{post.edges().round(3).to_string(index=False)}",
+        "text": str(post),
     }
 
 
+def run(draw: int, folder: Path) -> Result:
+    return fit(draw, folder, FILES)[1]
+
+
 def report(table: pd.DataFrame, _: Path) -> None:
-    for row in table.itertuples():
-        print(f"\n{row.text}\n\nMCC on the reference file: {row.mcc:.3f}; pooled: {row.mcc_pooled:.3f}")
+    print(f"\n{table.text.iloc[0]}")
 
 
-STUDY = Study(run, range(1), data="light_tunnel", report=report)
+GOALS = [
+    median_mcc(0.83),
+    Goal("median MCC, pooled", lambda table: table.mcc_pooled.median(), least=0.88),
+    Goal("draws with an empty graph", lambda table: table.shd.eq(0).sum(), least=4),
+    false_edges(0.9),
+    Goal("fewest distinct targets", lambda table: table.distinct_targets.min(), least=5),
+    median_seconds(300),
+]
+STUDY = Study(run, range(11_000, 11_005), GOALS, data="light_tunnel", report=report)

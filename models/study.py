@@ -1,5 +1,7 @@
 """What a study is, and how one fit is scored against the truth."""
 
+import resource
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -34,7 +36,7 @@ class Study:
     goals: Sequence[Goal] = ()
     data: str | None = None
     report: Callable[[pd.DataFrame, Path], None] | None = None
-    slow: bool = False  # a draw takes over three minutes, so ``regress`` leaves it out
+    slow: bool = False  # ``regress`` leaves it out, to stay within half an hour
 
 
 def right(least: int) -> Goal:
@@ -57,6 +59,25 @@ def right_targets(least: float) -> Goal:
 
 def median_seconds(most: float) -> Goal:
     return Goal("median seconds", lambda table: table.seconds.median(), most=most)
+
+
+def n_found(least: int) -> Goal:
+    return Goal("draws with n found", lambda table: table.n_found.sum(), least=least)
+
+
+def false_edges(most: float) -> Goal:
+    return Goal("most probable false edge", lambda table: table.false_edge.max(), most=most)
+
+
+def peak_gigabytes(most: float) -> Goal:
+    return Goal("peak gigabytes", lambda table: table.gigabytes.max(), most=most)
+
+
+def gigabytes() -> float:
+    """The most memory that this process has held."""
+    return (
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    )
 
 
 def timed_fit(envs: Any, **arguments: Any) -> tuple[Posterior, float]:

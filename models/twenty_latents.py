@@ -1,7 +1,5 @@
 """Twenty latents with linear mechanisms, the most that ``infer`` takes."""
 
-import resource
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +7,18 @@ from scipy.stats import mannwhitneyu
 
 from pyro_crl import metrics, simulate
 
-from .study import Goal, Result, Study, median_mcc, median_seconds, mixing, score, timed_fit
+from .study import (
+    Goal,
+    Result,
+    Study,
+    gigabytes,
+    median_mcc,
+    median_seconds,
+    mixing,
+    peak_gigabytes,
+    score,
+    timed_fit,
+)
 
 N = 20
 
@@ -17,10 +26,9 @@ N = 20
 def run(draw: int, _: Path) -> Result:
     truth = simulate(N, mixing=mixing(draw), seed=draw)
     post, seconds = timed_fit(truth.envs)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     result = score(post, truth, seconds) | {
         "mechanisms": post.mechanisms,
-        "gigabytes": peak / 1e9,
+        "gigabytes": gigabytes(),
         "auroc": 0.0,
     }
     if result["n_found"]:
@@ -35,6 +43,6 @@ GOALS = [
     median_mcc(0.95),
     Goal("median edge AUROC", lambda table: table.auroc.median(), least=0.95),
     median_seconds(900),
-    Goal("peak gigabytes", lambda table: table.gigabytes.max(), most=4),
+    peak_gigabytes(4),
 ]
 STUDY = Study(run, range(10_000, 10_003), GOALS, slow=True)

@@ -28,6 +28,7 @@ def infer(
     n_latents: int | None = None,
     columns: Iterable[Hashable] | None = None,
     mechanisms: Literal["auto", "linear", "location_scale", "flow"] = "auto",
+    noise: bool | Literal["auto"] = "auto",
     pairs: Iterable[tuple[Hashable, Hashable]] | None = None,
     max_targets: int = 1,
     targets: Mapping[Any, str | int | None] | None = None,
@@ -39,8 +40,8 @@ def infer(
 ) -> Posterior:
     """Find the hidden causal variables behind several experiments, and a posterior over their graph.
 
-    Each environment is a perfect intervention on unknown latents, or on none. The mixing is nonlinear and
-    noiseless. There may be up to 20 latents, with up to 6 parents each, and up to 100 environments.
+    Each environment is a perfect intervention on unknown latents, or on none. The mixing is nonlinear, and
+    may be noisy. There may be up to 20 latents with up to 6 parents each, 100 environments and 5,000 columns.
 
     Args:
         envs: a mapping from names to (rows, d) arrays, tensors or DataFrames; or a sequence of them, whose
@@ -50,6 +51,7 @@ def infer(
         n_latents: the number of latents. None estimates it.
         columns: the columns to fit, by name, or by position for arrays. None takes all.
         mechanisms: how a latent may depend on its parents. "auto" chooses on held-out rows.
+        noise: whether the measurements have noise. "auto" decides from the data.
         pairs: environments, two at a time, that are known to share one unknown target.
         max_targets: the most latents that one environment may intervene on, 1 or 2.
         targets: known targets, as ``{environment: name}``. Equal names are one latent, and None is no intervention.
@@ -72,12 +74,14 @@ def infer(
         raise ValueError(
             f"mechanisms={mechanisms!r} is unknown. Pass 'auto', {', '.join(map(repr, FAMILIES))}."
         )
+    if not isinstance(noise, bool) and noise != "auto":
+        raise ValueError(f"noise={noise!r} is unknown. Pass 'auto', True or False.")
     place = _device(device)
     most = min(int(n_latents), MAX_LATENTS) if isinstance(n_latents, Integral) else MAX_LATENTS
     data = read(envs, observational, columns, env_column, most)
     knowledge = read_knowledge(data, n_latents, max_targets, targets, pairs, edge_prior, MAX_PARENTS)
     request = Request(
-        data, knowledge, check_limits(data, knowledge, MAX_LATENTS), mechanisms, EFFORTS[effort]
+        data, knowledge, check_limits(data, knowledge, MAX_LATENTS), mechanisms, noise, EFFORTS[effort]
     )
     with isolated(int(seed), place):
         record = Record.of(request, fit(request, place, progress), effort, int(seed))

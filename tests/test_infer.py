@@ -77,7 +77,7 @@ def test_a_duplicated_column_changes_nothing(hasty, small):
 def test_an_unrelated_column_is_reported(hasty, small, rng):
     envs = [np.column_stack([x, rng.normal(size=len(x))]) for x in small]
     with pytest.warns(UserWarning, match="unexplained.*false edges"):
-        assert str(hasty(envs, n_latents=2)).startswith("Warning:")
+        assert str(hasty(envs, n_latents=2, noise=False)).startswith("Warning:")
     with pytest.warns(UserWarning, match="No environment targets 'latent_2'.*unrelated columns"):
         assert str(hasty(envs)).startswith("Warning:")
 

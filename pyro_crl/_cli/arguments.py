@@ -83,6 +83,9 @@ def _add_model(fit: argparse.ArgumentParser) -> None:
         help="how a latent may depend on its parents",
     )
     model.add_argument(
+        "--noise", choices=["auto", "yes", "no"], default="auto", help="whether the measurements have noise"
+    )
+    model.add_argument(
         "--max-targets", type=int, choices=[1, 2], default=1, help="latents that an experiment may hit"
     )
     model.add_argument(

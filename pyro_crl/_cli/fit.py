@@ -25,6 +25,7 @@ def run(args: Namespace) -> None:
         n_latents=args.n_latents,
         columns=columns,
         mechanisms=args.mechanisms,
+        noise="auto" if args.noise == "auto" else args.noise == "yes",
         pairs=args.pair,
         max_targets=args.max_targets,
         targets={env: name or None for env, name in args.target},

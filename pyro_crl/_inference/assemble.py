@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._model.noisy import Noisy, Variational
 from .._model.observation import FlowMixing, Reduced
 from .._model.program import Guide, Model
 from .._model.reduction import Reduction
@@ -39,11 +40,11 @@ class Program:
 
 
 @torch.no_grad()
-def assemble(outcome: Outcome, reduction: Reduction) -> Program:
+def assemble(outcome: Outcome, reduction: Reduction | Variational) -> Program:
     found, layout = outcome.hypotheses, outcome.layout
     candidates, target_logits = _likely_targets(outcome.targets)
     used, position = found.flow_of[0].unique(return_inverse=True)
-    mixing = Reduced(reduction, FlowMixing(outcome.flow.select(used), position, found.heads[0]))
+    mixing = behind(reduction, FlowMixing(outcome.flow.select(used), position, found.heads[0]))
     graphs, targets = found.graphs.cpu(), layout.candidates[candidates].cpu()
     model = Model(layout.n, graphs=graphs, targets=targets, mechanisms=outcome.family, mixing=mixing)
     model.to("cpu", torch.float64)
@@ -55,6 +56,10 @@ def assemble(outcome: Outcome, reduction: Reduction) -> Program:
     if not all(value.isfinite().all() for part in (model, *restarts) for value in part.state_dict().values()):
         raise Diverged("a fitted parameter was not finite")
     return Program.of(model, restarts, outcome.evidence.edges.cpu())
+
+
+def behind(reduction: Reduction | Variational, mixing: FlowMixing) -> Reduced | Noisy:
+    return Reduced(reduction, mixing) if isinstance(reduction, Reduction) else Noisy(reduction, mixing)
 
 
 def _likely_targets(log_probs: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from .axes import principal_axes
 from .rows import Rows
 
 FENCE = 20.0  # widths of a column's bulk
@@ -24,7 +25,7 @@ def tame(rows: Rows, n: int) -> Tensor:
     weight = 1 / (len(inside.sizes) * inside.sizes[inside.environment].to(rows.values))
     x = inside.values - weight @ inside.values
     x = x / (weight @ x.square()).sqrt().clamp(min=torch.finfo(x.dtype).tiny)
-    variances, axes = torch.linalg.eigh(x.T * weight @ x)
+    variances, axes = principal_axes(x * weight.sqrt()[:, None])
     squared = ((x @ axes[:, -2 * n :]).square() / variances[-2 * n :].clamp(min=1e-10)).sum(1)
     return kept.masked_scatter(kept, squared < DISTANCE**2 * (1 - weight * squared))
 

@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from .axes import principal_axes
 from .reduce import FLAT
 from .rows import Rows
 
@@ -43,8 +44,8 @@ def count_latents(rows: Rows, experiments: int, least: int, room: int) -> Count:
     shuffle = torch.randperm(len(rows.values), device=rows.values.device)[:MOST_ROWS]
     x, environment = rows.values[shuffle], rows.environment[shuffle]
     x = (x - x.mean(0)) / x.std(0).clamp(min=torch.finfo(x.dtype).tiny)
-    variances, axes = torch.linalg.eigh(x.T @ x / len(x))
-    rank = int((variances.cumsum(0) > FLAT * len(variances)).sum())
+    variances, axes = principal_axes(x / len(x) ** 0.5)
+    rank = int((variances.cumsum(0) > FLAT * x.shape[1]).sum())
     x = x @ axes[:, -min(rank, AXES) :]
     falls = _surfaces(x)
     possible = [m for m in falls if least <= m <= room]

@@ -6,6 +6,8 @@ from typing import Self
 from .._model.graphs import MAX_LISTED
 from .training import Stage
 
+PROBE_STEPS = 800
+
 
 @dataclass(frozen=True)
 class Effort:
@@ -48,7 +50,11 @@ EFFORTS = {
 class Stages:
     """The length and pace of each kind of training."""
 
+    probe: Stage  # a short reduction, to look for noise
     reduction: Stage
+    opening: Stage  # of noisy instruments, on the first codes
+    instruments: Stage
+    noise: Stage  # the same under targets, with the signal fixed
     warm_up: Stage
     linear: Stage  # SVI
     neural: Stage  # SVI
@@ -58,12 +64,19 @@ class Stages:
 
     @classmethod
     def of(cls, effort: Effort, rows: int, n: int, pace: float, progress: bool) -> Self:
+        """``rows`` is what the rows are worth, once tempered."""
         tolerance = effort.tolerance + 2 / rows
         patience = max(4, rows * n // 50_000)  # with more to learn, gains come more slowly than the noise
         neural_steps = effort.refine_steps * (2 if n <= MAX_LISTED else 1)
         svi = Stage("SVI", 0.005 * pace, effort.refine_steps, tolerance, progress, patience)
         return cls(
+            Stage(
+                "looking for noise", 0.005 * pace, min(effort.reduction_steps, PROBE_STEPS), 0.02, progress
+            ),
             Stage("reducing columns", 0.005 * pace, effort.reduction_steps, 5 * tolerance, progress),
+            Stage("fitting instruments", 0.005 * pace, effort.trial_steps * 2 // 3, tolerance, progress),
+            Stage("fitting instruments", 0.005 * pace, effort.reduction_steps, 5 * tolerance, progress, 8),
+            Stage("fitting noise", 0.01 * pace, effort.reduction_steps // 3, tolerance, progress, 8),
             Stage("warming up", 0.02 * pace, effort.warm_up_steps, tolerance, progress, patience),
             svi,
             replace(svi, max_steps=neural_steps),

@@ -63,11 +63,11 @@ def pool(log_probs: Tensor) -> Tensor:
     return log_probs.logsumexp(0) - math.log(len(log_probs))
 
 
-def find_temperature(log_densities: Tensor) -> float:
+def find_temperature(log_densities: Tensor, least: float) -> float:
     """From the standard error of the difference between restarts, given each one's (R, N) log-density a row."""
     differences = log_densities - log_densities.mean(-1, keepdim=True)
     standard_error = (2 * differences.var(0).sum()).sqrt().item()
-    return max(1.0, standard_error / DISAGREEMENT_A_DEGREE)
+    return max(least, standard_error / DISAGREEMENT_A_DEGREE)
 
 
 def discount_luck(scores: Tensor, refined: Tensor, best: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The stages in order, from checked environments to a fitted model and guide."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -8,17 +9,20 @@ import torch
 from .._environments.knowledge import Knowledge
 from .._environments.records import Environments
 from .._model.mechanisms import Family
+from .._model.noisy import Variational
 from .._model.reduction import Reduction
 from .assemble import Program, assemble
-from .clean import dequantised, tame
+from .clean import tame
+from .coding import encode
 from .dimension import Count, count_latents
 from .effort import Effort, Stages
 from .layout import Layout
 from .linear import rounds as linear
 from .neural import rounds as neural
 from .neural.choice import choose
+from .noise.tempering import overdispersion
 from .pairs import find_pairs
-from .reduce import fit_reduction, unexplained
+from .reduce import unexplained
 from .rows import Rows
 from .start import Start
 from .training import Diverged
@@ -36,6 +40,7 @@ class Request:
     knowledge: Knowledge
     room: int
     mechanisms: Family | Literal["auto"]
+    noise: bool | Literal["auto"]
     effort: Effort
 
 
@@ -45,10 +50,11 @@ class Notes:
 
     temperature: float
     rows_left_out: int
-    unexplained: list[float]  # the share of each column's variance that n coordinates don't capture
+    unexplained: list[float]  # the share of each column's variance that n coordinates miss; empty under noise
     settled: bool  # whether SVI refined the most probable graph, or one much like it
     runner_up: int | None  # the next most likely n, if it is close
     gain: float | None  # over linear mechanisms, in nats a held-out row; None if the kind was given
+    noise_was_given: bool
 
 
 @dataclass(frozen=True)
@@ -82,9 +88,9 @@ def _attempt(request: Request, given: Rows, count: Count, pace: float, progress:
     for recounts_left in range(RECOUNTS, -1, -1):
         effort = request.effort.given(count.n)
         stages = Stages.of(effort, len(given.values), count.n, pace, progress)
-        reduction = fit_reduction(given, count.n, stages.reduction)
-        rows = _encoded(dequantised(given), reduction)
-        layout = Layout.of(request.knowledge, count.n, request.data.observational, rows.values.device)
+        layout = Layout.of(request.knowledge, count.n, request.data.observational, given.values.device)
+        coding = encode(given, request.noise, layout, request.knowledge.n_latents is not None, stages)
+        reduction, rows, exact = coding.reduction, coding.rows, coding.exact
         flow = warm_up(rows, find_pairs(layout.groups), effort.starts, effort.restarts, stages.warm_up)
         start = Start.of(flow, rows, layout)
         revised = count.given_targets(int(start.layout.targets.any(0).sum()))
@@ -92,7 +98,11 @@ def _attempt(request: Request, given: Rows, count: Count, pace: float, progress:
             break
         count = revised
 
-    choice, exact = choose(request.mechanisms, start, rows, stages), _encoded(given, reduction)
+    if isinstance(reduction, Variational):
+        rows = replace(rows, temperature=rows.temperature * overdispersion(start.moments, start.layout))
+        start = replace(start, temperature=max(start.temperature, rows.temperature))
+        stages = Stages.of(effort, math.ceil(len(rows.values) / rows.temperature), count.n, pace, progress)
+    choice = choose(request.mechanisms, start, rows, stages)
     if choice.family == "linear":
         outcome = linear.compete(choice.start, rows, exact, effort, stages.linear)
     else:
@@ -100,13 +110,10 @@ def _attempt(request: Request, given: Rows, count: Count, pace: float, progress:
     notes = Notes(
         outcome.evidence.temperature,
         sum(len(x) for x in request.data.values) - int(outcome.kept.sum()),
-        unexplained(reduction, given[given.held_out]),
+        unexplained(reduction, given[given.held_out]) if isinstance(reduction, Reduction) else [],
         outcome.settled,
         count.runner_up if revised == count else revised.n,
         choice.gain,
+        request.noise != "auto",
     )
     return Fit(assemble(outcome, reduction), outcome.layout, notes)
-
-
-def _encoded(rows: Rows, reduction: Reduction) -> Rows:
-    return replace(rows, values=reduction.encode(reduction.standardise(rows.values)).float())

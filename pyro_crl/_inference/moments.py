@@ -32,7 +32,7 @@ class Moments:
         parts = rows.by_environment(pad(y.double(), (0, 0, 0, 1), value=1.0))
         return cls(torch.stack([u @ u.mT for u in parts], 1), log_det.double().sum(-1))
 
-    def __getitem__(self, copy: Tensor) -> "Moments":
+    def __getitem__(self, copy: Tensor | slice) -> "Moments":
         return Moments(self.scatter[copy], self.log_det[copy])
 
     def after(self, heads: Tensor) -> "Moments":

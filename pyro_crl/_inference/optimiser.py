@@ -9,6 +9,7 @@ from torch import Tensor
 MOMENTUM = 0.95
 MEMORY = 0.98
 REFRESH = 10  # steps between eigendecompositions
+WIDEST = 256  # a longer side of a matrix keeps its own basis, as its covariance would cost too much
 CLIP = 2.0  # times the running norm of a copy's gradient
 
 
@@ -50,8 +51,7 @@ class _Stack:
         self.parameters = parameters
         self.mean = torch.zeros_like(torch.stack(parameters))
         self.square = torch.zeros_like(self.mean)
-        self.left, self.right = self.mean @ self.mean.mT, self.mean.mT @ self.mean
-        self.u, self.v = _eigenvectors(self.left), _eigenvectors(self.right)
+        self.left, self.right = _Basis(self.mean), _Basis(self.mean.mT)
 
     def take_gradient(self) -> Tensor:
         gradient = torch.stack([torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters])
@@ -60,18 +60,44 @@ class _Stack:
         return gradient
 
     def step(self, gradient: Tensor, rate: float, steps: int) -> None:
-        self.left.lerp_(gradient @ gradient.mT, 1 - MEMORY)
-        self.right.lerp_(gradient.mT @ gradient, 1 - MEMORY)
+        self.left.observe(gradient)
+        self.right.observe(gradient.mT)
         if steps % (REFRESH if steps < 100 else 4 * REFRESH) == 1:
-            u, v = _eigenvectors(self.left), _eigenvectors(self.right)
-            self.square = (u.mT @ self.u).square() @ self.square @ (self.v.mT @ v).square()
-            self.u, self.v = u, v
+            self.square = self.right.refresh(self.left.refresh(self.square).mT).mT
         self.mean.lerp_(gradient, 1 - MOMENTUM)
-        self.square.lerp_((self.u.mT @ gradient @ self.v).square(), 1 - MEMORY)
+        self.square.lerp_(self._rotated(gradient).square(), 1 - MEMORY)
         spread = (self.square / (1 - MEMORY**steps)).sqrt() + 1e-8
-        update = self.u @ (self.u.mT @ self.mean @ self.v / spread) @ self.v.mT
+        update = self.right.back(self.left.back(self._rotated(self.mean) / spread).mT).mT
         for parameter, change in zip(self.parameters, update, strict=True):
             parameter.sub_(change, alpha=rate / (1 - MOMENTUM**steps))
+
+    def _rotated(self, matrix: Tensor) -> Tensor:
+        return self.right.into(self.left.into(matrix).mT).mT
+
+
+class _Basis:
+    """The eigenvectors of a gradient's covariance between its rows; None if it has too many."""
+
+    def __init__(self, zeros: Tensor) -> None:
+        self.covariance = zeros @ zeros.mT if zeros.shape[-2] <= WIDEST else None
+        self.vectors = None if self.covariance is None else _eigenvectors(self.covariance)
+
+    def observe(self, gradient: Tensor) -> None:
+        if self.covariance is not None:
+            self.covariance.lerp_(gradient @ gradient.mT, 1 - MEMORY)
+
+    def refresh(self, square: Tensor) -> Tensor:
+        """Take the present eigenvectors, and carry the mean squares over to them."""
+        if self.covariance is None or self.vectors is None:
+            return square
+        former, self.vectors = self.vectors, _eigenvectors(self.covariance)
+        return (self.vectors.mT @ former).square() @ square
+
+    def into(self, matrix: Tensor) -> Tensor:
+        return matrix if self.vectors is None else self.vectors.mT @ matrix
+
+    def back(self, matrix: Tensor) -> Tensor:
+        return matrix if self.vectors is None else self.vectors @ matrix
 
 
 def _eigenvectors(covariance: Tensor) -> Tensor:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from .._model.reduction import Autoencoder, Reduction
+from .axes import discriminants, principal_axes
 from .rows import Rows
 from .training import Stage, train
 
 BATCH = 512  # rows over all environments
 FLAT = 1e-10  # the share of variance off an n-dimensional plane that rounding explains
-RIDGE = 1e-3
 
 
 def fit_reduction(rows: Rows, n: int, stage: Stage) -> Reduction:
@@ -22,21 +22,19 @@ def fit_reduction(rows: Rows, n: int, stage: Stage) -> Reduction:
     scale = torch.where(scale > 0, scale, 1)  # a column may vary in its wild rows alone
     standard = replace(rows, values=(rows.values - mean) / scale)
     sample = standard.batch(min(4096, 32_768 // len(rows.sizes)))
-    covariance = sample.flatten(0, 1).T.cov().reshape(d, d)
-    variances, axes = torch.linalg.eigh(covariance)
+    centred = (sample - sample.mean((0, 1))).flatten(0, 1) / (sample[..., 0].numel() - 1) ** 0.5
+    variances, axes = principal_axes(centred)
+    root = variances.clamp(min=0).sqrt()[:, None] * axes.T  # the covariance is rootᵀ root
 
-    if variances[: d - n].sum() <= FLAT * d:
-        reduction = _choose_columns(covariance, n)
+    if centred.square().sum() - variances[-n:].sum() <= FLAT * d:
+        reduction = _choose_columns(root, n)
     else:
         # Principal axes can fold a curved surface, and training does not unfold it. The directions that
         # tell the environments apart seldom do, but they need shifts in mean. The better fit decides.
-        means, whitening = sample.mean(1), axes / (variances + RIDGE).sqrt()
-        shifts = torch.linalg.svd((means - means.mean(0)) @ whitening, full_matrices=False).Vh[
-            : len(means) - 1
-        ]
-        discriminants = torch.cat([whitening @ shifts.T, axes.flip(1)], 1)[:, :n]
-        fits = [_autoencoder(standard, start, covariance, stage) for start in (discriminants, axes[:, -n:])]
-        reduction = min(fits, key=lambda fit: fit[1])[0]
+        starts = discriminants(sample.mean(1), variances, axes, n), axes[:, -n:]
+        reduction = min(
+            (_autoencoder(standard, start, root, stage) for start in starts), key=lambda fit: fit[1]
+        )[0]
     reduction.mean.copy_(mean)
     reduction.scale.copy_(scale)
     return reduction.requires_grad_(False)
@@ -45,28 +43,33 @@ def fit_reduction(rows: Rows, n: int, stage: Stage) -> Reduction:
 def unexplained(reduction: Reduction, rows: Rows) -> list[float]:
     """What the reduction loses of each column on these rows, as a share of its variance within environments."""
     standard = reduction.standardise(rows.values)
-    within = torch.cat([x - x.mean(-1, keepdim=True) for x in rows.by_environment(standard.T)], -1)
     lost = (reduction.decode(reduction.encode(standard)) - standard).square().mean(0)
-    return (lost / within.square().mean(1).clamp(min=FLAT)).tolist()
+    return (lost / within_variances(standard, rows)).tolist()
 
 
-def _choose_columns(covariance: Tensor, n: int) -> Reduction:
+def within_variances(standard: Tensor, rows: Rows) -> Tensor:
+    squares = [x.var(-1, correction=0) * x.shape[-1] for x in rows.by_environment(standard.T)]
+    return (torch.stack(squares).sum(0) / len(standard)).clamp(min=FLAT)
+
+
+def _choose_columns(root: Tensor, n: int) -> Reduction:
     """Whole columns, not principal axes: the flow starts by undoing each column's own response curve."""
-    kept = sorted(scipy.linalg.qr(covariance.cpu().numpy(), pivoting=True)[2][:n].tolist())
-    reduction = Reduction(len(covariance), n).to(covariance)
-    reduction.down.copy_(torch.eye(len(covariance))[:, kept])
-    reduction.up.copy_(torch.linalg.solve(covariance[kept][:, kept], covariance[kept]))
+    weighted = root.norm(dim=1, keepdim=True) * root
+    kept = sorted(scipy.linalg.qr(weighted.cpu().numpy(), mode="r", pivoting=True)[1][:n].tolist())
+    reduction = Reduction(root.shape[1], n).to(root)
+    reduction.down.zero_()[kept, range(n)] = 1
+    reduction.up.copy_(torch.linalg.solve(root[:, kept].T @ root[:, kept], root[:, kept].T @ root))
     return reduction
 
 
-def _autoencoder(rows: Rows, start: Tensor, covariance: Tensor, stage: Stage) -> tuple[Reduction, float]:
+def _autoencoder(rows: Rows, start: Tensor, root: Tensor, stage: Stage) -> tuple[Reduction, float]:
     """Train from the projection on the (d, n) directions ``start``. Return it with its held-out error."""
     basis = torch.linalg.qr(start).Q
-    variances, axes = torch.linalg.eigh(basis.T @ covariance @ basis)
+    variances, axes = torch.linalg.eigh((root @ basis).T @ (root @ basis))
     whitening = basis @ axes / variances.clamp(min=FLAT).sqrt()
     autoencoder = Autoencoder(*start.shape).to(start.device)
     autoencoder.down.copy_(whitening)
-    autoencoder.up.copy_(whitening.T @ covariance)
+    autoencoder.up.copy_((root @ whitening).T @ root)
     rows = replace(rows, values=rows.values.float())
     training, held_out = rows[~rows.held_out], rows[rows.held_out]
 

@@ -12,11 +12,15 @@ HELD_OUT_MOST = 1000  # rows an environment
 
 @dataclass(frozen=True)
 class Rows:
-    """(N, d) values, with the environment of each row, in rising order, and whether it is held out."""
+    """(N, d) values, with the environment of each row, in rising order, and whether it is held out.
+
+    ``temperature`` is the least by which their evidence is tempered.
+    """
 
     values: Tensor
     environment: Tensor
     held_out: Tensor
+    temperature: float = 1.0
 
     @classmethod
     def split(cls, environments: list[Tensor]) -> "Rows":
@@ -28,7 +32,7 @@ class Rows:
         return cls(values, environment.to(values.device), torch.cat(held_out).to(values.device))
 
     def __getitem__(self, mask: Tensor) -> "Rows":
-        return Rows(self.values[mask], self.environment[mask], self.held_out[mask])
+        return Rows(self.values[mask], self.environment[mask], self.held_out[mask], self.temperature)
 
     @cached_property
     def sizes(self) -> Tensor:

@@ -47,4 +47,4 @@ class Start:
 
 @torch.no_grad()
 def temperature_of(flow: Flow, copies: Tensor, moments: Moments, rows: Rows) -> float:
-    return find_temperature(moments[copies].log_densities(flow, rows, copies))
+    return find_temperature(moments[copies].log_densities(flow, rows, copies), rows.temperature)

@@ -11,6 +11,7 @@ import scipy.linalg
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
+from torch.distributions import MultivariateNormal, kl_divergence
 from torch.nn.functional import one_hot, pad
 
 from .bfgs import minimise
@@ -58,6 +59,26 @@ def cover_targets(moments: Moments, layout: Layout, discount: float) -> tuple[La
     return (layout, _heads(mean, covariance, rows, layout)) if missed else None
 
 
+def without_the_unchanged(moments: Moments, layout: Layout, discount: float) -> Layout:
+    """Rule out a target, where that is allowed, for environments whose Gaussian is much like the observational one."""
+    if layout.observational is None:
+        return layout
+    mean, covariance = (x[0] for x in moments.gaussians())
+    each = MultivariateNormal(mean[..., 0], covariance)
+    usual = MultivariateNormal(mean[layout.observational, :, 0], covariance[layout.observational])
+    rows, none = _discounted(moments, discount), ~layout.candidates.any(1)
+    unchanged = (rows * kl_divergence(each, usual) < _cost(layout.n, rows)) & layout.log_prior[
+        :, none
+    ].isfinite()[:, 0]
+    return replace(layout, log_prior=torch.where(unchanged[:, None], none.to(rows).log(), layout.log_prior))
+
+
+def noise_terms(moments: Moments, layout: Layout, discount: float) -> Tensor:
+    """B on the first flow, for the layout's own targets."""
+    mean, covariance = moments.gaussians()
+    return _unmix(mean[0], covariance[0], _discounted(moments, discount), _held(layout))[0]
+
+
 def weigh_targets(gains: Tensor, layout: Layout) -> Tensor:
     """(R, E, T) log-probabilities of the candidates, from the (R, E, n) evidence for each single target.
 
@@ -69,6 +90,11 @@ def weigh_targets(gains: Tensor, layout: Layout) -> Tensor:
 def _discounted(moments: Moments, discount: float) -> Tensor:
     sizes = moments.scatter[0, :, -1, -1]
     return sizes.minimum((sizes.max() / discount).clamp(min=TRUSTED_ROWS))
+
+
+def _cost(n: int, rows: Tensor) -> Tensor:
+    """Of a target: BIC's, for its regression on the other noise terms."""
+    return (n + 2) / 2 * rows.log()
 
 
 def _held(layout: Layout) -> Layout:
@@ -95,7 +121,7 @@ def _unmix(mean: Tensor, covariance: Tensor, rows: Tensor, layout: Layout) -> tu
     mean, covariance = whitening @ (mean - mean[reference].mean(0)), whitening @ covariance @ whitening.T
     members = layout.groups.bincount()[layout.groups]
     precision = covariance.inverse()
-    cost = (n + 2) / 2 * rows.log()[:, None] * layout.candidates.sum(1)  # BIC's, for a regression a target
+    cost = _cost(n, rows)[:, None] * layout.candidates.sum(1)
 
     def scores(matrix: Tensor) -> tuple[Tensor, Tensor]:
         """The (K, E) log-likelihood a row without targets, and the (K, E, T) scores of the candidates."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import pyro
 import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor, nn
@@ -27,8 +28,26 @@ class Observation(nn.Module):
         return x, x.new_zeros(())
 
     def mix(self, z: Tensor, graph: Tensor) -> Tensor:
-        """The rows that these latents give."""
+        """The rows that these latents give, before any noise."""
         return z
+
+    def observe(self, latents: TorchDistribution, graph: Tensor, x: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The model's sites for each row. Returns the rows and their latents."""
+        mixed = Mixed(latents, self, graph)
+        x = pyro.sample("x", mixed, obs=x)
+        return x, mixed.unmix(x)[0]
+
+    def guess(self, x: Tensor) -> None:
+        """The guide's sites for each row, if the rows leave their latents in doubt."""
+
+    def estimate(self, x: Tensor, graph: Tensor) -> Tensor:
+        """The latents of rows from any environment."""
+        return self.unmix(x, graph)[0]
+
+    def log_density(self, latents: TorchDistribution, graph: Tensor, x: Tensor, environment: int) -> Tensor:
+        """Of one environment's (rows, d) values under K graphs: (K, rows)."""
+        z, log_det = self.unmix(x[None], graph)
+        return (latents.log_prob(z) + log_det)[:, 0]
 
 
 class FlowMixing(Observation):

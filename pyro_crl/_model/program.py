@@ -1,5 +1,7 @@
 """The Pyro program and its guide."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 import numpy as np
@@ -14,7 +16,7 @@ from .families import family
 from .flow import Flow
 from .graphs import MAX_LISTED, all_dags, is_cyclic
 from .mechanisms import Family, MechanismGuide, Mechanisms
-from .observation import FlowMixing, Mixed, Observation
+from .observation import FlowMixing, Observation
 from .priors import GraphPrior, target_log_prior
 
 MAX_FLOWS = 1000
@@ -52,6 +54,8 @@ class Model(nn.Module):
 
     Under the other mechanisms, the networks' weights ``hidden``, ``middle``, ``output`` and ``direct`` replace
     the first two continuous sites, and ``intervened`` replaces the next two.
+
+    A model that was fitted with noise draws a ``code`` of shape (n,) for each row, which ``x`` measures.
 
     ``latents`` only reports: to intervene on a latent, use ``targets`` and condition the intervened sites.
     ``pyro.infer.SVI`` trains the flows, but they never enter Pyro's parameter store, so two models share
@@ -114,6 +118,23 @@ class Model(nn.Module):
             rows: how many rows to simulate in each environment.
         """
         _announce("model", self)
+        x, sizes = self._checked(x, sizes)
+        rows = rows if x is None else x.shape[1]
+        index = _sample_graph(self._log_prior)
+        graph = self.graphs[index]
+        parameters = self._mechanisms.base(graph)
+        with self._environments():
+            targeted = self._sample_targets(self._target_log_prior)
+            parameters |= self._mechanisms.intervened(targeted)
+            latents = self._mechanisms.latents(parameters, graph, targeted)
+            with _rows(rows, sizes, graph.device):
+                x, z = self._observation.observe(latents.expand((*latents.batch_shape[:-1], rows)), index, x)
+                # pyro.deterministic would add a float32 zero to the ELBO, which fails in a float64 model.
+                point = dist.Delta(z, event_dim=1).mask(True)
+                pyro.sample("latents", point, obs=z, infer={"_deterministic": True})
+        return x
+
+    def _checked(self, x: Tensor | None, sizes: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
         like = self._log_prior
         if sizes is not None:
             sizes = torch.as_tensor(sizes, dtype=like.dtype, device=like.device)
@@ -122,24 +143,7 @@ class Model(nn.Module):
             expected = (len(self.targets), self._observation.n_columns)
             if x.dim() != 3 or (x.shape[0], x.shape[2]) != expected:
                 raise ValueError(f"x has shape {tuple(x.shape)}. Pass ({expected[0]}, rows, {expected[1]}).")
-            rows = x.shape[1]
-
-        index = _sample_graph(self._log_prior)
-        graph = self.graphs[index]
-        parameters = self._mechanisms.base(graph)
-        with self._environments():
-            targeted = self._sample_targets(self._target_log_prior)
-            parameters |= self._mechanisms.intervened(targeted)
-            latents = self._mechanisms.latents(parameters, graph, targeted)
-            mixed = Mixed(latents.expand((*latents.batch_shape[:-1], rows)), self._observation, index)
-            with pyro.plate("rows", rows, dim=-1, device=str(graph.device)):
-                with pyro.poutine.scale(scale=1.0 if sizes is None else sizes[:, None] / rows):
-                    x = pyro.sample("x", mixed, obs=x)
-                # pyro.deterministic would add a float32 zero to the ELBO, which fails in a float64 model.
-                z = mixed.unmix(x)[0]
-                point = dist.Delta(z, event_dim=1).mask(True)
-                pyro.sample("latents", point, obs=z, infer={"_deterministic": True})
-        return x
+        return x, sizes
 
     def _environments(self) -> pyro.plate:
         return pyro.plate("environments", len(self.targets), dim=-2, device=str(self.targets.device))
@@ -150,6 +154,16 @@ class Model(nn.Module):
             "target", dist.Categorical(logits=logits[:, None]), infer={"enumerate": "parallel"}
         )
         return self.targets[torch.arange(len(logits), device=target.device)[:, None], target]
+
+
+@contextmanager
+def _rows(rows: int, sizes: Tensor | None, device: torch.device) -> Iterator[None]:
+    """The rows' plate, in which a minibatch stands for all of its environment."""
+    with (
+        pyro.plate("rows", rows, dim=-1, device=str(device)),
+        pyro.poutine.scale(scale=1.0 if sizes is None else sizes[:, None] / rows),
+    ):
+        yield
 
 
 def _sample_graph(logits: Tensor) -> Tensor:
@@ -180,6 +194,10 @@ class Guide(nn.Module):
         self._mechanisms.base(index, model.graphs[index])
         with model._environments():
             self._mechanisms.intervened(index, model._sample_targets(self.target_logits))
+            x, sizes = model._checked(x, sizes)
+            if x is not None:
+                with _rows(x.shape[1], sizes, x.device):
+                    model._observation.guess(x)
 
 
 def log_density(model: Model, guide: Guide, x: Tensor, environment: int, graphs: Tensor) -> Tensor:
@@ -190,8 +208,7 @@ def log_density(model: Model, guide: Guide, x: Tensor, environment: int, graphs:
     index = graphs[:, None, None]
     centre = guide._mechanisms.centre(index, graphs.new_full((1, 1), environment))
     latents = model._mechanisms.latents(centre, model.graphs[index], model.targets[environment, None, :1])
-    z, log_det = model._observation.unmix(x[None], index)
-    return (latents.log_prob(z) + log_det)[:, 0]
+    return model._observation.log_density(latents, index, x, environment)
 
 
 @effectful(type="param")

@@ -19,10 +19,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from .._environments.records import Columns
-from .._inference.assemble import Program
+from .._inference.assemble import Program, behind
 from .._inference.fit import Notes
 from .._isolation import isolated
 from .._model.flow import Flow
+from .._model.noisy import Noisy, Variational
 from .._model.observation import FlowMixing, Reduced
 from .._model.program import Guide, Model
 from .._model.reduction import REDUCTIONS
@@ -35,8 +36,9 @@ KEY = "pyro_crl"
 def write(record: Record, path: Path) -> None:
     program = record.program
     observation = program.model._observation
-    assert isinstance(observation, Reduced)
+    assert isinstance(observation, Reduced | Noisy)
     tensors = {"edges": program.edges, "order": torch.from_numpy(record.order)}
+    tensors["loadings"] = torch.from_numpy(record.loadings)
     tensors |= program.model.state_dict(prefix="model.")
     for r, guide in enumerate(program.restarts):
         tensors |= guide.state_dict(prefix=f"restart.{r}.")
@@ -55,6 +57,7 @@ def write(record: Record, path: Path) -> None:
         "flows": observation.mixing.flow.copies,
         "mechanisms": program.model._mechanisms.name,
         "notes": asdict(record.notes),
+        "reliabilities": record.reliabilities,
         "effort": record.effort,
         "seed": record.seed,
     }
@@ -95,6 +98,8 @@ def read(path: Path) -> Record:
         tuple(tensors[f"latents.{e}"].numpy() for e in places),
         tuple(_unpack(tensors[f"index.{e}"], _names(header["index_names"][e])) for e in places),
         tensors["order"].numpy(),
+        tensors["loadings"].numpy(),
+        header["reliabilities"],
         header["effort"],
         header["seed"],
     )
@@ -108,14 +113,15 @@ def _rebuild(header: dict[str, Any], tensors: dict[str, Tensor]) -> Program:
 
     graphs, targets = tensors["model.graphs"], tensors["model.targets"]
     count, n, _ = graphs.shape
-    reduction = REDUCTIONS[header["reduction"]](len(header["fitted_columns"]), n).requires_grad_(False)
+    kind, d = header["reduction"], len(header["fitted_columns"])
+    reduction = Variational(len(targets), d, n) if kind == "Variational" else REDUCTIONS[kind](d, n)
     mixing = FlowMixing(Flow(header["flows"], n), torch.arange(count))
     model = Model(
         n,
         graphs=graphs.numpy(),
         targets=targets.numpy(),
         mechanisms=header["mechanisms"],
-        mixing=Reduced(reduction, mixing),
+        mixing=behind(reduction.requires_grad_(False), mixing),
     ).double()
     model.load_state_dict(under("model."))
     restarts = tuple(

@@ -14,8 +14,8 @@ def untargeted_alarm(targets: np.ndarray, names: Sequence[Hashable]) -> str | No
         return None
     return (
         f"No environment targets {listing(missed)}. Neither such a latent nor the graph is identified, even between "
-        "the other latents, so don't trust the probabilities. Add an experiment on it, leave out noisy or unrelated "
-        "columns with columns=, or pass a smaller n_latents."
+        "the other latents, so don't trust the probabilities. Add an experiment on it; or, if it is only noise or "
+        "comes from unrelated columns, pass a smaller n_latents."
     )
 
 

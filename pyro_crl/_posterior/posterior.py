@@ -10,11 +10,14 @@ import pandas as pd
 import torch
 
 from .._environments.tables import listing, new_rows
+from .._isolation import isolated
 from .._model.program import Guide, Model, log_density
 from . import files
 from .draws import to_arviz
 from .record import Record, unmix
 from .summary import summarise
+
+VALUES_AT_ONCE = 1 << 20
 
 
 class Posterior:
@@ -23,6 +26,7 @@ class Posterior:
     Get one from :func:`infer` or :func:`load`. Latent i is the same variable everywhere. It has mean 0 and
     variance 1 in the observational environment, or else over all rows. It takes its name and its place from
     the first environment that targets it alone, and is signed so that this environment raises its mean.
+    Under measurement noise a row's latents are estimates, given that row alone.
     """
 
     def __init__(self, record: Record) -> None:
@@ -52,6 +56,11 @@ class Posterior:
     def mechanisms(self) -> str:
         """The kind that was fitted: ``"linear"``, ``"location_scale"`` or ``"flow"``."""
         return self.model._mechanisms.name
+
+    @property
+    def noise(self) -> bool:
+        """Whether the fitted model has measurement noise."""
+        return self._record.reliabilities is not None
 
     @property
     def graphs(self) -> np.ndarray:
@@ -96,6 +105,18 @@ class Posterior:
             "probability", ascending=False, kind="stable", ignore_index=True
         )
 
+    def loadings(self) -> pd.DataFrame:
+        """How strongly each fitted column, a row of the table, responds to each latent.
+
+        An entry is the column's typical change, in its standard deviations, when that latent alone rises by 1 in an
+        observational row. Its sign is that of most such changes.
+        """
+        columns, latents = (
+            pd.Index(names, tupleize_cols=False, name=name)
+            for names, name in ((self._record.columns.fitted, "column"), (self.latent_names, "latent"))
+        )
+        return pd.DataFrame(self._record.loadings, columns, latents, copy=True)
+
     def to_frame(self) -> pd.DataFrame:
         """All rows, with the input's order and index: a column ``environment``, then one for each latent.
 
@@ -122,23 +143,29 @@ class Posterior:
     def log_prob(self, x: Any, env: Hashable) -> np.ndarray:
         """Each row's log-density in the environment named ``env``, in the data's own units.
 
-        It is that of the most probable graph and targets, with the mechanisms at their posterior mean.
+        It is that of the most probable graph and targets, with the mechanisms at their posterior mean. Under
+        noise it is importance-sampled, and leaves out any column that is clamped in that environment.
 
         Raises:
-            ValueError: if there are more columns than latents, as the rows then have no density.
+            ValueError: if there is no noise and there are more columns than latents, as the rows then have no density.
         """
         if env not in self.environments:
             raise ValueError(f"No environment is named {env!r}. Pass one of {listing(self.environments)}.")
         d, n = len(self._record.columns.fitted), len(self.latent_names)
-        if d > n:
+        if d > n and not self.noise:
             raise ValueError(
                 f"With {d} columns and {n} latents the rows lie on a surface and have no density. "
-                f"For log_prob, fit {n} columns, chosen with columns=."
+                f"For log_prob, fit {n} columns, chosen with columns=, or pass noise=True."
             )
         rows = torch.from_numpy(new_rows(x, self._record.columns))
         best = self.model.graphs.new_zeros(1, dtype=torch.long)
-        with torch.no_grad():
-            return log_density(self.model, self.guide, rows, self.environments.index(env), best)[0].numpy()
+        place = self.environments.index(env)
+        with isolated(self._record.seed), torch.no_grad():
+            parts = [
+                log_density(self.model, self.guide, part, place, best)
+                for part in rows.split(VALUES_AT_ONCE // d)
+            ]
+        return torch.cat(parts, 1)[0].numpy()
 
     def summary(self) -> str:
         """The result in a few lines. ``print(post)`` shows the same."""

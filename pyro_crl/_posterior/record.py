@@ -11,6 +11,7 @@ from .._environments.records import Columns
 from .._inference.assemble import Program
 from .._inference.fit import Fit, Notes, Request
 from .._model.program import Model
+from .responses import loadings, reference_rows, reliabilities
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Record:
     latents: tuple[np.ndarray, ...]
     indices: tuple[pd.Index, ...]
     order: np.ndarray  # from the joined rows of all environments to the order of the input
+    loadings: np.ndarray
+    reliabilities: list[float] | None  # None without noise
     effort: str
     seed: int
 
@@ -31,6 +34,7 @@ class Record:
     def of(cls, request: Request, fit: Fit, effort: str, seed: int) -> "Record":
         data, groups, names = request.data, request.knowledge.groups, _latent_names(request, fit)
         latents = tuple(unmix(fit.program.model, x) for x in data.values)
+        reference = reference_rows(data.values, data.observational)
         return cls(
             fit.program,
             fit.notes,
@@ -41,6 +45,8 @@ class Record:
             latents,
             data.indices,
             data.order,
+            loadings(fit.program.model, reference),
+            reliabilities(fit.program.model, reference),
             effort,
             seed,
         )
@@ -71,5 +77,5 @@ def _latent_names(request: Request, fit: Fit) -> tuple[Hashable, ...]:
 @torch.no_grad()
 def unmix(model: Model, x: np.ndarray) -> np.ndarray:
     """The latents of (rows, d) values under the model's first graph."""
-    z = model._observation.unmix(torch.from_numpy(x)[None], model.graphs.new_zeros((), dtype=torch.long))[0]
+    z = model._observation.estimate(torch.from_numpy(x)[None], model.graphs.new_zeros((), dtype=torch.long))
     return np.ascontiguousarray(z[0].numpy())

@@ -13,6 +13,7 @@ from .record import Record
 WIDTH = 100
 SHOWN = 0.05  # the least probability of an edge, a target or a rival graph that is worth a line
 DISAGREEMENT = 0.5  # between restarts, in an edge's probability
+TOP = 3  # columns shown for each latent
 NOISY = 0.05  # the share of a column's variance that the latents may leave unexplained
 
 
@@ -22,6 +23,7 @@ def summarise(record: Record, graphs: np.ndarray, probs: np.ndarray, edges: pd.D
         *([f"Warning: {alarm}"] for alarm in alarms(record)),
         _overview(record),
         _targets(record),
+        _columns(record),
         [
             f"Most probable graph (probability {_probability(probs[0])}): {describe(graphs[0], names)}",
             *(
@@ -34,7 +36,7 @@ def summarise(record: Record, graphs: np.ndarray, probs: np.ndarray, edges: pd.D
         [
             *_cautions(record),
             coverage(record.best_targets, record.groups),
-            "Assumed, not checked: the interventions are perfect, and the measurements have no noise.",
+            "Assumed, not checked: the interventions are perfect.",
         ],
     ]
     return "\n\n".join(
@@ -63,9 +65,9 @@ def _noise_alarm(record: Record) -> str | None:
         return None
     return (
         f"The latents leave up to {min(shares.max(), 1):.0%} of a column unexplained (columns "
-        f"{listing(record.columns.fitted[i] for i in worst)}). The model has no measurement noise and may turn it "
-        "into false edges, so don't trust the probabilities. Leave out noisy or unrelated columns with columns=, or "
-        "raise n_latents."
+        f"{listing(record.columns.fitted[i] for i in worst)}). This fit has no measurement noise and may turn it "
+        "into false edges, so don't trust the probabilities. Pass noise=True, leave out noisy or unrelated columns "
+        "with columns=, or raise n_latents."
     )
 
 
@@ -83,7 +85,31 @@ def _overview(record: Record) -> list[str]:
         reason = "chosen on held-out rows" + (
             f" ({notes.gain:.2f} nats a row above linear)" if notes.gain else ""
         )
-    return [*lines, f"Mechanisms: {record.program.model._mechanisms.name}, {reason}"]
+    return [*lines, f"Mechanisms: {record.program.model._mechanisms.name}, {reason}", _noise(record)]
+
+
+def _noise(record: Record) -> str:
+    verdict = f"Measurement noise: {'none' if record.reliabilities is None else 'modelled'}"
+    if record.notes.noise_was_given:
+        return f"{verdict}, as given"
+    if len(record.columns.fitted) == len(record.latent_names):
+        return f"{verdict}, assumed: it can't be seen without more columns than latents"
+    return f"{verdict}, as the rows lie {'on' if record.reliabilities is None else 'around, and not on,'} a surface"
+
+
+def _columns(record: Record) -> list[str]:
+    noisy = record.reliabilities is not None
+    lines = [
+        "Columns that respond most" + ", and how much of each latent's variance the data measure" * noisy
+    ]
+    for i, (name, column) in enumerate(zip(record.latent_names, record.loadings.T, strict=True)):
+        top = ", ".join(
+            f"{record.columns.fitted[j]} ({column[j]:+.2f})" for j in np.argsort(-abs(column))[:TOP]
+        )
+        lines.append(
+            f"  {name}: {top}" + (f"; {record.reliabilities[i]:.0%} measured" if record.reliabilities else "")
+        )
+    return lines
 
 
 def _targets(record: Record) -> list[str]:

@@ -26,9 +26,10 @@ def _tanh(x: np.ndarray, d: int, rng: np.random.Generator) -> np.ndarray:
 def _warp(x: np.ndarray, d: int, rng: np.random.Generator) -> np.ndarray:
     """Euler steps along a sum of waves. Each step is a contraction plus the identity, so it is invertible."""
     x = _rotate(x, d, rng)
-    frequencies = rng.normal(0, 1 / math.sqrt(d), (d, 8 * d))
-    phases = rng.uniform(0, 2 * math.pi, 8 * d)
-    directions = rng.normal(0, 0.7 / math.sqrt(d), (8 * d, d))
+    waves = min(8 * d, 400)
+    frequencies = rng.normal(0, 1 / math.sqrt(d), (d, waves))
+    phases = rng.uniform(0, 2 * math.pi, waves)
+    directions = rng.normal(0, 0.7 / math.sqrt(waves / 8), (waves, d))
     steps = math.ceil(2 * np.linalg.norm(frequencies, 2) * np.linalg.norm(directions, 2))
     for _ in range(steps):
         x = x + np.sin(x @ frequencies + phases) @ directions / steps

@@ -1,7 +1,7 @@
 """A random system, and its data in several environments."""
 
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Literal
 
 import numpy as np
@@ -51,6 +51,7 @@ def simulate(
     mechanisms: Literal["linear", "location_scale"] = "linear",
     noise: Literal["normal", "skewed", "bimodal"] = "normal",
     mixing: Literal["tanh", "warp", "paper"] = "tanh",
+    measurement_noise: float = 0.0,
     seed: int = 0,
 ) -> Simulation:
     """Draw a system, and its data in several environments.
@@ -74,6 +75,8 @@ def simulate(
         mixing: ``"tanh"`` is three rotations, each followed by a leaky tanh. ``"warp"`` carries the rows
             along a random smooth vector field. ``"paper"`` is the ill-conditioned network of Appendix D
             in von Kügelgen et al. (2023), for n = d = 2.
+        measurement_noise: the scale of normal noise added to each column, as a share of that column's
+            standard deviation over all rows.
         seed: fixes the system and its rows.
 
     Example:
@@ -94,6 +97,8 @@ def simulate(
         raise ValueError(f"mechanisms={mechanisms!r} can't be simulated. Pass 'linear' or 'location_scale'.")
     if noise not in NOISES:
         raise ValueError(f"noise={noise!r} is unknown. Pass 'normal', 'skewed' or 'bimodal'.")
+    if not isinstance(measurement_noise, Real) or not 0 <= measurement_noise < np.inf:
+        raise ValueError(f"measurement_noise={measurement_noise!r} can't be used. Pass a number from 0 up.")
     rng = np.random.default_rng(seed)
     matrix = _random_weights(n, rng) if weights is None else np.array(weights, dtype=float)
     if matrix.shape != (n, n) or not np.isfinite(matrix).all():
@@ -117,6 +122,7 @@ def simulate(
         terms = NOISES[noise](rng, (len(masks), rows, n))
         latents = sample_latents(matrix, scales, masks, means, spreads, terms, mechanisms != "linear", rng)
     x = MIXINGS[mixing](latents, d, rng)
+    x = x + measurement_noise * x.std((0, 1)) * rng.normal(size=x.shape)
     return Simulation(dict(enumerate(x)), dict(enumerate(latents)), matrix, masks)
 
 

@@ -79,9 +79,8 @@ def test_flags_reach_infer(files, monkeypatch):
         raise KeyError(given)
 
     monkeypatch.setattr("pyro_crl._cli.fit.infer", infer)
-    flags = (
-        "--no-observational --out o --n-latents 2 --max-targets 2 --mechanisms flow --device cpu --pair a b"
-    )
+    flags = "--no-observational --out o --noise no --n-latents 2 --max-targets 2 --mechanisms flow"
+    flags += " --device cpu --pair a b"
     with pytest.raises(KeyError) as caught:
         main(
             [
@@ -102,6 +101,7 @@ def test_flags_reach_infer(files, monkeypatch):
     expected = {
         "observational": None,
         "n_latents": 2,
+        "noise": False,
         "max_targets": 2,
         "mechanisms": "flow",
         "device": "cpu",

@@ -146,6 +146,7 @@ def at_row_7(value):
         (dict, {"columns": "u"}, "not a list"),
         (dict, {"columns": []}, "at least 1 are needed"),
         (dict, {"mechanisms": "neural"}, "'auto', 'linear', 'location_scale', 'flow'"),
+        (dict, {"noise": 0.3}, "'auto', True or False"),
         (dict, {"max_targets": 3}, "1 or 2"),
         (dict, {"pairs": ("a", "b")}, r"pairs has 'a'.*\(environment, environment\)"),
         (dict, {"pairs": [("a", "c")]}, "'c', which is no environment"),

@@ -70,12 +70,13 @@ def _hinted(start: Start, found: Hypotheses, rows: Rows, stage: Stage) -> list[F
     latents = unmix(start.flow.select(found.flow_of[0, :1]), found.heads[0, :1], rows)[0]
     own, held_out = rows.environment.new_zeros(1), latents[latents.held_out]
     hinted: list[Family] = []
+    margin = HINT + ERROR_MENDED * flow_error(rows.temperature - 1, len(rows.values))
     for family in NOISES:
         networks = Networks.linear(family, latents, own, found.graphs[:1], start.layout.targets)
         if not hinted:
             best = torch.cat(list(networks.terms(held_out, own)), -1)
         terms = torch.cat(list(networks.fit(latents, own, stage).terms(held_out, own)), -1)
-        if _is_clear(terms - best, HINT, HINT_ERRORS):
+        if _is_clear(terms - best, margin, HINT_ERRORS):
             hinted, best = [*hinted, family], terms
     return hinted
 

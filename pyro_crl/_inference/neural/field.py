@@ -51,7 +51,9 @@ class Field:
         densities = floored(networks.log_densities(latents, own) + log_det, rows).double()
         own = own.view(restarts, -1)
         totals = densities.sum(-1)[own]
-        temperature = find_temperature(densities[own.gather(1, totals.argmax(1, keepdim=True))[:, 0]])
+        temperature = find_temperature(
+            densities[own.gather(1, totals.argmax(1, keepdim=True))[:, 0]], rows.temperature
+        )
         found = Hypotheses(starts.graphs, heads.unflatten(0, own.shape), own)
         return cls(flow, found, networks, layout, latents, totals, temperature)
 

@@ -1,0 +1,71 @@
+"""Fit the instruments once for all graphs, and draw each row's code from their guide.
+
+With the guide shared, the graphs' ELBOs differ only in the expected log-density of the codes. So the later stages
+work on one draw a row. A draw keeps the latents' variances and correlations, which the expected code does not.
+"""
+
+from copy import deepcopy
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..._model.noisy import Variational
+from ..effort import Stages
+from ..layout import Layout
+from ..moments import Moments
+from ..rows import Rows
+from ..targets import cover_targets, find_targets, without_the_unchanged
+from .elbo import JITTER, Problem
+from .opening import opening
+from .prior import NoiseTerms
+from .tempering import information_lost
+
+DISCOUNT = 16.0  # of the rows, in the first search for targets
+BENEFIT = (
+    0.2  # nats a row of one environment, granted to targets that cover all latents that the user asked for
+)
+
+
+def fit_codes(
+    given: Rows, layout: Layout, n_is_given: bool, stages: Stages
+) -> tuple[Variational, Rows, Rows]:
+    """The fitted model in float64, each row's drawn code, and its expected code with the environment unknown."""
+    model, rows = opening(given, layout.n)
+    problem = Problem.of(model, rows)
+    problem.imitate(model, stages.opening)
+    first = problem.features[:, : layout.n]
+    moments = _moments(replace(rows, values=first + JITTER * torch.randn_like(first)))
+    problem.ascend(model, NoiseTerms.free(moments), stages.instruments)
+
+    # Free Gaussians can't tell the latents' variance from noise that columns share. The targets can. The signal
+    # stays fixed, as it could otherwise meet their constraints by bending between environments that don't overlap.
+    model.instruments.linear.requires_grad_(False)
+    model.instruments.network.requires_grad_(False)
+    moments = _moments(_draw(model, problem)[0])
+    found = find_targets(moments, without_the_unchanged(moments, layout, DISCOUNT), DISCOUNT)[0]
+    covering = cover_targets(moments, found, DISCOUNT)
+    fits = []
+    for each in [found] if covering is None else [found, covering[0]]:
+        copy, prior = deepcopy(model), NoiseTerms.targeted(moments, each, DISCOUNT)
+        elbo = problem.ascend(copy, prior, stages.noise).mean(1).sum().item()
+        fits.append((elbo + BENEFIT * (n_is_given and each is not found), copy, prior))
+    _, model, prior = max(fits, key=lambda fit: fit[0])
+    model.requires_grad_(False)
+
+    drawn, doubt = _draw(model, problem)
+    drawn = replace(drawn, temperature=information_lost(doubt, prior))
+    expected = replace(rows, values=model.encoder(problem.features).mean)
+    return model.double(), drawn, expected
+
+
+@torch.no_grad()
+def _draw(model: Variational, problem: Problem) -> tuple[Rows, Tensor]:
+    """The codes, and the guide's mean (n, n) covariance."""
+    guide = model.encoder(problem.features, problem.table.environment)
+    doubt = torch.einsum("rab,rcb->ac", guide.scale_tril, guide.scale_tril) / len(guide.mean)
+    return replace(problem.table, values=guide.sample()), doubt
+
+
+def _moments(codes: Rows) -> Moments:
+    return Moments.of(codes.values.T[None], torch.zeros_like(codes.values[None, :, 0]), codes)

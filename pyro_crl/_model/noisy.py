@@ -1,0 +1,80 @@
+"""Measurements with noise: the latents give a code, which the instruments read."""
+
+import math
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+
+from .encoder import Encoder
+from .instruments import Instruments
+from .observation import FlowMixing, Mixed, Observation
+
+DRAWS = 128  # for importance sampling
+WIDER = 3.0  # the scale of the proposal's defensive half
+
+
+class Variational(nn.Module):
+    """The noisy counterpart of a reduction, which all graphs share: the instruments, and their guide."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, n_environments: int, d: int, n: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(d))
+        self.register_buffer("scale", torch.ones(d))
+        self.instruments = Instruments(n_environments, d, n)
+        self.encoder = Encoder(n_environments, d, n)
+
+    def standardise(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.scale
+
+    def guide(self, x: Tensor, environment: Tensor | None = None) -> dist.MultivariateNormal:
+        return self.encoder(self.encoder.features(self.standardise(x)), environment)
+
+    def readings(self, code: Tensor, environments: Tensor | slice = slice(None)) -> dist.TorchDistribution:
+        """The law of (..., environments, rows, d) values in the user's units."""
+        standard = self.instruments.readings(self.instruments.signal(code), environments)
+        return standard.in_units(self.mean, self.scale)
+
+
+class Noisy(Observation):
+    """A mixing from latents to codes, and noisy instruments. A row's latents are those of its expected code."""
+
+    def __init__(self, reduction: Variational, mixing: FlowMixing) -> None:
+        super().__init__(len(reduction.mean))
+        self.reduction = reduction
+        self.mixing = mixing
+
+    def observe(
+        self, latents: dist.TorchDistribution, graph: Tensor, x: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        codes = Mixed(latents, self.mixing, graph)
+        code = pyro.sample("code", codes)
+        return pyro.sample("x", self.reduction.readings(code), obs=x), codes.unmix(code)[0]
+
+    def guess(self, x: Tensor) -> None:
+        pyro.sample("code", self.reduction.guide(x, torch.arange(len(x), device=x.device)[:, None]))
+
+    def estimate(self, x: Tensor, graph: Tensor) -> Tensor:
+        return self.mixing.estimate(self.reduction.guide(x).mean, graph)
+
+    def mix(self, z: Tensor, graph: Tensor) -> Tensor:
+        signal = self.reduction.instruments.signal(self.mixing.mix(z, graph))
+        return self.reduction.mean + self.reduction.scale * signal
+
+    def log_density(
+        self, latents: dist.TorchDistribution, graph: Tensor, x: Tensor, environment: int
+    ) -> Tensor:
+        """Half of the draws are the guide's. The rest suit rows of any environment, in case these are foreign."""
+        own, unknown = self.reduction.guide(x, graph.new_tensor(environment)), self.reduction.guide(x)
+        wide = dist.MultivariateNormal(unknown.mean, scale_tril=WIDER * unknown.scale_tril)
+        total = x.new_full((), -torch.inf)
+        for proposal in [own, wide] * (DRAWS // 2):
+            code = proposal.sample()
+            joint = self.mixing.log_density(latents, graph, code, environment)
+            joint = joint + self.reduction.readings(code, slice(environment, environment + 1)).log_prob(x)
+            total = total.logaddexp(joint - own.log_prob(code).logaddexp(wide.log_prob(code)))
+        return total - math.log(DRAWS / 2)

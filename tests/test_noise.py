@@ -1,0 +1,102 @@
+"""Whole fits of noisy rows."""
+
+import numpy as np
+import pandas as pd
+import pyro
+import pytest
+import torch
+
+import pyro_crl
+from pyro_crl import metrics
+from pyro_crl._model.observation import Mixed
+
+CLAMP = 1234.5
+
+
+def spoiled(truth, rng):
+    """Uneven, heavy-tailed noise that grows with the signal; a column of noise alone; and a clamped one."""
+    x = np.stack(list(truth.envs.values()))
+    x = (x - x.mean((0, 1))) / x.std((0, 1))
+    x += rng.uniform(0.05, 0.2, x.shape[-1]) * np.exp(0.3 * x) * rng.standard_t(4, x.shape)
+    x = np.concatenate([100 * x + 500, rng.normal(size=(*x.shape[:2], 1))], -1)
+    x[1, :, 0] = CLAMP
+    return list(x)
+
+
+@pytest.fixture(scope="module")
+def noisy():
+    truth = pyro_crl.simulate(n_columns=8, rows=1000, weights=[[0, 1.2], [0, 0]], seed=2)
+    envs = spoiled(truth, np.random.default_rng(0))
+    return truth, envs, pyro_crl.infer(envs, n_latents=2, effort="quick", mechanisms="linear", progress=False)
+
+
+def test_the_latents_and_the_graph_are_found(noisy):
+    truth, _, post = noisy
+    assert (
+        post.noise and "Measurement noise: modelled, as the rows" in str(post) and "% measured" in str(post)
+    )
+    assert metrics.mcc(post.latents, truth.latents) > 0.93
+    assert metrics.shd(post.map_graph, truth.graph, metrics.match(post.latents, truth.latents)) == 0
+    assert post.latents[0].std(0) == pytest.approx(1, abs=0.02)
+
+
+def test_a_column_of_noise_alone_has_no_loading(noisy):
+    strongest = noisy[2].loadings().abs().max(axis=1)
+    assert strongest[8] < 0.1 and strongest[:8].median() > 0.5
+
+
+def test_log_prob_is_the_integral_over_the_codes(noisy):
+    _, envs, post = noisy
+    model, first = post.model, torch.tensor(0)
+    centre = post.guide._mechanisms.centre(first[None, None], torch.ones(1, 1, dtype=torch.long))
+    latents = model._mechanisms.latents(centre, model.graphs[:1, None], model.targets[1, None, :1])
+    axis = torch.linspace(-4, 4, 300).double()
+    codes = torch.cartesian_prod(axis, axis)[None]
+    with torch.no_grad():
+        prior = Mixed(latents, model._observation.mixing, first).log_prob(codes)
+        readings = model._observation.reduction.readings(codes, slice(1, 2))
+        joint = torch.stack([prior + readings.log_prob(row) for row in torch.tensor(envs[1][:20])])
+    exact = joint.flatten(1).logsumexp(1) + 2 * (axis[1] - axis[0]).log()
+    assert np.abs(post.log_prob(envs[1][:20], 1) - exact.numpy()).mean() < 0.15
+    assert post.log_prob(envs[2], 2).mean() > post.log_prob(envs[2], 0).mean() + 0.5
+
+
+def test_the_pyro_pair_scores_and_simulates_rows_in_the_users_units(noisy):
+    _, envs, post = noisy
+    x, elbo = torch.tensor(np.stack(envs)), pyro.infer.TraceEnum_ELBO(max_plate_nesting=2)
+    likelihood = np.mean([post.log_prob(rows, e) for e, rows in enumerate(envs)])
+    for arguments in (x,), (x[:, :500], torch.full((3,), 1000)):
+        assert likelihood - 1 < -elbo.loss(post.model, post.guide, *arguments) / 3000 < likelihood + 0.15
+
+    draw = pyro.poutine.trace(post.guide).get_trace()
+    new = pyro.poutine.replay(post.model, trace=draw)(rows=1000).numpy()
+    assert new[1, :, 0] == pytest.approx(CLAMP)
+    assert np.abs(np.median(new, 1) - np.median(envs, 1)).max() < 60
+
+
+def test_a_noisy_fit_opens_whole(noisy, tmp_path):
+    _, envs, post = noisy
+    post.save(tmp_path / "fit")
+    loaded = pyro_crl.load(tmp_path / "fit")
+    assert str(loaded) == str(post) and loaded.loadings().equals(post.loadings())
+    assert np.array_equal(loaded.transform(envs[1]), post.latents[1])
+    assert np.array_equal(loaded.log_prob(envs[0][:50], 0), post.log_prob(envs[0][:50], 0))
+    assert loaded.to_arviz().posterior.sizes["latent"] == 2
+
+
+@pytest.mark.filterwarnings("ignore:No environment targets")
+@pytest.mark.parametrize(("n", "columns", "mechanisms"), [(1, 3, "auto"), (2, 2, "flow"), (2, 400, "linear")])
+def test_noise_can_be_asked_for(n, columns, mechanisms, hasty):
+    envs = pyro_crl.simulate(n, n_columns=columns, rows=100, measurement_noise=0.2).envs
+    post = hasty(envs, n_latents=n, noise=True, mechanisms=mechanisms)
+    assert "modelled, as given" in str(post) and post.loadings().shape == (columns, n)
+    assert np.isfinite(post.log_prob(envs[0], 0)).all()
+
+
+def test_loadings_are_the_slopes_of_a_linear_mixing(truth):
+    mixing = np.array([[1.0, 0.0, -300.0], [0.5, 2.0, 100.0]])
+    envs = [pd.DataFrame(z @ mixing, columns=["u", "v", "w"]) for z in truth.latents.values()]
+    post = pyro_crl.infer(envs, effort="quick", mechanisms="linear", progress=False)
+    slopes = np.linalg.lstsq(post.latents[0], (envs[0] - envs[0].mean()) / envs[0].std(), rcond=None)[0]
+    assert not post.noise and post.loadings().index.tolist() == ["u", "v", "w"]
+    assert post.loadings().to_numpy() == pytest.approx(slopes.T, abs=0.1)
