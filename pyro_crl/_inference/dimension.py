@@ -39,8 +39,11 @@ class Count:
         return self if n == self.n or not distinct else type(self)(n, self.floor, self.n)
 
 
-def count_latents(rows: Rows, experiments: int, least: int, room: int) -> Count:
-    """A first estimate, from ``least`` to ``room``. By default each experiment has a latent."""
+def count_latents(rows: Rows, experiments: int, least: int, room: int, noisy: bool = False) -> Count:
+    """A first estimate, from ``least`` to ``room``. By default each experiment has a latent.
+
+    If the rows are known to be ``noisy``, further directions are never taken for untargeted latents.
+    """
     shuffle = torch.randperm(len(rows.values), device=rows.values.device)[:MOST_ROWS]
     x, environment = rows.values[shuffle], rows.environment[shuffle]
     x = (x - x.mean(0)) / x.std(0).clamp(min=torch.finfo(x.dtype).tiny)
@@ -64,7 +67,7 @@ def count_latents(rows: Rows, experiments: int, least: int, room: int) -> Count:
         close = [m for m in later if m <= experiments and falls[m] > CLOSE * falls[surface]]
         return Count(surface, surface, close[0] if close else None)
     dense = (_patch_size(x) / len(x)) ** (1 / min(rank, experiments)) < DENSE
-    if rank <= min(room, experiments + SPARE) and dense:
+    if rank <= min(room, experiments + SPARE) and dense and not noisy:
         return Count(max(rank, least), max(rank, least))
     return Count(max(least, min(experiments, rank, room)), least)
 

@@ -72,7 +72,8 @@ def fit(request: Request, device: torch.device, progress: bool) -> Fit:
     if knowledge.n_latents:
         count = Count(knowledge.n_latents, knowledge.n_latents)
     else:
-        count = count_latents(rows, knowledge.experiments, max(1, len(knowledge.names)), request.room)
+        least = max(1, len(knowledge.names))
+        count = count_latents(rows, knowledge.experiments, least, request.room, request.noise is True)
     for pace in PACES:
         try:
             return _attempt(request, rows, count, pace, progress)

@@ -16,27 +16,40 @@ from .opening import clamps_of
 
 AXES = 64  # principal axes that hold nearly all of a surface, however it curves
 BEYOND = 0.02  # the share of variance that may lie outside them
+SAMPLE = 4096  # rows over all environments
 PROBES = 1000
 MOST_ROWS = 50_000
 ROUGH = 0.6  # how much neighbours' residuals must differ, as a share of what independent ones would
 FAINT = 0.002  # the share of the columns' variance under which noise is ignored
-GROSS = 0.025  # likewise, for noise in one column alone
+CHANCE = 4.0  # standard errors of a correlation
 
 
 def has_noise(rows: Rows, n: int, stage: Stage) -> bool:
-    if rows.values.shape[1] == n:
+    d = rows.values.shape[1]
+    if d == n:
         return False
-    if clamps_of(rows).isfinite().any() or _fills_many_directions(rows):
+    x = rows.batch(1 + SAMPLE // len(rows.sizes))
+    x = (x - x.mean((0, 1))) / x.std((0, 1)).clamp(min=torch.finfo(x.dtype).tiny)
+    if clamps_of(rows).isfinite().any() or (
+        _fills_many_directions(x) if d > AXES else _has_an_idle_column(x, rows)
+    ):
         return True
     return _has_rough_residuals(fit_reduction(rows, n, stage), rows)
 
 
-def _fills_many_directions(rows: Rows) -> bool:
-    if rows.values.shape[1] <= AXES:
-        return False
-    x = rows.batch(1 + 4096 // len(rows.sizes)).flatten(0, 1)
-    x = (x - x.mean(0)) / x.std(0).clamp(min=torch.finfo(x.dtype).tiny)
-    return bool(principal_axes(x)[0][-AXES:].sum() < (1 - BEYOND) * x.square().sum())
+def _fills_many_directions(x: Tensor) -> bool:
+    return bool(principal_axes(x.flatten(0, 1))[0][-AXES:].sum() < (1 - BEYOND) * x.square().sum())
+
+
+def _has_an_idle_column(x: Tensor, rows: Rows) -> bool:
+    """Whether a column of (E, rows, d) values follows neither the environment nor any other column.
+
+    A reduction would spend a coordinate on it, and could hide the latent that it displaces.
+    """
+    chance = CHANCE * (1 / x[..., 0].numel() + (1 / rows.sizes).mean() / len(x)).sqrt()
+    related = x.flatten(0, 1).T.corrcoef().fill_diagonal_(0).abs().amax(0)
+    moved = x.mean(1).std(0, correction=0).maximum(x.std(1).std(0, correction=0)) / len(x) ** 0.5
+    return bool((related.maximum(moved) < chance).any())
 
 
 def _has_rough_residuals(reduction: Reduction, rows: Rows) -> bool:
@@ -50,10 +63,5 @@ def _has_rough_residuals(reduction: Reduction, rows: Rows) -> bool:
         [torch.cdist(part, white).topk(2, largest=False).indices for part in white[:PROBES].split(100)]
     )
     own, neighbour = ((reduction.decode(codes[pairs]) - standard[pairs]) / spread).unbind(1)
-    rough, whole = (own - neighbour).square() / 2, own.square()
-
-    def exceeds(rough: Tensor, whole: Tensor, least: float) -> bool:
-        rough, whole = rough.median(0).values, whole.median(0).values
-        return bool(((rough > least) & (rough > ROUGH * whole)).any())
-
-    return exceeds(rough.mean(1), whole.mean(1), FAINT) or exceeds(rough, whole, GROSS)
+    rough = (own - neighbour).square().mean(1).median() / 2
+    return bool(rough > FAINT and rough > ROUGH * own.square().mean(1).median())
