@@ -21,7 +21,7 @@ def fit_reduction(rows: Rows, n: int, stage: Stage) -> Reduction:
     mean, scale = rows.values.mean(0), rows.values.std(0)
     scale = torch.where(scale > 0, scale, 1)  # a column may vary in its wild rows alone
     standard = replace(rows, values=(rows.values - mean) / scale)
-    sample = standard.batch(min(4096, 32_768 // len(rows.sizes)))
+    sample = standard.sample(32_768)
     centred = (sample - sample.mean((0, 1))).flatten(0, 1) / (sample[..., 0].numel() - 1) ** 0.5
     variances, axes = principal_axes(centred)
     root = variances.clamp(min=0).sqrt()[:, None] * axes.T  # the covariance is rootᵀ root

@@ -8,6 +8,8 @@ from torch import Tensor
 
 HELD_OUT_SHARE = 0.2
 HELD_OUT_MOST = 1000  # rows an environment
+SAMPLE_MOST = 4096  # likewise
+SAMPLE_VALUES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,12 @@ class Rows:
         sizes = self.sizes[:, None]
         draws = torch.randint(1 << 62, (len(sizes), rows), device=sizes.device)
         return self.values[sizes.cumsum(0) - sizes + draws % sizes]
+
+    def sample(self, rows: int) -> Tensor:
+        """A large batch, of about this many rows in all; fewer if there are very many columns."""
+        return self.batch(
+            min(SAMPLE_MOST, min(rows, SAMPLE_VALUES // self.values.shape[1]) // len(self.sizes))
+        )
 
     def by_environment(self, values: Tensor) -> tuple[Tensor, ...]:
         """Split (..., N) values along their last dimension."""

@@ -28,7 +28,7 @@ def has_noise(rows: Rows, n: int, stage: Stage) -> bool:
     d = rows.values.shape[1]
     if d == n:
         return False
-    x = rows.batch(1 + SAMPLE // len(rows.sizes))
+    x = rows.sample(SAMPLE)
     x = (x - x.mean((0, 1))) / x.std((0, 1)).clamp(min=torch.finfo(x.dtype).tiny)
     if clamps_of(rows).isfinite().any() or (
         _fills_many_directions(x) if d > AXES else _has_an_idle_column(x, rows)

@@ -12,8 +12,9 @@ from ..training import ROW_LIMIT, Stage, train
 from .prior import NoiseTerms
 
 BATCH = 512  # rows over all environments
+VALUES = 160_000  # in a batch, which many columns thus make smaller
 LEAST = 16  # rows an environment
-CHECKED = 3000  # held-out rows over all environments
+CHECKED = 6  # batches of held-out rows
 BEND = 20.0  # over √rows: the cost, in nats a row, of bending every column by a standard deviation
 JITTER = 0.1  # of the first codes, in standard deviations over all rows
 
@@ -34,6 +35,10 @@ class Problem:
     def features(self) -> Tensor:
         return self.table.values[:, self.d :]
 
+    @property
+    def _batch_size(self) -> int:
+        return max(LEAST, min(BATCH, VALUES // self.d) // len(self.table.sizes))
+
     @cached_property
     def _training(self) -> Rows:
         places = torch.arange(len(self.table.values), device=self.table.values.device)
@@ -42,7 +47,7 @@ class Problem:
     @cached_property
     def _check(self) -> tuple[Tensor, Tensor]:
         """Held-out rows, and the normal values that their codes are always drawn with."""
-        rows = self.table[self.table.held_out].batch(max(LEAST, CHECKED // len(self.table.sizes)))
+        rows = self.table[self.table.held_out].batch(CHECKED * self._batch_size)
         return rows, torch.randn(1, *rows.shape[:2], self.features.shape[1]).to(rows)
 
     @cached_property
@@ -91,7 +96,7 @@ class Problem:
         return held_out()
 
     def _batch(self) -> Tensor:
-        return self.table.values[self._training.batch(max(LEAST, BATCH // len(self.table.sizes)))]
+        return self.table.values[self._training.batch(self._batch_size)]
 
     def _elbo(
         self, model: Variational, prior: NoiseTerms, rows: Tensor, normal: Tensor

@@ -24,7 +24,7 @@ def clamps_of(rows: Rows) -> Tensor:
 
 def opening(rows: Rows, n: int) -> tuple[Variational, Rows]:
     """A linear model in float32, and the rows in its units. Environments count alike, whatever their sizes."""
-    clamps, sample = clamps_of(rows), rows.batch(min(4096, SAMPLE // len(rows.sizes)))
+    clamps, sample = clamps_of(rows), rows.sample(SAMPLE)
     x = torch.where(clamps.isnan()[:, None], sample, torch.nan)
     mean = x.nanmean((0, 1)).nan_to_num()
     x = (x - mean).nan_to_num()
