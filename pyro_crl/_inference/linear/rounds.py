@@ -22,6 +22,9 @@ from .heads import fit_heads, scores
 from .search import contenders, search
 
 RETARGETS = 2  # times that a search is repeated because its leader calls for other targets
+TARGET_ROWS = (
+    30  # that tempering leaves an environment: errors that fake an edge are too small to fake a target
+)
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,8 @@ def _search(start: Start, refined: Hypotheses | None, progress: bool) -> Standin
         evidence = Evidence.over(found.graphs, scores(found, moments, layout, temperature), temperature)
         count, settled = len(first), bool(evidence.pooled.argmax() < len(first))
     best = evidence.pooled.argmax()
-    scatter = moments[found.flow_of[:, best]].after(found.heads[:, best]).scatter / temperature
+    scatter = moments[found.flow_of[:, best]].after(found.heads[:, best]).scatter
+    scatter = scatter / min(temperature, max(1, scatter[0, :, -1, -1].median().item() / TARGET_ROWS))
     gains = conjugate.target_gains(scatter, found.graphs[best], layout.targets)
     return Standing(start, found, evidence, weigh_targets(gains, layout), count, settled)
 
