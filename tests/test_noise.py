@@ -33,7 +33,7 @@ def noisy():
 def test_the_latents_and_the_graph_are_found(noisy):
     truth, _, post = noisy
     assert (
-        post.noise and "Measurement noise: modelled, as the rows" in str(post) and "% measured" in str(post)
+        post.noise and "Measurement noise: modelled, as the data" in str(post) and "% measured" in str(post)
     )
     assert metrics.mcc(post.latents, truth.latents) > 0.93
     assert metrics.shd(post.map_graph, truth.graph, metrics.match(post.latents, truth.latents)) == 0
@@ -93,10 +93,12 @@ def test_noise_can_be_asked_for(n, columns, mechanisms, hasty):
     assert np.isfinite(post.log_prob(envs[0], 0)).all()
 
 
-def test_loadings_are_the_slopes_of_a_linear_mixing(truth):
+def test_loadings_are_the_slopes_of_a_linear_mixing_despite_a_wild_row(truth):
     mixing = np.array([[1.0, 0.0, -300.0], [0.5, 2.0, 100.0]])
     envs = [pd.DataFrame(z @ mixing, columns=["u", "v", "w"]) for z in truth.latents.values()]
+    envs[0].iloc[0] *= 1e6
     post = pyro_crl.infer(envs, effort="quick", mechanisms="linear", progress=False)
-    slopes = np.linalg.lstsq(post.latents[0], (envs[0] - envs[0].mean()) / envs[0].std(), rcond=None)[0]
+    x = envs[0][1:]
+    slopes = np.linalg.lstsq(post.latents[0][1:], (x - x.mean()) / x.std(), rcond=None)[0]
     assert not post.noise and post.loadings().index.tolist() == ["u", "v", "w"]
     assert post.loadings().to_numpy() == pytest.approx(slopes.T, abs=0.1)

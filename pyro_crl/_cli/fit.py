@@ -11,6 +11,14 @@ from .readers import read_environments, read_long
 def run(args: Namespace) -> None:
     folder.check(args.out, args.force, args.files)
     edge_prior = _edges(args.edge) if args.edge else args.edge_prior
+    for flag, keys in (
+        ("--target", [env for env, _ in args.target]),
+        ("--edge", [e[:2] for e in args.edge or []]),
+    ):
+        if twice := [key for key in keys if keys.count(key) > 1]:
+            raise ValueError(
+                f"{flag} is given twice for {twice[0]!r}. Give it once, or leave it to be inferred."
+            )
     columns = None
     if args.columns is not None:
         columns = [name.strip() for name in next(csv.reader([args.columns], skipinitialspace=True))]

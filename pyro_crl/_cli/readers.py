@@ -2,7 +2,7 @@
 
 import csv
 import re
-from itertools import chain
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from .._environments.tables import is_annotated
 SEPARATORS = "\t;,"  # the likelier to be part of a name, the later
 TEXT = (".csv", ".tsv", ".txt")
 ENCODING = "utf-8-sig"
+UNNAMED = re.compile(r"(Unnamed: \d+)?")
 FRACTION = {mark: re.compile(rf"[+-]?\d*[{mark}]\d+([eE][+-]?\d+)?") for mark in ".,"}
 
 
@@ -57,7 +58,7 @@ def read_file(path: Path, decimal: str, env_column: str | None = None) -> Any:
         return _read_h5ad(path) if suffix == ".h5ad" else pd.read_parquet(path).rename(columns=str)
     except UnicodeError as error:
         raise ValueError(f"{str(path)!r} is not UTF-8 text. Save it as CSV UTF-8.") from error
-    except (ValueError, OSError, KeyError, TypeError, csv.Error) as error:
+    except Exception as error:  # the libraries have errors of their own for damaged files
         raise ValueError(f"{str(path)!r} can't be read: {error}") from error
 
 
@@ -73,47 +74,49 @@ def _read_text(path: Path, decimal: str, env_column: str | None) -> pd.DataFrame
     separator, names, row = _head(path)
     numbered = len(row) == len(names) + 1 and bool(row[-1])  # R's write.table gives the index no field at all
     names = [""] * numbered + names
-    indexed = names[0] in ("", "Unnamed: 0")
+    index = list(takewhile(lambda place: UNNAMED.fullmatch(names[place]), range(len(names))))
     # Labels stay as they are written: 007 is not 7, and NA may be a treatment.
-    labels = [place for place, name in enumerate(names) if name == env_column or (indexed and not place)]
-    frame = pd.read_csv(
-        path,
-        sep=separator,
-        decimal=decimal,
-        encoding=ENCODING,
-        skipinitialspace=True,
-        header=None,
-        skiprows=1,
-        names=range(max(len(names), len(row))),
-        converters=dict.fromkeys(labels, str),
-        low_memory=False,
-    )
+    labels = [place for place, name in enumerate(names) if name == env_column or place in index]
+    width = max(len(names), len(row))
+    options: dict[str, Any] = {"sep": separator, "encoding": ENCODING, "skipinitialspace": True}
+    options |= {"header": None, "skiprows": 1, "names": range(width), "low_memory": False}
+    frame = pd.read_csv(path, decimal=decimal, converters=dict.fromkeys(labels, str), **options)
     blank = frame.isna() | (frame == "")
-    if not blank.iloc[:, len(names) :].all(axis=None):
+    if (numbered and not _are_row_names(frame[0])) or not blank.iloc[:, len(names) :].all(axis=None):
         raise ValueError(
-            f"its first line names {len(names)} columns, and its rows have more. Mend that line."
+            f"its first line names {len(names) - numbered} columns, and its rows have more. Mend that line."
         )
+    empty = blank.all(axis=1)
+    if empty.any():  # a row of NA is missing values, and no empty row
+        empty = pd.read_csv(path, dtype=str, na_filter=False, **options).eq("").all(axis=1)
     kept = [place for place, name in enumerate(names) if name or not blank[place].all()]
-    frame = frame.loc[~blank.all(axis=1), kept].reset_index(drop=True)
-    if indexed and 0 in kept:
-        frame = frame.set_index(0).rename_axis(None)
+    frame = frame.loc[~empty, kept].reset_index(drop=True)
+    if index := [place for place in index if place in kept]:
+        frame = frame.set_index(index).rename_axis([None] * len(index))
     frame = frame.rename(columns=lambda place: names[place])
     _check_decimal(frame, decimal)
     return frame
 
 
+def _are_row_names(column: pd.Series) -> bool:
+    return column.is_unique and not column.str.fullmatch(FRACTION["."]).any()
+
+
 def _head(path: Path) -> tuple[str, list[str], list[str]]:
     """The separator, and the fields of the first two lines."""
     with path.open(encoding=ENCODING, newline="") as file:
-        first = file.readline()
-        unquoted = re.sub(r'"[^"]*"', "", first)
-        separator = next((each for each in SEPARATORS if each in unquoted), ",")
-        rows = csv.reader(chain([first], file), delimiter=separator, skipinitialspace=True)
+        first, second = file.readline(), file.readline()
+        unquoted = [re.sub(r'"[^"]*"', "", line) for line in (first, second)]
+        separator = max(SEPARATORS, key=lambda each: (each in unquoted[0], each in unquoted[1]))
+        rows = csv.reader(chain([first, second], file), delimiter=separator, skipinitialspace=True)
         names, row = ([field.strip() for field in next(rows, [])] for _ in range(2))
     titled = sum(map(bool, names)) < 2 and (len(row) < 2 or sum(map(bool, row)) > 2)
-    if titled or any(
-        fraction.fullmatch(names[-1]) and fraction.fullmatch(names[0]) for fraction in FRACTION.values()
-    ):
+    numbers = pd.to_numeric(pd.Series(names, dtype=str).str.replace(",", "."), errors="coerce")
+    # Numbers may be names, such as wavelengths, if several rise in turn.
+    headless = numbers.notna().all() and not (
+        numbers.is_monotonic_increasing and (len(names) > 3 or names[:1] == ["0"])
+    )
+    if titled or headless or first.startswith("sep="):
         raise ValueError(
             f"its first line is {first.strip()[:60]!r}. Begin the file with the names of its columns, separated by "
             "commas, semicolons or tabs."

@@ -41,7 +41,8 @@ def read(
         frames = {name: as_frame(table, where(name), wanted) for name, table in tables.items()}
     else:
         tables, (frames, places) = {env_column: envs}, split(envs, env_column, wanted)
-        least = max(MIN_ROWS, SPARE_ROWS + min(most_latents, len(frames)))
+        usable = sum(len(frame) >= MIN_ROWS for frame in frames.values())
+        least = max(MIN_ROWS, SPARE_ROWS + min(most_latents, usable))
         frames = large_enough(frames, least, observational)
     names = tuple(frames)
     if len(names) < 2:

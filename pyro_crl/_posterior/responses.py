@@ -10,10 +10,13 @@ ROWS = 2000
 
 
 def reference_rows(values: tuple[np.ndarray, ...], observational: int | None) -> np.ndarray:
-    """Evenly spaced observational rows; or rows of all environments, if there is none."""
+    """Evenly spaced observational rows; or rows of all environments, if there is none. Wild values are clipped."""
     parts = values if observational is None else [values[observational]]
     step = 1 + sum(map(len, parts)) // ROWS
-    return np.concatenate([x[::step] for x in parts])
+    x = np.concatenate([x[::step] for x in parts])
+    low, high = np.quantile(x, [0.05, 0.95], axis=0)
+    margin = np.where(high > low, 2 * (high - low), np.inf)
+    return x.clip(low - margin, high + margin)
 
 
 @torch.no_grad()

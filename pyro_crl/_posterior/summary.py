@@ -94,7 +94,7 @@ def _noise(record: Record) -> str:
         return f"{verdict}, as given"
     if len(record.columns.fitted) == len(record.latent_names):
         return f"{verdict}, assumed: it can't be seen without more columns than latents"
-    return f"{verdict}, as the rows lie {'on' if record.reliabilities is None else 'around, and not on,'} a surface"
+    return f"{verdict}, as the data show {'no sign' if record.reliabilities is None else 'signs'} of it"
 
 
 def _columns(record: Record) -> list[str]:

@@ -122,6 +122,7 @@ def test_flags_reach_infer(files, monkeypatch):
         (["--observational", "none"], "No environment is named 'none'.*--observational, "),
         (["--columns", "u,w"], "no column 'w'.*--columns"),
         (["--env-column", "u"], "one long table"),
+        (["--target", "drug", "A", "--target", "drug", "B"], "twice for 'drug'"),
         (["--edge", "A", "B", "often"], "a probability"),
     ],
 )

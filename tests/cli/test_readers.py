@@ -40,6 +40,9 @@ def test_an_unnamed_first_column_is_the_index(header, tmp_path):
         ("t.csv", b"a;b\n1.5;2.5\n", ",", "'1.5'.*leave out --decimal"),
         ("t.csv", b"Run 12\na,b,c\n1,2,3\n", ".", "first line is 'Run 12'"),
         ("t.csv", b"1.5,2.5\n3.5,4.5\n", ".", "names of its columns"),
+        ("t.csv", b"sep=;\na;b\n1;2\n", ".", "first line is 'sep=;'"),
+        ("t.csv", b"a,b\n1.5,2.5,3.5\n", ".", "names 2 columns"),
+        ("t.csv", b"a,b\n1,5,2\n1,7,3\n", ".", "names 2 columns"),
         ("t.csv", b"", ".", "names of its columns"),
         ("t.csv", b"a,b\n1,5,2,5\n", ".", "names 2 columns"),
         ("t.csv", b"a,b\n1,2\n1,2,3\n", ".", "line 3"),
@@ -53,6 +56,22 @@ def test_a_file_that_would_be_misread_is_refused(name, content, decimal, message
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
         read_file(tmp_path / name, decimal)
+
+
+@pytest.mark.parametrize(
+    ("text", "columns", "rows"),
+    [
+        ("a (x;y),b\n1,2\n", ["a (x;y)", "b"], 1),
+        ("400.5,410.5,420.5,430.5\n1,2,3,4\n", ["400.5", "410.5", "420.5", "430.5"], 1),
+        ("0,1\n1,2\n", ["0", "1"], 1),
+        (",Unnamed: 0,a,b\n0,7,1,2\n", ["a", "b"], 1),
+        ("a,b\n1,2\nNA,NA\n,\n", ["a", "b"], 2),
+    ],
+)
+def test_odd_headers_are_kept_and_so_are_rows_of_missing_values(text, columns, rows, tmp_path):
+    (tmp_path / "t.csv").write_text(text)
+    table = read_file(tmp_path / "t.csv", ".")
+    assert table.columns.tolist() == columns and len(table) == rows
 
 
 def test_labels_are_text_in_every_format(tmp_path):

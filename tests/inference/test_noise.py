@@ -21,9 +21,9 @@ def rows_of(tables):
     return Rows.split([torch.as_tensor(x) for x in tables])
 
 
-def measured(tables):
+def measured(tables, max_targets=1):
     rows, n = rows_of(tables), tables[0].shape[1]
-    knowledge = Knowledge(n, 1, (), {0: None}, tuple(range(len(tables))), None)
+    knowledge = Knowledge(n, max_targets, (), {0: None}, tuple(range(len(tables))), None)
     return Moments.of(rows.values.T[None], rows.values.T[:1], rows), Layout.of(knowledge, n, 0, "cpu")
 
 
@@ -55,6 +55,13 @@ def test_overdispersion_ignores_edges_and_sees_changes_that_no_graph_makes():
     assert overdispersion(moments, layout) < 1.6
     tables[1] = tables[1] * np.where(truth.targets[1], 1, 1.3)
     assert overdispersion(measured(tables)[0], layout) > 8
+
+
+def test_overdispersion_ignores_an_edge_between_two_targets():
+    targets = np.vstack([np.eye(4, 3, -1), [1, 1, 0]])
+    truth = simulate(3, rows=3000, weights=np.eye(3, k=1) * 1.5, targets=targets)
+    moments, layout = measured(list(truth.latents.values()), max_targets=2)
+    assert overdispersion(moments, find_targets(moments, layout, 1)[0]) < 2
 
 
 def test_the_information_lost_is_that_of_the_two_least_reliable_terms():

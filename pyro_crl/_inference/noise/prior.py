@@ -36,7 +36,11 @@ class NoiseTerms(nn.Module):
         mean, covariance = (x[0] for x in moments.gaussians())
         shared = noise_terms(moments, layout, discount)
         precision = (shared @ covariance @ shared.T).inverse()
-        own = precision / precision.diagonal(dim1=-2, dim2=-1).sqrt()[..., None] @ shared
+        both = layout.targets[:, :, None] & layout.targets[:, None]
+        block = torch.where(
+            both, precision, torch.eye(layout.n).to(precision)
+        )  # two targets are whitened together
+        own = torch.linalg.solve_triangular(torch.linalg.cholesky(block), precision @ shared, upper=False)
         weights = ~layout.targets * moments.scatter[0, :, -1, -1:] + 1e-9
         centre = ((shared @ mean)[..., 0] * weights).sum(0) / weights.sum(0)
         return cls(torch.cat([shared, -centre[:, None]], 1), _centred(own, mean), layout.targets)
