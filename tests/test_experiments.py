@@ -20,6 +20,7 @@ def assert_right(post, truth, mcc=0.97):
     assert metrics.mcc(post.latents, truth.latents, method="spearman") > mcc
 
 
+@pytest.mark.slow
 def test_two_drugs_at_three_doses_are_two_latents():
     means = np.array([0, 0, -1, 1, 2, -2, 3, -3])[:, None] * np.ones(2)
     targets = EYE[[2, 2, 1, 0, 0, 1, 0, 1]]
@@ -40,6 +41,7 @@ def test_pairs_need_no_observational_rows():
     assert "Theorem 4.3" in str(post)
 
 
+@pytest.mark.slow
 def test_interventions_on_the_variance_alone():
     truth = simulate(rows=3000, weights=EDGE, intervened_means=0, intervened_scales=[2.5, 0.5], seed=9)
     assert_right(quick(truth.envs), truth, 0.95)

@@ -110,7 +110,7 @@ def test_a_diverged_fit_is_retried_more_gently_and_then_raises(hasty, small, mon
         hasty(small)
 
 
-@pytest.mark.parametrize("size", [8, 1e12])
+@pytest.mark.parametrize("size", [8, pytest.param(1e12, marks=pytest.mark.slow)])
 def test_a_wild_row_makes_no_edge(size):
     truth = simulate(rows=1000, weights=np.zeros((2, 2)), seed=4)
     truth.envs[0][17] = [size, -size]
