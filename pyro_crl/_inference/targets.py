@@ -67,9 +67,8 @@ def without_the_unchanged(moments: Moments, layout: Layout, discount: float) -> 
     each = MultivariateNormal(mean[..., 0], covariance)
     usual = MultivariateNormal(mean[layout.observational, :, 0], covariance[layout.observational])
     rows, none = _discounted(moments, discount), ~layout.candidates.any(1)
-    unchanged = (rows * kl_divergence(each, usual) < _cost(layout.n, rows)) & layout.log_prior[
-        :, none
-    ].isfinite()[:, 0]
+    may_be_null = layout.log_prior[:, none].isfinite()[:, 0]
+    unchanged = may_be_null & (rows * kl_divergence(each, usual) < _cost(layout.n, rows))
     return replace(layout, log_prior=torch.where(unchanged[:, None], none.to(rows).log(), layout.log_prior))
 
 

@@ -23,7 +23,7 @@ def reference_rows(values: tuple[np.ndarray, ...], observational: int | None) ->
 def loadings(model: Model, x: np.ndarray) -> np.ndarray:
     """(d, n): the root mean square change of each column, in its standard deviations, as one latent rises by 1.
 
-    Its sign is that of the mean change. A column that does not vary in these rows gets zeros.
+    Its sign is that of the median change. A column that does not vary in these rows gets zeros.
     """
     observation, graph = model._observation, model.graphs.new_zeros((), dtype=torch.long)
     z = observation.estimate(torch.from_numpy(x)[None], graph)

@@ -105,9 +105,8 @@ class Problem:
         x, features = rows.tensor_split([self.d], -1)
         guide = model.encoder(features, _labels(rows))
         step = (guide.scale_tril * normal[0, ..., None, : model.encoder.n]).sum(-1)
-        codes = guide.mean + torch.stack(
-            [step, -step]
-        )  # a mirrored pair cancels most of the gradient's noise
+        # A mirrored pair cancels most of the gradient's noise.
+        codes = guide.mean + torch.stack([step, -step])
         bends = model.instruments.network(codes)
         readings = model.instruments.readings(model.instruments.straight(codes) + bends)
         return (readings.log_prob(x) + prior.log_prob(codes)).mean(0) + guide.entropy(), codes, bends

@@ -37,9 +37,8 @@ class NoiseTerms(nn.Module):
         shared = noise_terms(moments, layout, discount)
         precision = (shared @ covariance @ shared.T).inverse()
         both = layout.targets[:, :, None] & layout.targets[:, None]
-        block = torch.where(
-            both, precision, torch.eye(layout.n).to(precision)
-        )  # two targets are whitened together
+        # Two targets are whitened together.
+        block = torch.where(both, precision, torch.eye(layout.n).to(precision))
         own = torch.linalg.solve_triangular(torch.linalg.cholesky(block), precision @ shared, upper=False)
         weights = ~layout.targets * moments.scatter[0, :, -1, -1:] + 1e-9
         centre = ((shared @ mean)[..., 0] * weights).sum(0) / weights.sum(0)
