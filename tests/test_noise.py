@@ -102,3 +102,15 @@ def test_loadings_are_the_slopes_of_a_linear_mixing_despite_a_wild_row(truth):
     slopes = np.linalg.lstsq(post.latents[0][1:], (x - x.mean()) / x.std(), rcond=None)[0]
     assert not post.noise and post.loadings().index.tolist() == ["u", "v", "w"]
     assert post.loadings().to_numpy() == pytest.approx(slopes.T, abs=0.1)
+
+
+@pytest.mark.slow
+def test_experiments_that_share_a_target_add_no_latent():
+    targets = np.eye(3, 2, dtype=bool)[[2, 0, 0, 1, 1, 0]]
+    means = np.array([0, 2, -2, 2, -1.5, 3])[:, None] * targets
+    truth = pyro_crl.simulate(
+        n_columns=12, rows=2000, targets=targets, intervened_means=means, measurement_noise=0.3, seed=4
+    )
+    post = pyro_crl.infer(truth.envs, mechanisms="linear", progress=False)
+    assert post.noise and post.latent_names == [1, 3]
+    assert np.array_equal(post.target_probs > 0.5, targets)

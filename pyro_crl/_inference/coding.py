@@ -19,6 +19,7 @@ class Coding:
     reduction: Reduction | Variational
     rows: Rows  # those that the flows are fitted to
     exact: Rows  # those that the user's latents come from
+    measured: int  # how many of the n directions the rows tell anything of
 
 
 def encode(
@@ -27,7 +28,7 @@ def encode(
     if has_noise(given, layout.n, stages.probe) if noise == "auto" else noise:
         return Coding(*fit_codes(given, layout, n_is_given, stages))
     reduction = fit_reduction(given, layout.n, stages.reduction)
-    return Coding(reduction, _encoded(dequantised(given), reduction), _encoded(given, reduction))
+    return Coding(reduction, _encoded(dequantised(given), reduction), _encoded(given, reduction), layout.n)
 
 
 def _encoded(rows: Rows, reduction: Reduction) -> Rows:

@@ -94,7 +94,7 @@ def _attempt(request: Request, given: Rows, count: Count, pace: float, progress:
         reduction, rows, exact = coding.reduction, coding.rows, coding.exact
         flow = warm_up(rows, find_pairs(layout.groups), effort.starts, effort.restarts, stages.warm_up)
         start = Start.of(flow, rows, layout)
-        revised = count.given_targets(int(start.layout.targets.any(0).sum()))
+        revised = count.given_targets(min(int(start.layout.targets.any(0).sum()), coding.measured))
         if revised == count or not recounts_left:
             break
         count = revised

@@ -19,8 +19,9 @@ from ..targets import cover_targets, find_targets, without_the_unchanged
 from .elbo import JITTER, Problem
 from .opening import opening
 from .prior import NoiseTerms
-from .tempering import information_lost
+from .tempering import information_lost, reliabilities
 
+MEASURED = 0.2  # the reliability under which a direction of the codes is taken to be a spare one
 DISCOUNT = 16.0  # of the rows, in the first search for targets
 BENEFIT = (
     0.2  # nats a row of one environment, granted to targets that cover all latents that the user asked for
@@ -29,8 +30,11 @@ BENEFIT = (
 
 def fit_codes(
     given: Rows, layout: Layout, n_is_given: bool, stages: Stages
-) -> tuple[Variational, Rows, Rows]:
-    """The fitted model in float64, each row's drawn code, and its expected code with the environment unknown."""
+) -> tuple[Variational, Rows, Rows, int]:
+    """The fitted model in float64, each row's drawn code, and its expected code with the environment unknown.
+
+    Last comes the number of the codes' directions that the rows measure.
+    """
     model, rows = opening(given, layout.n)
     problem = Problem.of(model, rows)
     problem.imitate(model, stages.opening)
@@ -54,9 +58,10 @@ def fit_codes(
     model.requires_grad_(False)
 
     drawn, doubt = _draw(model, problem)
-    drawn = replace(drawn, temperature=information_lost(doubt, prior))
+    shares = reliabilities(doubt, prior)
+    drawn = replace(drawn, temperature=information_lost(shares))
     expected = replace(rows, values=model.encoder(problem.features).mean)
-    return model.double(), drawn, expected
+    return model.double(), drawn, expected, int((shares > MEASURED).sum())
 
 
 @torch.no_grad()

@@ -15,14 +15,15 @@ LEAST_RELIABILITY = 0.05
 
 
 @torch.no_grad()
-def information_lost(doubt: Tensor, prior: NoiseTerms) -> float:
-    """From the guide's mean (n, n) covariance.
-
-    Of the information on a correlation, noise leaves the product of two reliabilities. The least two are taken.
-    """
+def reliabilities(doubt: Tensor, prior: NoiseTerms) -> Tensor:
+    """The share of the variance that a row reveals, in n directions, from the guide's mean (n, n) covariance."""
     terms = prior.shared[0, :, :-1]
-    reliabilities = (1 - torch.linalg.eigvalsh(terms @ doubt @ terms.T)).clamp(min=LEAST_RELIABILITY)
-    return 1 / reliabilities[-2:].prod().item()
+    return 1 - torch.linalg.eigvalsh(terms @ doubt @ terms.T)
+
+
+def information_lost(shares: Tensor) -> float:
+    """Of the information on a correlation, noise leaves the product of two reliabilities. The least two are taken."""
+    return 1 / shares.clamp(min=LEAST_RELIABILITY).sort().values[:2].prod().item()
 
 
 @torch.no_grad()
