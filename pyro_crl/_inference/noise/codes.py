@@ -15,7 +15,7 @@ from ..effort import Stages
 from ..layout import Layout
 from ..moments import Moments
 from ..rows import Rows
-from ..targets import cover_targets, find_targets, without_the_unchanged
+from ..targets import cover_targets, find_targets, noise_terms, without_the_unchanged
 from .elbo import JITTER, Problem
 from .opening import opening
 from .prior import NoiseTerms
@@ -49,9 +49,12 @@ def fit_codes(
     moments = _moments(_draw(model, problem)[0])
     found = find_targets(moments, without_the_unchanged(moments, layout, DISCOUNT), DISCOUNT)[0]
     covering = cover_targets(moments, found, DISCOUNT)
+    starts = [(found, noise_terms(moments, found, DISCOUNT))]
+    if covering is not None:
+        starts += [(covering[0], terms) for terms in _covering_starts(moments, covering[0])]
     fits = []
-    for each in [found] if covering is None else [found, covering[0]]:
-        copy, prior = deepcopy(model), NoiseTerms.targeted(moments, each, DISCOUNT)
+    for each, terms in starts:
+        copy, prior = deepcopy(model), NoiseTerms.targeted(moments, each, terms)
         elbo = problem.ascend(copy, prior, stages.noise).mean(1).sum().item()
         fits.append((elbo + BENEFIT * (n_is_given and each is not found), copy, prior))
     _, model, prior = max(fits, key=lambda fit: fit[0])
@@ -62,6 +65,19 @@ def fit_codes(
     drawn = replace(drawn, temperature=information_lost(shares))
     expected = replace(rows, values=model.encoder(problem.features).mean)
     return model.double(), drawn, expected, int((shares > MEASURED).sum())
+
+
+def _covering_starts(moments: Moments, layout: Layout) -> list[Tensor]:
+    """Maps to the noise terms: from the means and covariances, and if it can be had, from the means alone.
+
+    Shared noise distorts only the covariances, and can hide a latent that is poorly measured.
+    """
+    starts = [noise_terms(moments, layout, DISCOUNT)]
+    if layout.observational is not None and (layout.targets[layout.anchors].sum(1) == 1).all():
+        mean, covariance = (x[0] for x in moments.gaussians())
+        dual = (mean[layout.anchors] - mean[layout.observational])[..., 0].T.inverse()
+        starts.append(dual * (dual @ covariance[layout.observational] * dual).sum(1, keepdim=True).rsqrt())
+    return starts
 
 
 @torch.no_grad()

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from ..layout import Layout
 from ..moments import Moments
-from ..targets import noise_terms
 
 
 class NoiseTerms(nn.Module):
@@ -32,9 +31,9 @@ class NoiseTerms(nn.Module):
         return cls(own[0], own, torch.ones_like(mean[..., 0], dtype=torch.bool))
 
     @classmethod
-    def targeted(cls, moments: Moments, layout: Layout, discount: float) -> Self:
+    def targeted(cls, moments: Moments, layout: Layout, shared: Tensor) -> Self:
+        """From the (n, n) map to the usual noise terms."""
         mean, covariance = (x[0] for x in moments.gaussians())
-        shared = noise_terms(moments, layout, discount)
         precision = (shared @ covariance @ shared.T).inverse()
         both = layout.targets[:, :, None] & layout.targets[:, None]
         # Two targets are whitened together.

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from ..layout import Layout
 from ..moments import Moments
+from ..targets import noise_terms
 from .prior import NoiseTerms
 
 LEAST_RELIABILITY = 0.05
@@ -33,7 +34,7 @@ def overdispersion(moments: Moments, layout: Layout) -> float:
     An edge shows as a change of covariance between environments. Changes that no edge could make measure how
     much of that the instruments do on their own.
     """
-    maps = NoiseTerms.targeted(moments[:1], layout, 1).maps.double()
+    maps = NoiseTerms.targeted(moments, layout, noise_terms(moments, layout, 1)).maps.double()
     mean, covariance = (x[0] for x in moments.gaussians())
     centre = maps @ pad(mean, (0, 0, 0, 1), value=1.0)
     spread = maps[..., :-1] @ covariance @ maps[..., :-1].mT
