@@ -7,6 +7,7 @@ from .._model.graphs import MAX_LISTED
 from .training import Stage
 
 PROBE_STEPS = 800
+MANY_ROWS = 20_000  # fewer rows determine a flow less exactly, so it gets fewer steps
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Stages:
         """``rows`` is what the rows are worth, once tempered."""
         tolerance = effort.tolerance + 2 / rows
         patience = max(4, rows * n // 50_000)  # with more to learn, gains come more slowly than the noise
+        share = min(1, max(0.4, (rows / MANY_ROWS) ** 0.5))
         neural_steps = effort.refine_steps * (2 if n <= MAX_LISTED else 1)
         svi = Stage("SVI", 0.005 * pace, effort.refine_steps, tolerance, progress, patience)
         return cls(
@@ -77,8 +79,10 @@ class Stages:
             Stage("fitting instruments", 0.005 * pace, effort.trial_steps * 2 // 3, tolerance, progress),
             Stage("fitting instruments", 0.005 * pace, effort.reduction_steps, 5 * tolerance, progress, 8),
             Stage("fitting noise", 0.01 * pace, effort.reduction_steps // 3, tolerance, progress, 8),
-            Stage("warming up", 0.02 * pace, effort.warm_up_steps, tolerance, progress, patience),
-            svi,
+            Stage(
+                "warming up", 0.02 * pace, round(share * effort.warm_up_steps), tolerance, progress, patience
+            ),
+            replace(svi, max_steps=round(share * effort.refine_steps)),
             replace(svi, max_steps=neural_steps),
             replace(svi, max_steps=effort.trial_steps),
             replace(svi, max_steps=2 * effort.trial_steps),

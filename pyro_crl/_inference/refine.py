@@ -37,11 +37,14 @@ def refine(
     model = Model(flow.n, graphs=graphs.cpu(), targets=layout.targets.cpu(), mechanisms=family, mixing=mixing)
     guide = Guide(model, mechanisms)
     pair = nn.ModuleList([model, guide]).to(rows.values)
+    # Each environment has one candidate here, and Pyro is slow to sum even over one.
+    only = {"target": copies.new_zeros(len(layout.targets), 1)}
+    sites = [pyro.poutine.block(pyro.condition(part, only), hide=["target"]) for part in (model, guide)]
     elbo = pyro.infer.TraceEnum_ELBO(max_plate_nesting=2)
-    total, batch = training.sizes.sum(), max(LEAST, BATCH // len(rows.sizes))
+    total, batch = training.sizes.sum(), rows.batch_size(BATCH, LEAST)
 
     def loss() -> Tensor:
-        mean_over_copies = elbo.differentiable_loss(model, guide, training.batch(batch), training.sizes)
+        mean_over_copies = elbo.differentiable_loss(*sites, training.batch(batch), training.sizes)
         return (len(copies) * mean_over_copies + flow.penalty().sum()) / total
 
     @torch.no_grad()

@@ -10,6 +10,7 @@ HELD_OUT_SHARE = 0.2
 HELD_OUT_MOST = 1000  # rows an environment
 SAMPLE_MOST = 4096  # likewise
 SAMPLE_VALUES = 1 << 24
+BATCH_SHARE = 0.15  # of the rows. A step that is more exact than the data are gains nothing
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,10 @@ class Rows:
         sizes = self.sizes[:, None]
         draws = torch.randint(1 << 62, (len(sizes), rows), device=sizes.device)
         return self.values[sizes.cumsum(0) - sizes + draws % sizes]
+
+    def batch_size(self, most: int, least: int) -> int:
+        """Rows an environment in a minibatch, for at most ``most`` in all, and at least ``least`` each."""
+        return max(least, min(most, int(BATCH_SHARE * len(self.values))) // len(self.sizes))
 
     def sample(self, rows: int) -> Tensor:
         """A large batch, of about this many rows in all; fewer if there are very many columns."""

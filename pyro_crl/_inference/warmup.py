@@ -10,6 +10,7 @@ from .rows import Rows
 from .training import Stage, robust_loss, train
 
 BATCH = 256  # rows an environment
+LEAST = 96  # likewise, on few rows
 BUDGET = 1536  # rows over all environments, unless their covariances need more
 CONTRAST = (
     20.0  # the weight of telling pairs apart, which is right for any mechanisms where Gaussians are not
@@ -22,7 +23,7 @@ def warm_up(rows: Rows, pairs: Tensor, starts: int, keep: int, stage: Stage) -> 
     n_environments, n = len(rows.sizes), rows.values.shape[1]
     total = training.sizes.sum()
     shares = training.sizes / total
-    batch = min(BATCH, max(BUDGET // n_environments, 4 * n + 16))
+    batch = min(BATCH, rows.batch_size(BUDGET, max(4 * n + 16, min(LEAST, BUDGET // n_environments))))
     flow = Flow(starts, n).to(rows.values)
     flow.adapt(training.batch(16 * batch).flatten(0, 1).T, torch.linspace(0, 0.6, starts).to(rows.values))
     weights = nn.Parameter(rows.values.new_zeros(starts, len(pairs), n + 1))

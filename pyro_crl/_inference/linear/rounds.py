@@ -21,6 +21,7 @@ from .climb import search_large
 from .heads import fit_heads, scores
 from .search import contenders, search
 
+OVERTAKEN = 2.5  # nats by which the leader must have fallen behind, to call for another round
 RETARGETS = 2  # times that a search is repeated because its leader calls for other targets
 TARGET_ROWS = (
     30  # that tempering leaves an environment: errors that fake an edge are too small to fake a target
@@ -45,8 +46,9 @@ def compete(start: Start, rows: Rows, exact: Rows, effort: Effort, stage: Stage)
     for number in range(effort.rounds):
         named = stage.named(f"SVI, round {number + 1}")
         standing = _take_stock(*_refine(standing, rows, effort.contenders, named), stage.progress)
-        overtaken = 0 < standing.evidence.pooled.argmax() < standing.refined < len(standing.hypotheses.graphs)
-        if standing.settled and not overtaken:  # a new leader has new rivals
+        pooled = standing.evidence.pooled
+        overtaken = 0 < standing.refined < len(pooled) and pooled.max() - pooled[0] > OVERTAKEN
+        if standing.settled and not overtaken:  # a clear new leader has new rivals
             break
     return _conclude(standing, exact)
 
