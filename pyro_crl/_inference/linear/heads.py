@@ -8,6 +8,7 @@ from ..bfgs import minimise
 from ..hypotheses import Hypotheses
 from ..layout import Layout
 from ..moments import Moments
+from .faint import allowance
 
 TOLERANCE = 0.002  # nats
 STEPS = 30  # a latent
@@ -31,12 +32,16 @@ def elbo(moments: Moments, heads: Tensor, graphs: Tensor, layout: Layout, temper
 
 
 def scores(found: Hypotheses, moments: Moments, layout: Layout, temperature: float) -> Tensor:
-    """(R, K) log-prior plus tempered ELBO."""
+    """(R, K) log-prior plus tempered evidence."""
     prior = torch.as_tensor(
         layout.graph_prior.of_graphs(found.graphs.cpu().numpy()), device=found.graphs.device
     )
-    each = zip(found.flow_of, found.heads, strict=True)
-    return prior + torch.stack([elbo(moments[f], h, found.graphs, layout, temperature) for f, h in each])
+    each = [
+        elbo(moments[f], h, found.graphs, layout, temperature)
+        + allowance(moments[f].after(h).scatter / temperature, found.graphs, layout.targets)
+        for f, h in zip(found.flow_of, found.heads, strict=True)
+    ]
+    return prior + torch.stack(each)
 
 
 def fit_heads(moments: Moments, start: Tensor, graphs: Tensor, layout: Layout) -> Tensor:
