@@ -17,7 +17,6 @@ from ._model.families import FAMILIES
 from ._model.graphs import MAX_LATENTS, MAX_PARENTS
 from ._posterior.posterior import Posterior
 from ._posterior.record import Record
-from ._posterior.summary import alarms
 
 
 def infer(
@@ -85,9 +84,11 @@ def infer(
     )
     with isolated(int(seed), place):
         record = Record.of(request, fit(request, place, progress), effort, int(seed))
-    for alarm in alarms(record):
-        warnings.warn(alarm, stacklevel=2)
-    return Posterior(record)
+    posterior = Posterior(record)
+    for finding in posterior.check().findings:
+        if finding.failed:
+            warnings.warn(str(finding), stacklevel=2)
+    return posterior
 
 
 def _device(device: str | torch.device | None) -> torch.device:

@@ -8,7 +8,9 @@ import pytest
 import torch
 
 import pyro_crl
+from pyro_crl._environments.knowledge import Knowledge
 from pyro_crl._inference.effort import EFFORTS, Effort
+from pyro_crl._inference.layout import Layout
 
 NAMES = ["drug", "control", "heat"]
 HASTY = Effort(
@@ -91,3 +93,13 @@ def data_folder():
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def layout_of():
+    def build(targets):
+        count, n = targets.shape
+        known = {e: int(row.argmax()) if row.any() else None for e, row in enumerate(targets)}
+        return Layout.of(Knowledge(n, 1, (), known, tuple(range(count)), None), n, 0, "cpu")
+
+    return build

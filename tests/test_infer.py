@@ -39,6 +39,9 @@ def test_the_process_is_left_as_it_was_and_does_not_matter(hasty, small, unchang
             before = unchanged_settings(), random_states()
             post = hasty(small)
             post.to_arviz()
+            post.influence()
+            post.sample(5)
+            post.attribute(small[0])
             post.save(tmp_path / "fit")
             load(tmp_path / "fit")
             simulate(rows=5)
@@ -55,7 +58,7 @@ def test_the_process_is_left_as_it_was_and_does_not_matter(hasty, small, unchang
 
 def test_progress_names_the_stages_or_is_silent(hasty, small, capfd, recwarn):
     hasty(small)
-    assert capfd.readouterr() == ("", "") and not recwarn
+    assert capfd.readouterr() == ("", "") and all(str(w.message).startswith("Failed (") for w in recwarn)
     hasty(small, progress=True)
     shown = capfd.readouterr().err
     assert all(stage in shown for stage in ("warming up", "searching graphs", "SVI"))
@@ -77,9 +80,9 @@ def test_a_duplicated_column_changes_nothing(hasty, small):
 def test_an_unrelated_column_is_reported(hasty, small, rng):
     envs = [np.column_stack([x, rng.normal(size=len(x))]) for x in small]
     with pytest.warns(UserWarning, match="unexplained.*false edges"):
-        assert str(hasty(envs, n_latents=2, noise=False)).startswith("Warning:")
+        assert str(hasty(envs, n_latents=2, noise=False)).startswith("Failed (")
     with pytest.warns(UserWarning, match="No environment targets 'latent_2'.*unrelated columns"):
-        assert str(hasty(envs)).startswith("Warning:")
+        assert str(hasty(envs)).startswith("Failed (")
 
 
 def test_torchs_default_device_does_not_matter(hasty, small):

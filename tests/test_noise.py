@@ -74,6 +74,21 @@ def test_the_pyro_pair_scores_and_simulates_rows_in_the_users_units(noisy):
     assert np.abs(np.median(new, 1) - np.median(envs, 1)).max() < 60
 
 
+def test_noisy_rows_are_sampled_with_their_noise_and_clamps(noisy):
+    _, envs, post = noisy
+    assert post.sample(50, env=1)[0][:, 0] == pytest.approx(CLAMP)
+    x = post.sample(2000, seed=0)[0]
+    assert x[:, 8].std() == pytest.approx(1, abs=0.15) and x[:, 0].std() > 10
+    assert post.check().ok
+
+
+def test_a_change_is_attributed_through_the_noise(noisy):
+    _, envs, post = noisy
+    for e in (1, 2):
+        changed = post.attribute(envs[e][:500])
+        assert changed[e] > 0.95 and changed[3 - e] < 0.5
+
+
 def test_a_noisy_fit_opens_whole(noisy, tmp_path):
     _, envs, post = noisy
     post.save(tmp_path / "fit")
@@ -84,7 +99,6 @@ def test_a_noisy_fit_opens_whole(noisy, tmp_path):
     assert loaded.to_arviz().posterior.sizes["latent"] == 2
 
 
-@pytest.mark.filterwarnings("ignore:No environment targets")
 @pytest.mark.parametrize(("n", "columns", "mechanisms"), [(1, 3, "auto"), (2, 2, "flow"), (2, 400, "linear")])
 def test_noise_can_be_asked_for(n, columns, mechanisms, hasty):
     envs = pyro_crl.simulate(n, n_columns=columns, rows=100, measurement_noise=0.2).envs

@@ -11,6 +11,7 @@ from .._environments.records import Environments
 from .._model.mechanisms import Family
 from .._model.noisy import Variational
 from .._model.reduction import Reduction
+from .agreement import agreement
 from .assemble import Program, assemble
 from .clean import tame
 from .coding import encode
@@ -55,6 +56,7 @@ class Notes:
     runner_up: int | None  # the next most likely n, if it is close
     gain: float | None  # over linear mechanisms, in nats a held-out row; None if the kind was given
     noise_was_given: bool
+    agreement: list[float]  # between restarts, on each latent
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class Fit:
     program: Program
     layout: Layout
     notes: Notes
+    rows: Rows  # as given, less the wild ones
 
 
 def fit(request: Request, device: torch.device, progress: bool) -> Fit:
@@ -116,5 +119,6 @@ def _attempt(request: Request, given: Rows, count: Count, pace: float, progress:
         count.runner_up if revised == count else revised.n,
         choice.gain,
         request.noise != "auto",
+        agreement(outcome, exact),
     )
-    return Fit(assemble(outcome, reduction), outcome.layout, notes)
+    return Fit(assemble(outcome, reduction), outcome.layout, notes, given)

@@ -73,6 +73,12 @@ class Readings(TorchDistribution):
             mean + scale * self.clamps,
         )
 
+    def clamping(self, clamps: Tensor | float) -> "Readings":
+        """The same law with other clamps."""
+        return Readings(
+            self.signal, self.scale, self.tails, self.shared, torch.zeros_like(self.clamps) + clamps
+        )
+
     def log_prob(self, value: Tensor) -> Tensor:
         free = self.clamps.isnan().to(value)
         stretched = (value - self.signal) * (self.tails * free) / self.scale

@@ -8,18 +8,14 @@ follows N(m, 1/λ'), whatever its parents do. The prior is
 so a weight is judged against the child's noise. :mod:`.conjugate` has the exact posterior.
 """
 
-import math
-from collections.abc import Sequence
-from copy import copy as shallow_copy
-
-import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from .mechanisms import Draws, MechanismGuide, Mechanisms, by_environment
+from .mechanisms import MechanismGuide, Mechanisms, by_environment
+from .scm import SCM
 
 SHAPE = 1.0
 RATE = 0.1
@@ -37,31 +33,33 @@ def active(graph: Tensor) -> Tensor:
     return pad(graph.mT, (0, 1), value=True)
 
 
-class LinearSCM(dist.TorchDistribution):
+class LinearSCM(SCM):
     """v = W v + offset + ε / √precision, for an acyclic W with one row for each effect."""
 
-    arg_constraints: dict[str, dist.constraints.Constraint] = {}
-    support = dist.constraints.real_vector
-
     def __init__(self, weights: Tensor, offset: Tensor, precision: Tensor) -> None:
-        n = weights.shape[-1]
-        self.to_noise = torch.eye(n, dtype=weights.dtype, device=weights.device) - weights
-        self.offset, self.precision = offset, precision
-        super().__init__(weights.shape[:-2], torch.Size([n]), validate_args=False)
+        self.weights, self.offset, self.precision = weights, offset, precision
+        super().__init__(weights.shape[:-2], offset)
 
-    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "LinearSCM":
-        wider = shallow_copy(self)  # the parameters broadcast, and are not repeated for each row
-        wider._batch_shape = torch.Size(batch_shape)
-        return wider
+    def to_noise(self, value: Tensor, parents: Tensor) -> tuple[Tensor, Tensor]:
+        residual = value - _times(self.weights, parents) - self.offset
+        return residual * self.precision.sqrt(), self.precision.log() / 2
 
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        noise = self.offset.new_empty(self.shape(torch.Size(sample_shape))).normal_()
-        return _times(self.to_noise.inverse(), self.offset + noise * self.precision.rsqrt())
+    def from_noise(self, noise: Tensor, parents: Tensor) -> Tensor:
+        return _times(self.weights, parents) + self.offset + noise * self.precision.rsqrt()
 
-    def log_prob(self, value: Tensor) -> Tensor:
-        noise = _times(self.to_noise, value) - self.offset
-        constant = (self.precision / (2 * math.pi)).log().sum(-1)
-        return (constant - (noise.square() * self.precision).sum(-1)) / 2
+    def solve(self, noise: Tensor) -> Tensor:
+        return _times(self._total_effects(), self.offset + noise * self.precision.rsqrt())
+
+    def strengths(self) -> Tensor:
+        """(..., n, n): the weight of i → j, times the standard deviation of i, over that of j's noise."""
+        variance = (self._total_effects().square() / self.precision[..., None, :]).sum(-1)
+        return self.weights.mT * (variance[..., None] * self.precision[..., None, :]).sqrt()
+
+    def influences(self, edges: Tensor) -> Tensor:
+        return self.strengths().square().log1p().reshape(edges.shape) / 2
+
+    def _total_effects(self) -> Tensor:
+        return (torch.eye(self.event_shape[0]).to(self.weights) - self.weights).inverse()
 
 
 def _times(matrix: Tensor, rows: Tensor) -> Tensor:
@@ -104,19 +102,6 @@ class LinearGaussian(Mechanisms):
 
     def guide(self, copies: int, n_environments: int) -> "LinearGuide":
         return LinearGuide(copies, n_environments, len(self.scales) - 1)
-
-    def describe(self, sites: dict[str, np.ndarray], edges: np.ndarray, targets: np.ndarray) -> Draws:
-        coefficients, by_target = sites["coefficients"][:, 0, 0], ["environment", "latent"]
-        return {
-            "weights": (["cause", "effect"], np.where(edges, coefficients[..., :-1].mT, 0)),
-            "intercept": (["latent"], coefficients[..., -1]),
-            "noise_scale": (["latent"], sites["precision"][:, 0, 0] ** -0.5),
-            "intervened_mean": (by_target, np.where(targets, sites["intervened_mean"][:, :, 0], 0)),
-            "intervened_scale": (
-                by_target,
-                np.where(targets, sites["intervened_precision"][:, :, 0] ** -0.5, 0),
-            ),
-        }
 
 
 class LinearGuide(MechanismGuide):

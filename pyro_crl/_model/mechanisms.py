@@ -6,13 +6,12 @@
 from abc import ABC, abstractmethod
 from typing import Literal
 
-import numpy as np
 import torch
-from pyro.distributions import TorchDistribution
 from torch import Tensor, nn
 
+from .scm import SCM
+
 Family = Literal["linear", "location_scale", "flow"]
-Draws = dict[str, tuple[list[str], np.ndarray]]  # each variable's dimensions after the draw's, and its values
 
 
 class Mechanisms(nn.Module, ABC):
@@ -29,16 +28,12 @@ class Mechanisms(nn.Module, ABC):
         """Sample the parameters of the targets. This runs inside the environments' plate."""
 
     @abstractmethod
-    def latents(self, parameters: dict[str, Tensor], graph: Tensor, targeted: Tensor) -> TorchDistribution:
+    def latents(self, parameters: dict[str, Tensor], graph: Tensor, targeted: Tensor) -> SCM:
         """The joint distribution of the n latents in each environment."""
 
     @abstractmethod
     def guide(self, copies: int, n_environments: int) -> "MechanismGuide":
         """An unfitted guide."""
-
-    def describe(self, sites: dict[str, np.ndarray], edges: np.ndarray, targets: np.ndarray) -> Draws:
-        """Those parameters that mean the same in every restart, from draws of the sites in a plate at dim −3."""
-        return {}
 
 
 class MechanismGuide(nn.Module, ABC):

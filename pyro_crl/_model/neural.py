@@ -7,10 +7,6 @@ A latent that is left alone follows v = μ + σ · noise, where μ, log σ and t
 For a target they are the constants ``intervened``. Every weight has a normal prior.
 """
 
-import math
-from collections.abc import Sequence
-from copy import copy as shallow_copy
-
 import pyro
 import pyro.distributions as dist
 import torch
@@ -20,6 +16,7 @@ from torch.nn.functional import silu
 from .linear import active
 from .mechanisms import Family, MechanismGuide, Mechanisms, by_environment
 from .noise import Noise
+from .scm import SCM
 
 WIDTH = 16
 SCALES = {"hidden": 1.0, "middle": 0.5, "output": 0.25, "direct": 2.0, "intervened": 3.0}  # of the prior
@@ -27,11 +24,8 @@ SHARED = ("hidden", "middle", "output", "direct")
 LOG_SCALE_LIMIT = 8.0
 
 
-class NeuralSCM(dist.TorchDistribution):
+class NeuralSCM(SCM):
     """The latents' joint distribution, given every weight. Inside, values are (..., n, rows)."""
-
-    arg_constraints: dict[str, dist.constraints.Constraint] = {}
-    support = dist.constraints.real_vector
 
     def __init__(self, weights: dict[str, Tensor], graph: Tensor, targeted: Tensor, noise: Noise) -> None:
         reads = active(graph)[..., None, :]
@@ -44,12 +38,7 @@ class NeuralSCM(dist.TorchDistribution):
         self.targeted = targeted[..., None, None].squeeze(-4)
         self.noise = noise
         shapes = masked["hidden"].shape[:-3], weights["intervened"].shape[:-2], targeted.shape[:-1]
-        super().__init__(torch.broadcast_shapes(*shapes), graph.shape[-1:], validate_args=False)
-
-    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "NeuralSCM":
-        wider = shallow_copy(self)
-        wider._batch_shape = torch.Size(batch_shape)
-        return wider
+        super().__init__(torch.broadcast_shapes(*shapes), weights["intervened"][..., 0])
 
     def _law(self, latents: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each latent's location, log-scale and shape, given the others."""
@@ -64,22 +53,14 @@ class NeuralSCM(dist.TorchDistribution):
         )
         return law[..., 0, :], law[..., 1, :].clamp(-LOG_SCALE_LIMIT, LOG_SCALE_LIMIT), law[..., 2:, :]
 
-    def terms(self, value: Tensor) -> Tensor:
-        """The (..., n, rows) log-density of each latent given its parents. The graph may have cycles."""
-        location, log_scale, shape = self._law(value.mT)
+    def to_noise(self, value: Tensor, parents: Tensor) -> tuple[Tensor, Tensor]:
+        location, log_scale, shape = self._law(parents.mT)
         normal, log_slope = self.noise((value.mT - location) * (-log_scale).exp(), shape)
-        return log_slope - log_scale - (normal.square() + math.log(2 * math.pi)) / 2
+        return normal.mT, (log_slope - log_scale).mT
 
-    def log_prob(self, value: Tensor) -> Tensor:
-        return self.terms(value).sum(-2)
-
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        normal = self.intervened.new_empty(self.shape(torch.Size(sample_shape))).normal_().mT
-        latents = torch.zeros_like(normal)
-        for _ in range(self.event_shape[0]):  # each pass settles one more generation
-            location, log_scale, shape = self._law(latents)
-            latents = location + log_scale.exp() * self.noise.inverse(normal, shape)
-        return latents.mT
+    def from_noise(self, noise: Tensor, parents: Tensor) -> Tensor:
+        location, log_scale, shape = self._law(parents.mT)
+        return (location + log_scale.exp() * self.noise.inverse(noise.mT, shape)).mT
 
 
 class Neural(Mechanisms):

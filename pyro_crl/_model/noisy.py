@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .encoder import Encoder
-from .instruments import Instruments
+from .instruments import Instruments, Readings
 from .observation import FlowMixing, Mixed, Observation
 
 DRAWS = 128  # for importance sampling
@@ -34,7 +34,7 @@ class Variational(nn.Module):
     def guide(self, x: Tensor, environment: Tensor | None = None) -> dist.MultivariateNormal:
         return self.encoder(self.encoder.features(self.standardise(x)), environment)
 
-    def readings(self, code: Tensor, environments: Tensor | slice = slice(None)) -> dist.TorchDistribution:
+    def readings(self, code: Tensor, environments: Tensor | slice = slice(None)) -> Readings:
         """The law of (..., environments, rows, d) values in the user's units."""
         standard = self.instruments.readings(self.instruments.signal(code), environments)
         return standard.in_units(self.mean, self.scale)
@@ -64,6 +64,20 @@ class Noisy(Observation):
     def mix(self, z: Tensor, graph: Tensor) -> Tensor:
         signal = self.reduction.instruments.signal(self.mixing.mix(z, graph))
         return self.reduction.mean + self.reduction.scale * signal
+
+    def measure(self, z: Tensor, graph: Tensor, environment: int | None) -> Tensor:
+        place = slice(0, 1) if environment is None else slice(environment, environment + 1)
+        readings = self.reduction.readings(self.mixing.mix(z, graph), place)
+        return (readings.clamping(torch.nan) if environment is None else readings).sample()
+
+    def candidates(self, x: Tensor, graph: Tensor) -> tuple[Tensor, Tensor]:
+        """A column that is constant in these rows is taken to be clamped."""
+        guide, clamps = self.reduction.guide(x), torch.where((x == x[0]).all(0), x[0], torch.nan)
+        wide = dist.MultivariateNormal(guide.mean, scale_tril=WIDER * guide.scale_tril)
+        codes = torch.cat([proposal.sample(torch.Size([DRAWS // 4])) for proposal in (guide, wide)])
+        fits = [self.reduction.readings(code[None], slice(1)).clamping(clamps).log_prob(x) for code in codes]
+        z, log_det = self.mixing.unmix(codes, graph)
+        return z, torch.cat(fits) + log_det - guide.log_prob(codes).logaddexp(wide.log_prob(codes))
 
     def log_density(
         self, latents: dist.TorchDistribution, graph: Tensor, x: Tensor, environment: int

@@ -44,6 +44,14 @@ class Observation(nn.Module):
         """The latents of rows from any environment."""
         return self.unmix(x, graph)[0]
 
+    def measure(self, z: Tensor, graph: Tensor, environment: int | None) -> Tensor:
+        """Draw the rows of these latents, as the instruments of one environment read them, or else the usual ones."""
+        return self.mix(z, graph)
+
+    def candidates(self, x: Tensor, graph: Tensor) -> tuple[Tensor, Tensor]:
+        """For (rows, d) values: (S, rows, n) latents, and log-weights that make them stand for the likelihood."""
+        return self.estimate(x[None], graph), x.new_zeros(1, len(x))
+
     def log_density(self, latents: TorchDistribution, graph: Tensor, x: Tensor, environment: int) -> Tensor:
         """Of one environment's (rows, d) values under K graphs: (K, rows)."""
         z, log_det = self.unmix(x[None], graph)

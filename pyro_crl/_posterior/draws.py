@@ -4,23 +4,27 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
-import pyro
 import torch
+from torch import Tensor
+from torch.distributions import Categorical
 
-from .._isolation import isolated
-from .._model.mechanisms import Draws
-from .._model.program import Guide, Model
+from .._model.linear import LinearGaussian
+from .._model.program import Guide
+from .doubt import Doubt
+from .fitted import Fitted
 from .record import Record
 
 DRAWS = 1000  # a chain
+BY_EDGE, BY_TARGET = ["cause", "effect"], ["environment", "latent"]
+
+Draws = dict[str, tuple[list[str], Tensor]]  # each variable's dimensions after the draw's, and its values
 
 
 def to_arviz(record: Record) -> Any:
     """The chains need no further alignment: all restarts name, sign and scale the latents by one rule."""
     import arviz  # slow to import, and needed here alone
 
-    with isolated(record.seed), torch.no_grad():
-        chains = [_chain(record.program.model, guide) for guide in record.program.restarts]
+    chains = [_chain(record, guide) for guide in record.program.restarts]
     draws = {name: np.stack([chain[name][1] for chain in chains]) for name in chains[0]}
     dims = {name: dims for name, (dims, _) in chains[0].items()}
     coords = dict.fromkeys(("cause", "effect", "latent"), _labels(record.latent_names))
@@ -30,18 +34,38 @@ def to_arviz(record: Record) -> Any:
     return arviz.from_dict({"posterior": draws}, coords=coords, dims=dims)
 
 
-def _chain(model: Model, guide: Guide) -> Draws:
-    with pyro.plate("draws", DRAWS, dim=-3):
-        trace = pyro.poutine.trace(guide).get_trace()
-    site = {name: np.asarray(trace.nodes[name]["value"]) for name in trace.stochastic_nodes}
-    graph = site["graph"][:, 0, 0]
-    edges = model.graphs.numpy()[graph]
-    targets = model.targets.numpy()[np.arange(len(model.targets)), site["target"][..., 0]]
-    return {
+def _chain(record: Record, guide: Guide) -> Draws:
+    model = record.program.model
+    graph, choice = (
+        Categorical(logits=x).sample((DRAWS,)) for x in (guide.graph_logits, guide.target_logits)
+    )
+    targets = model.targets[torch.arange(len(model.targets)), choice]
+    draws: Draws = {
         "graph": ([], graph),
-        "edges": (["cause", "effect"], edges.astype(int)),
-        "targets": (["environment", "latent"], targets.astype(int)),
-        **model._mechanisms.describe(site, edges, targets),
+        "edges": (BY_EDGE, model.graphs[graph].long()),
+        "targets": (BY_TARGET, targets.long()),
+    }
+    # The weights of a network don't mean the same in two restarts.
+    return (
+        draws | _linear(record, guide, graph, targets)
+        if isinstance(model._mechanisms, LinearGaussian)
+        else draws
+    )
+
+
+def _linear(record: Record, guide: Guide, graph: Tensor, targets: Tensor) -> Draws:
+    model, places = record.program.model, graph.argsort(stable=True).argsort()
+    parts = [
+        Doubt.of(record, Fitted(model, guide, index)).sites(targets[graph == index, :, None])
+        for index in graph.unique().tolist()
+    ]
+    site = {name: torch.cat([part[name] for part in parts])[places, :, 0] for name in parts[0]}
+    return {
+        "weights": (BY_EDGE, site["coefficients"][:, 0, :, :-1].mT.where(model.graphs[graph], 0)),
+        "intercept": (["latent"], site["coefficients"][:, 0, :, -1]),
+        "noise_scale": (["latent"], site["precision"][:, 0].rsqrt()),
+        "intervened_mean": (BY_TARGET, site["intervened_mean"].where(targets, 0)),
+        "intervened_scale": (BY_TARGET, site["intervened_precision"].rsqrt().where(targets, 0)),
     }
 
 

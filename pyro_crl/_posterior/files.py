@@ -27,6 +27,7 @@ from .._model.noisy import Noisy, Variational
 from .._model.observation import FlowMixing, Reduced
 from .._model.program import Guide, Model
 from .._model.reduction import REDUCTIONS
+from .diagnostics import Diagnostics
 from .record import Record
 
 VERSION = 1
@@ -48,6 +49,7 @@ def write(record: Record, path: Path) -> None:
     header = {
         "version": VERSION,
         "environments": record.environments,
+        "observational": record.observational,
         "groups": record.groups,
         "latent_names": record.latent_names,
         "fitted_columns": record.columns.fitted,
@@ -57,6 +59,7 @@ def write(record: Record, path: Path) -> None:
         "flows": observation.mixing.flow.copies,
         "mechanisms": program.model._mechanisms.name,
         "notes": asdict(record.notes),
+        "diagnostics": asdict(record.diagnostics),
         "reliabilities": record.reliabilities,
         "effort": record.effort,
         "seed": record.seed,
@@ -91,7 +94,9 @@ def read(path: Path) -> Record:
     return Record(
         program,
         Notes(**header["notes"]),
+        Diagnostics(**header["diagnostics"]),
         _names(header["environments"]),
+        header["observational"],
         tuple(header["groups"]),
         _names(header["latent_names"]),
         Columns(_names(header["fitted_columns"]), _names(header["given_columns"])),

@@ -1,22 +1,8 @@
 """Which result of von Kügelgen et al. (2023) covers a layout of experiments."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-
-from .._environments.tables import listing
-
-
-def untargeted_alarm(targets: np.ndarray, names: Sequence[Hashable]) -> str | None:
-    """What to tell a user if, by these (E, n) targets, some latent is never intervened on."""
-    missed = [names[i] for i in np.flatnonzero(~targets.any(0)).tolist()]
-    if not missed:
-        return None
-    return (
-        f"No environment targets {listing(missed)}. Neither such a latent nor the graph is identified, even between "
-        "the other latents, so don't trust the probabilities. Add an experiment on it; or, if it is only noise or "
-        "comes from unrelated columns, pass a smaller n_latents."
-    )
 
 
 def coverage(targets: np.ndarray, groups: Sequence[int]) -> str:
@@ -31,3 +17,15 @@ def coverage(targets: np.ndarray, groups: Sequence[int]) -> str:
         return "No result covers this layout: it has neither a control nor a known pair on each latent."
     result = "Theorem 4.1" if targets.shape[1] <= 2 else "The conjecture of §6"
     return f"{result} covers this layout: a control, and an intervention on each latent."
+
+
+def perfection(targets: np.ndarray) -> str:
+    """A sentence on how far (E, n) targets let the data test that interventions are perfect."""
+    if (targets.sum(0) > 1).all():
+        return (
+            "Assumed: at least one intervention on each latent is perfect. The others are checked against it."
+        )
+    return (
+        "Largely assumed: the interventions are perfect. If a latent has only one, a shift that keeps its parents "
+        "looks like a missing edge."
+    )

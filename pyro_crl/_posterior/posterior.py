@@ -1,7 +1,8 @@
 """The object that ``infer`` returns."""
 
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,12 @@ from .._environments.tables import listing, new_rows
 from .._isolation import isolated
 from .._model.program import Guide, Model, log_density
 from . import files
+from .attribution import attribute
+from .checks import Verdict, judge
 from .draws import to_arviz
+from .influence import influences
 from .record import Record, unmix
+from .sampling import Interventions, sample
 from .summary import summarise
 
 VALUES_AT_ONCE = 1 << 20
@@ -94,16 +99,66 @@ class Posterior:
 
     def edges(self) -> pd.DataFrame:
         """A row for each ordered pair of latents, the most probable first: cause, effect, probability."""
-        names = pd.Series(self.latent_names).to_numpy()
-        cause, effect = np.nonzero(~np.eye(len(names), dtype=bool))
-        table = {
-            "cause": names[cause],
-            "effect": names[effect],
-            "probability": self.edge_probs[cause, effect],
-        }
-        return pd.DataFrame(table).sort_values(
-            "probability", ascending=False, kind="stable", ignore_index=True
-        )
+        return self._pairs(probability=self.edge_probs)
+
+    def influence(self, env: Hashable = None) -> pd.DataFrame:
+        """Each latent's causal influence on each other, in nats (Definition 5.1 of von Kügelgen et al., 2023).
+
+        The table has the rows and columns of :meth:`edges`. Then come the influence's posterior ``mean``, in which a
+        graph without the edge counts as 0, and a 90% interval from ``low`` to ``high``. No rescaling of the latents
+        changes it.
+
+        Args:
+            env: the name of an environment, whose most probable targets are cut from their parents. None is no
+                intervention.
+        """
+        place = self._place(env)
+        cut = np.zeros(1, bool) if place is None else self._record.best_targets[place]
+        with isolated(self._record.seed), torch.no_grad():
+            return self._pairs(probability=self.edge_probs * ~cut, **influences(self._record, place))
+
+    def check(self) -> Verdict:
+        """Test the assumptions on the data that were fitted.
+
+        The result has ``ok`` and ``findings``. Each finding has the name of its ``check``, whether it ``failed`` or
+        is only a note, a ``message`` and a ``remedy``.
+        """
+        return judge(self._record)
+
+    def sample(
+        self,
+        rows: int,
+        *,
+        env: Hashable = None,
+        do: Mapping[Hashable, Hashable] | None = None,
+        seed: int | None = None,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Draw (rows, d) observations of the fitted columns, and their (rows, n) latents, averaged over graphs.
+
+        Args:
+            rows: how many.
+            env: the name of an environment. None is no intervention.
+            do: further interventions. A latent's name maps to an environment, whose mechanism for it is borrowed; or
+                to a number between 0 and 1, the observational quantile at which it is held.
+            seed: None gives new rows each time.
+        """
+        if not isinstance(rows, Integral) or rows < 1:
+            raise ValueError(f"rows={rows!r} can't be used. Pass a whole number from 1 up.")
+        place, interventions = self._place(env), Interventions.read(self._record, do)
+        with isolated(int(np.random.default_rng(seed).integers(1 << 62))), torch.no_grad():
+            return sample(self._record, int(rows), place, interventions)
+
+    def attribute(self, x: Any) -> pd.Series:
+        """The probability that each latent's mechanism, in new rows, differs from its usual one.
+
+        A latent that only follows its parents has not changed. The mixing is not refitted, and is taken to be the
+        same. ``x`` is as in :meth:`transform`, with at least 20 rows from one environment.
+        """
+        rows = new_rows(x, self._record.columns)
+        with isolated(self._record.seed), torch.no_grad():
+            probabilities = attribute(self._record, rows)
+        names = pd.Index(self.latent_names, tupleize_cols=False, name="latent")
+        return pd.Series(probabilities, names, name="probability")
 
     def loadings(self) -> pd.DataFrame:
         """How strongly each fitted column, a row of the table, responds to each latent.
@@ -149,8 +204,7 @@ class Posterior:
         Raises:
             ValueError: if there is no noise and there are more columns than latents, as the rows then have no density.
         """
-        if env not in self.environments:
-            raise ValueError(f"No environment is named {env!r}. Pass one of {listing(self.environments)}.")
+        place = self._position(env)
         d, n = len(self._record.columns.fitted), len(self.latent_names)
         if d > n and not self.noise:
             raise ValueError(
@@ -159,7 +213,6 @@ class Posterior:
             )
         rows = torch.from_numpy(new_rows(x, self._record.columns))
         best = self.model.graphs.new_zeros(1, dtype=torch.long)
-        place = self.environments.index(env)
         with isolated(self._record.seed), torch.no_grad():
             parts = [
                 log_density(self.model, self.guide, part, place, best)
@@ -176,7 +229,8 @@ class Posterior:
 
         Returns an ``InferenceData`` under ArviZ 0.x and a ``DataTree`` under 1.x.
         """
-        return to_arviz(self._record)
+        with isolated(self._record.seed), torch.no_grad():
+            return to_arviz(self._record)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, atomically. It holds every row's latents, from which the rows can be rebuilt."""
@@ -184,6 +238,21 @@ class Posterior:
 
     def __repr__(self) -> str:
         return self.summary()
+
+    def _position(self, env: Hashable) -> int:
+        if not isinstance(env, Hashable) or env not in self.environments:
+            raise ValueError(f"No environment is named {env!r}. Pass one of {listing(self.environments)}.")
+        return self.environments.index(env)
+
+    def _place(self, env: Hashable) -> int | None:
+        return self._record.observational if env is None else self._position(env)
+
+    def _pairs(self, **matrices: np.ndarray) -> pd.DataFrame:
+        names = pd.Series(self.latent_names).to_numpy()
+        cause, effect = np.nonzero(~np.eye(len(names), dtype=bool))
+        table = pd.DataFrame({"cause": names[cause], "effect": names[effect]})
+        table = table.assign(**{name: matrix[cause, effect] for name, matrix in matrices.items()})
+        return table.sort_values("probability", ascending=False, kind="stable", ignore_index=True)
 
 
 def load(path: str | os.PathLike[str]) -> Posterior:

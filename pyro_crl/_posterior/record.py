@@ -11,6 +11,8 @@ from .._environments.records import Columns
 from .._inference.assemble import Program
 from .._inference.fit import Fit, Notes, Request
 from .._model.program import Model
+from .diagnostics import Diagnostics
+from .fitted import Fitted
 from .responses import loadings, reference_rows, reliabilities
 
 
@@ -18,7 +20,9 @@ from .responses import loadings, reference_rows, reliabilities
 class Record:
     program: Program
     notes: Notes
+    diagnostics: Diagnostics
     environments: tuple[Hashable, ...]
+    observational: int | None  # a position in ``environments``
     groups: tuple[int, ...]  # for each environment, the first that was known to share its target
     latent_names: tuple[Hashable, ...]
     columns: Columns
@@ -31,6 +35,7 @@ class Record:
     seed: int
 
     @classmethod
+    @torch.no_grad()
     def of(cls, request: Request, fit: Fit, effort: str, seed: int) -> "Record":
         data, groups, names = request.data, request.knowledge.groups, _latent_names(request, fit)
         latents = tuple(unmix(fit.program.model, x) for x in data.values)
@@ -38,7 +43,9 @@ class Record:
         return cls(
             fit.program,
             fit.notes,
+            Diagnostics.of(Fitted(fit.program.model, fit.program.guide), fit.rows),
             data.names,
+            data.observational,
             groups,
             names,
             data.columns,

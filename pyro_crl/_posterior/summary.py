@@ -1,26 +1,23 @@
 """The posterior as a few lines of text."""
 
-import textwrap
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 import numpy as np
 import pandas as pd
 
-from .._environments.tables import listing
-from .identification import coverage, untargeted_alarm
+from .checks import Verdict, describe, judge, wrap
+from .identification import coverage, perfection
 from .record import Record
 
-WIDTH = 100
 SHOWN = 0.05  # the least probability of an edge, a target or a rival graph that is worth a line
-DISAGREEMENT = 0.5  # between restarts, in an edge's probability
 TOP = 3  # columns shown for each latent
-NOISY = 0.05  # the share of a column's variance that the latents may leave unexplained
 
 
 def summarise(record: Record, graphs: np.ndarray, probs: np.ndarray, edges: pd.DataFrame) -> str:
-    names = record.latent_names
+    names, verdict = record.latent_names, judge(record)
+    failures = [str(found) for found in verdict.findings if found.failed]
     paragraphs = [
-        *([f"Warning: {alarm}"] for alarm in alarms(record)),
+        [*failures, "So don't trust the probabilities below."] if failures else [],
         _overview(record),
         _targets(record),
         _columns(record),
@@ -34,41 +31,12 @@ def summarise(record: Record, graphs: np.ndarray, probs: np.ndarray, edges: pd.D
         ],
         _edges(edges),
         [
-            *_cautions(record),
+            *_cautions(record, verdict),
             coverage(record.best_targets, record.groups),
-            "Assumed, not checked: the interventions are perfect.",
+            perfection(record.best_targets),
         ],
     ]
-    return "\n\n".join(
-        "\n".join(
-            textwrap.fill(line, WIDTH, subsequent_indent="  ", break_on_hyphens=False) for line in lines
-        )
-        for lines in paragraphs
-        if lines
-    )
-
-
-def describe(graph: np.ndarray, names: Sequence[Hashable]) -> str:
-    return ", ".join(f"{names[i]} -> {names[j]}" for i, j in np.argwhere(graph)) or "no edges"
-
-
-def alarms(record: Record) -> list[str]:
-    """The reasons not to trust this fit at all."""
-    found = _noise_alarm(record), untargeted_alarm(record.best_targets, record.latent_names)
-    return [alarm for alarm in found if alarm]
-
-
-def _noise_alarm(record: Record) -> str | None:
-    shares = np.array(record.notes.unexplained)
-    worst = [i for i in np.argsort(-shares) if shares[i] > NOISY]
-    if not worst:
-        return None
-    return (
-        f"The latents leave up to {min(shares.max(), 1):.0%} of a column unexplained (columns "
-        f"{listing(record.columns.fitted[i] for i in worst)}). This fit has no measurement noise and may turn it "
-        "into false edges, so don't trust the probabilities. Pass noise=True, leave out noisy or unrelated columns "
-        "with columns=, or raise n_latents."
-    )
+    return "\n\n".join("\n".join(map(wrap, lines)) for lines in paragraphs if lines)
 
 
 def _overview(record: Record) -> list[str]:
@@ -146,16 +114,8 @@ def _edges(edges: pd.DataFrame) -> list[str]:
     return ["Edge probabilities", *lines] if lines else []
 
 
-def _cautions(record: Record) -> list[str]:
-    lines = []
-    disputed = np.ptp(record.program.edges.numpy(), axis=0) > DISAGREEMENT
-    remedy = "More rows" if record.effort == "thorough" else 'More rows or effort="thorough"'
-    if not record.notes.settled:
-        lines.append(f"The search ended before it settled on a graph. {remedy} may help.")
-    if disputed.any():
-        lines.append(
-            f"Restarts disagree about {describe(disputed, record.latent_names)}. {remedy} may settle it."
-        )
+def _cautions(record: Record, verdict: Verdict) -> list[str]:
+    lines = ["No check failed."] * verdict.ok + [str(found) for found in verdict.findings if not found.failed]
     if record.notes.rows_left_out:
         lines.append(f"Left out of the evidence as outliers: {_count(record.notes.rows_left_out, 'row')}.")
     return lines

@@ -44,9 +44,11 @@ def test_a_latent_depends_on_its_parents_alone_and_a_target_on_none(mechanisms):
     graph = np.array([[0, 1, 0], [0, 0, 1], [0, 0, 0]], bool)
     model, guide = bent(mechanisms, graph)
     for e, targeted in enumerate(model.targets[:, 0].numpy()):
-        terms = law(model, guide, e).terms
-        jacobian = torch.autograd.functional.jacobian(terms, torch.randn(1, 1, 3).double()).view(3, 3)
-        assert np.array_equal(jacobian.T != 0, graph & ~targeted | np.eye(3, dtype=bool))
+        z = torch.randn(1, 1, 3).double()
+        own, others = (
+            x.view(3, 3) for x in torch.autograd.functional.jacobian(law(model, guide, e).terms, (z, z))
+        )
+        assert np.array_equal(own != 0, np.eye(3)) and np.array_equal(others.T != 0, graph & ~targeted)
 
 
 def test_rescaling_is_a_change_of_variables(mechanisms):

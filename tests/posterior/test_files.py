@@ -20,6 +20,7 @@ def assert_same(a, b, x):
     assert np.array_equal(a.graphs, b.graphs) and np.array_equal(a.graph_probs, b.graph_probs)
     assert np.array_equal(a.transform(x), b.transform(x))
     pd.testing.assert_frame_equal(a.to_frame(), b.to_frame(), check_freq=False)
+    assert a.check() == b.check() and np.array_equal(a.sample(5, seed=0)[0], b.sample(5, seed=0)[0])
     first, second = a.to_arviz().posterior, b.to_arviz().posterior
     assert all(first[name].equals(second[name]) for name in first.data_vars)
 
@@ -28,6 +29,8 @@ def test_everything_works_after_loading_twice(post, frames, tmp_path):
     loaded = reloaded(reloaded(post, tmp_path), tmp_path)
     assert_same(post, loaded, frames["drug"])
     assert np.array_equal(post.log_prob(frames["drug"], "heat"), loaded.log_prob(frames["drug"], "heat"))
+    assert post.influence().equals(loaded.influence())
+    assert post.attribute(frames["drug"]).equals(loaded.attribute(frames["drug"]))
     assert [path.name for path in tmp_path.iterdir()] == ["fit.crl"]
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pyro_crl._posterior.identification import coverage, untargeted_alarm
+from pyro_crl._posterior.identification import coverage, perfection
 
 
 @pytest.mark.parametrize(
@@ -19,6 +19,6 @@ def test_the_result_that_covers_a_layout(targets, groups, result):
     assert result in coverage(np.array(targets, bool), groups)
 
 
-def test_only_an_untargeted_latent_raises_the_alarm():
-    assert untargeted_alarm(np.eye(3, 2, dtype=bool), ["a", "b"]) is None
-    assert "No environment targets 'b'" in untargeted_alarm(np.array([[0, 0], [1, 0]], bool), ["a", "b"])
+def test_perfection_is_largely_assumed_unless_each_latent_has_two_experiments():
+    assert "Largely assumed" in perfection(np.eye(2, dtype=bool)[[0, 0, 1]])
+    assert "checked against" in perfection(np.eye(2, dtype=bool)[[0, 0, 1, 1]])

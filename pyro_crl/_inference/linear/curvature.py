@@ -32,24 +32,14 @@ class Curvature:
     def around(cls, scatter: Tensor, graph: Tensor, targets: Tensor) -> Self:
         """From the (E, n + 1, n + 1) tempered scatter of latents whose head was fitted to this graph."""
         n = len(graph)
-        base, by_environment = _noise_maps(scatter, graph, targets)
-        terms = [_expand(*each) for each in zip(by_environment, scatter, targets, strict=True)]
-        slope, precision = (
-            torch.stack([g for g, _ in terms]).sum(0),
-            torch.stack([f for _, f in terms]).sum(0),
-        )
-
-        place = torch.arange(len(slope), device=slope.device)
-        # A latent's scale is a convention, so it stays: shrinking a parent would excuse any weight on it.
-        head, own = place[: n * n][place[: n * n] % (n + 1) > 0], place[n * n :]
-        precision[head, head] += HEAD_PRECISION
+        base, slope, precision = _expansion(scatter, graph, targets)
+        head, own = _places(n, slope.device)
         slope, precision = _integrate_out(slope, precision, head, own)
 
         place = torch.arange(n * (n + 1), device=slope.device).view(n, n + 1)
-        in_use = active(graph) | torch.eye(n, n + 1, dtype=torch.bool, device=graph.device)
         slopes, precisions = [], []
         for j in range(n):
-            others = in_use.clone()
+            others = _in_use(graph)
             others[j, :n] = torch.arange(n, device=graph.device) == j
             g, f = _integrate_out(slope, precision, place[others], place[j, :n])
             slopes.append(g + f @ (base[j, :n] * graph[:, j]))  # measured from no weights at all
@@ -67,6 +57,41 @@ class Curvature:
         factor = torch.linalg.cholesky(precision + torch.eye(width).to(precision))
         whitened = torch.linalg.solve_triangular(factor, slope[..., None], upper=False)[..., 0]
         return (whitened.square() / 2 - factor.diagonal(dim1=-2, dim2=-1).log()).sum(-1)
+
+
+def head_changes(scatter: Tensor, graph: Tensor, targets: Tensor, count: int) -> Tensor:
+    """(count, n, n) draws of A, for latents z + A z, from the same expansion with the mechanisms integrated out."""
+    n = len(graph)
+    _, slope, precision = _expansion(scatter, graph, targets)
+    head, own = _places(n, slope.device)
+    in_use = own[_in_use(graph).flatten()]
+    factor = torch.linalg.cholesky(_integrate_out(slope, precision, in_use, head)[1])
+    draws = torch.linalg.solve_triangular(factor.T, torch.randn(len(head), count).to(factor), upper=True)
+    return draws.new_zeros(count, n * n).index_copy(1, head, draws.T).view(count, n, n)
+
+
+def _expansion(scatter: Tensor, graph: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The base noise map; and the gradient and the information, in a change of the head and of that map."""
+    base, by_environment = _noise_maps(scatter, graph, targets)
+    terms = [_expand(*each) for each in zip(by_environment, scatter, targets, strict=True)]
+    slope, precision = (torch.stack(parts).sum(0) for parts in zip(*terms, strict=True))
+    head = _places(len(graph), slope.device)[0]
+    precision[head, head] += HEAD_PRECISION
+    return base, slope, precision
+
+
+def _places(n: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Of the head's change, and of the noise map's.
+
+    A latent's scale is a convention, so it stays: shrinking a parent would excuse any weight on it.
+    """
+    head = torch.arange(n * n, device=device)
+    return head[head % (n + 1) > 0], n * n + torch.arange(n * (n + 1), device=device)
+
+
+def _in_use(graph: Tensor) -> Tensor:
+    """Which entries of the (n, n + 1) noise map a graph leaves free."""
+    return active(graph) | torch.eye(len(graph), len(graph) + 1, dtype=torch.bool, device=graph.device)
 
 
 def _noise_maps(scatter: Tensor, graph: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

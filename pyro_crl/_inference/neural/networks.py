@@ -51,7 +51,7 @@ class Networks:
         """Train in place."""
         training, held_out = latents[~latents.held_out], latents[latents.held_out]
         total = training.sizes.sum()
-        shares, batch = training.sizes / total, max(LEAST, BATCH // len(self.targets))
+        shares, batch = training.sizes / total, latents.batch_size(BATCH, LEAST)
         environments = torch.arange(len(shares), device=shares.device)
 
         def loss() -> Tensor:
@@ -83,4 +83,5 @@ class Networks:
         """From (C, environments, rows, n) values."""
         copy = torch.arange(len(values), device=values.device)[:, None, None]
         weights = self.guide.centre(copy, environments[:, None])
-        return self.family.latents(weights, self.graphs[copy], self.targets[environments, None]).terms(values)
+        scm = self.family.latents(weights, self.graphs[copy], self.targets[environments, None])
+        return scm.terms(values, values).mT

@@ -1,0 +1,70 @@
+"""Which mechanisms a new data set has changed.
+
+A latent that merely moves with its parents keeps a standard normal noise term, independent of them. So each term
+is tested for a departure from that, against what chance and the fit's own error would give.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Categorical, MultivariateNormal, Normal
+
+from .departures import departures
+from .fitted import Fitted
+from .record import Record
+
+LEAST_ROWS = 20
+MOST_ROWS = 5000
+GRAPHS = 8  # the most probable, over which the answer is averaged
+FLOOR = 0.04  # the departure that a fit's error gives a term when nothing has changed
+LEAK = 0.1  # the share of the largest other departure that an imperfect unmixing passes on to it
+SIZES = (0.1, 0.3, 1.0, 3.0)  # of a real change, all equally likely
+ITERATIONS = 20
+
+
+def attribute(record: Record, x: np.ndarray) -> np.ndarray:
+    """The probability that each mechanism differs from its usual one, if a priori one of the n does."""
+    if len(x) < LEAST_ROWS:
+        raise ValueError(f"x has {len(x)} rows, too few to show a change. Pass at least {LEAST_ROWS}.")
+    rows, program = torch.from_numpy(x)[torch.randperm(len(x))[:MOST_ROWS]], record.program
+    weights = program.guide.graph_logits[:GRAPHS].softmax(0)
+    weights = weights[weights > weights[0] / 100]
+    worth = len(rows) * min(record.reliabilities or [1]) ** 2
+    error = 1 / worth + record.notes.temperature / sum(map(len, record.latents)) + FLOOR**2
+    each = [_changed(Fitted(program.model, program.guide, k), rows, error) for k in range(len(weights))]
+    return (weights @ torch.stack(each) / weights.sum()).numpy().clip(max=1)
+
+
+def _changed(fitted: Fitted, x: Tensor, error: float) -> Tensor:
+    """``error`` is the variance of a departure when nothing has changed."""
+    own, dependence = departures(*_noise_terms(fitted, x), fitted.graph)
+    n = len(own)
+    size = own[:, :2].norm(dim=1).hypot(dependence[:, :n].norm(dim=1))
+    null = error + (LEAK * (size * (1 - torch.eye(n))).amax(1, keepdim=True)) ** 2
+    # A change may spare the mean, the scale, the shape or the dependence, so each of them counts on its own.
+    used = torch.cat([torch.ones_like(own), fitted.graph.T.repeat(1, 2)], 1)
+    values = torch.cat([own, dependence], 1)
+    changed = Normal(0, (null + torch.tensor(SIZES)[:, None, None] ** 2).sqrt()).log_prob(values)
+    ratio = (changed - Normal(0, null.sqrt()).log_prob(values)).logsumexp(0) - math.log(len(SIZES))
+    log_odds = ((ratio.logaddexp(torch.zeros(())) - math.log(2)) * used).sum(1) - math.log(max(n - 1, 1))
+    return log_odds.sigmoid()
+
+
+def _noise_terms(fitted: Fitted, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's noise terms under the usual mechanisms, and its latents.
+
+    A noisy row's expected latents move when any of them does. So its latents are drawn instead, under a Gaussian
+    law of the noise terms that EM fits to these rows.
+    """
+    z, log_weights = fitted.candidates(x)
+    noise, log_slope = fitted.scm(None).to_noise(z, z)
+    log_weights = log_weights + log_slope.sum(-1)
+    posterior = log_weights
+    for _ in range(ITERATIONS if len(z) > 1 else 0):
+        weights, flat = posterior.softmax(0).flatten() / len(x), noise.flatten(0, 1)
+        covariance = flat.T.cov(aweights=weights).reshape(z.shape[-1], -1) + 1e-6 * torch.eye(z.shape[-1])
+        posterior = log_weights + MultivariateNormal(weights @ flat, covariance).log_prob(noise)
+    chosen = Categorical(logits=posterior.T).sample(), torch.arange(len(x))
+    return noise[chosen], z[chosen]

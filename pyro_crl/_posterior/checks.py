@@ -1,0 +1,183 @@
+"""From the diagnostics to what a user should be told."""
+
+import textwrap
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .._environments.tables import listing
+from .record import Record
+
+WIDTH = 100
+UNEXPLAINED = 0.05  # of a column's variance
+MISFIT = 0.3  # standard deviations
+VARIATION = 0.15
+DEPENDENCE = 0.15
+AGREEMENT = 0.9  # between two restarts' versions of a latent, as a rank correlation within environments
+DISPUTE, QUARREL = 0.5, 0.9  # between restarts, in an edge's probability: for a note, and for a failure
+CONTRAST = 0.05  # nats a row, as from a shift of 0.3 standard deviations
+FLAT = 0.05  # of the observational rows
+GENERICITY = 0.08  # as a Kolmogorov distance
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What one check found. If it has not ``failed``, it is a note."""
+
+    check: str
+    failed: bool
+    message: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{'Failed' if self.failed else 'Note'} ({self.check}): {self.message} {self.remedy}"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The findings of all checks, failures first. A check that has nothing to say is not among them."""
+
+    findings: list[Finding]
+
+    @property
+    def ok(self) -> bool:
+        """Whether no check failed."""
+        return not any(finding.failed for finding in self.findings)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        lines = [
+            "No check failed." if self.ok else "Don't trust the probabilities.",
+            *map(str, self.findings),
+        ]
+        return "\n".join(wrap(line) for line in lines)
+
+
+def wrap(line: str) -> str:
+    return textwrap.fill(line, WIDTH, subsequent_indent="  ", break_on_hyphens=False)
+
+
+def describe(graph: np.ndarray, names: Sequence[Hashable]) -> str:
+    return ", ".join(f"{names[i]} -> {names[j]}" for i, j in np.argwhere(graph)) or "no edges"
+
+
+def judge(record: Record) -> Verdict:
+    checks = _coverage, _fit, _invariance, _perfect_interventions, _stability, _genericity
+    return Verdict(sorted((found for check in checks for found in check(record)), key=lambda f: not f.failed))
+
+
+def _fit(record: Record) -> Iterator[Finding]:
+    shares, misfit = np.array(record.notes.unexplained), np.array(record.diagnostics.misfit)
+    if worst := _above(shares, UNEXPLAINED, record.columns.fitted):
+        yield Finding(
+            "fit",
+            True,
+            f"The latents leave up to {min(shares.max(), 1):.0%} of a column unexplained (columns {worst}). This fit "
+            "has no measurement noise, and may turn it into false edges.",
+            "Pass noise=True, leave out noisy or unrelated columns with columns=, or raise n_latents.",
+        )
+    if worst := _above(misfit, MISFIT, record.environments):
+        yield Finding(
+            "fit",
+            True,
+            f"Held-out rows of {worst} are unlike the model's, by as much as a shift of {misfit.max():.2f} standard "
+            "deviations.",
+            'Try more latents, max_targets=2 or mechanisms="flow"; or leave out an environment that was measured '
+            "in another way.",
+        )
+
+
+def _invariance(record: Record) -> Iterator[Finding]:
+    sizes = np.array(record.diagnostics.variation)
+    if sizes.max() > VARIATION:
+        yield Finding(
+            "invariance",
+            True,
+            f"A latent follows its parents differently where it is no target ({_places(record, sizes, VARIATION)}), "
+            f"by up to {sizes.max():.2f} standard deviations.",
+            "If an experiment may hit two latents, pass max_targets=2. Otherwise look for a hidden common cause, "
+            "or for instruments that changed between environments.",
+        )
+
+
+def _perfect_interventions(record: Record) -> Iterator[Finding]:
+    sizes = np.array(record.diagnostics.dependence)
+    if sizes.max() > DEPENDENCE:
+        yield Finding(
+            "perfect interventions",
+            True,
+            f"A target still depends on latents that it does not cause ({_places(record, sizes, DEPENDENCE)}), with "
+            f"a correlation of about {min(sizes.max(), 1):.2f}.",
+            "Of the experiments on that latent, leave out any that may shift it without cutting it from its causes.",
+        )
+
+
+def _stability(record: Record) -> Iterator[Finding]:
+    remedy = "More rows" if record.effort == "thorough" else 'More rows or effort="thorough"'
+    agreement, spread = np.array(record.notes.agreement), np.ptp(record.program.edges.numpy(), axis=0)
+    if worst := _above(-agreement, -AGREEMENT, record.latent_names):
+        message = f"Restarts find different latents for {worst}, with a correlation as low as {agreement.min():.2f}."
+        yield Finding("stability", True, message, f"{remedy} may settle it.")
+    if spread.max() > DISPUTE:
+        message = f"Restarts disagree about {describe(spread > DISPUTE, record.latent_names)}."
+        yield Finding("stability", bool(spread.max() > QUARREL), message, f"{remedy} may settle it.")
+    if not record.notes.settled:
+        yield Finding(
+            "stability", False, "The search ended before it settled on a graph.", f"{remedy} may help."
+        )
+
+
+def _coverage(record: Record) -> Iterator[Finding]:
+    targeted, names = record.best_targets.any(0), record.latent_names
+    contrast, flat = np.array(record.diagnostics.contrast), np.array(record.diagnostics.flat)
+    if missed := _above(~targeted * 1, 0, names):
+        yield Finding(
+            "coverage",
+            True,
+            f"No environment targets {missed}. Neither such a latent nor the graph is identified, even between the "
+            "other latents.",
+            "Add an experiment on it; or, if it is only noise or from unrelated columns, pass a smaller n_latents.",
+        )
+    if weak := _above(np.where(targeted, -contrast.max(0), -np.inf), -CONTRAST, names):
+        yield Finding(
+            "coverage",
+            True,
+            f"The experiments on {weak} change it too little to identify it: by under {CONTRAST} nats a row.",
+            "Add a stronger one.",
+        )
+    share = np.where(record.best_targets, flat, np.inf).min(0)
+    share[~targeted] = 0
+    if worst := _above(share, FLAT, names):
+        yield Finding(
+            "coverage",
+            False,
+            f"On up to {share.max():.0%} of the usual rows, the experiments on {worst} hardly tell one value of it "
+            "from the next, against (4.1). There it is identified only by the mixing's smoothness.",
+            "An experiment that shifts it further would help.",
+        )
+
+
+def _genericity(record: Record) -> Iterator[Finding]:
+    distance = record.diagnostics.genericity
+    if distance is not None and distance < GENERICITY:
+        yield Finding(
+            "genericity",
+            False,
+            f"The experiments are close to the fine-tuning that (4.2) rules out: its two laws differ by "
+            f"{distance:.2f}. So the edge's direction rests on the kind of mechanism, and not on Theorem 4.1.",
+            "A further experiment on the cause, of another strength, would settle it.",
+        )
+
+
+def _above(values: np.ndarray, limit: float, names: Sequence[Hashable]) -> str:
+    """The names whose values pass the limit, the worst first; empty if none does."""
+    return listing(names[i] for i in np.argsort(-values, kind="stable") if values[i] > limit)
+
+
+def _places(record: Record, sizes: np.ndarray, limit: float) -> str:
+    """The three worst of (E, n) sizes that pass the limit."""
+    worst = sorted(np.argwhere(sizes > limit).tolist(), key=lambda place: -sizes[tuple(place)])[:3]
+    return ", ".join(f"{record.latent_names[j]!r} in {record.environments[e]!r}" for e, j in worst)

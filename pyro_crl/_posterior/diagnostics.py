@@ -1,0 +1,154 @@
+"""Measuring how far the rows are from the assumptions, under the most probable graph and targets.
+
+Each statistic of the rows is compared with its value on rows simulated from the fit, which go through the same
+unmixing. What chance could give is then taken off, so a size is a lower bound.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from scipy.stats import chi2, ks_2samp
+from torch import Tensor
+
+from .._inference.rows import Rows
+from .._model.graphs import paths
+from .departures import departures
+from .fitted import Fitted
+
+ROWS = 5000  # an environment, real and simulated
+VALUES = 1 << 22  # likewise, if there are very many columns
+ENERGY_ROWS = 1000
+ENERGY_ERRORS = 4.0  # standard errors
+FAR = 8.0  # standard deviations at which a value is clipped
+FALSE_ALARMS = 0.01  # in all of a fit's environments and latents
+FLAT = 0.1  # a slope of the log-ratio in (4.1), for each standard deviation of the noise
+STEP = 0.1  # over which that slope is taken
+
+
+@dataclass(frozen=True)
+class Diagnostics:
+    """Sizes are in standard deviations, or as correlations, unless stated.
+
+    Attributes:
+        misfit: (E,), the shift that would put as much energy distance between held-out and simulated rows.
+        variation: (E, n), how a latent's noise term differs from the other environments', where it is no target.
+        dependence: (E, n), of a target on the latents that don't descend from it.
+        contrast: (E, n), the divergence of a target's law from its usual mechanism, in nats a row.
+        flat: (E, n), the share of observational rows on which the ratio of those two hardly varies with the target.
+        genericity: the Kolmogorov distance between the two laws that (4.2) compares; None where it does not apply.
+    """
+
+    misfit: list[float]
+    variation: list[list[float]]
+    dependence: list[list[float]]
+    contrast: list[list[float]]
+    flat: list[list[float]]
+    genericity: float | None
+
+    @classmethod
+    def of(cls, fitted: Fitted, rows: Rows) -> Self:
+        count = min(ROWS, max(ENERGY_ROWS, VALUES // rows.values.shape[1]))
+        others = torch.as_tensor(~paths(fitted.graph.numpy()).T & ~np.eye(len(fitted.graph), dtype=bool))
+        misfit, excess = [], []
+        for e in range(len(rows.sizes)):
+            own = rows[rows.environment == e]
+            simulated = _View.of(fitted, fitted.measure(fitted.draw(count, e), e), e)
+            misfit.append(_misfit(_View.of(fitted, own.values[own.held_out].cpu(), e), simulated))
+            real = _View.of(fitted, own.values[torch.randperm(len(own.values))[:count]].cpu(), e)
+            excess.append(real.departures(others) - simulated.departures(others))
+        sizes = _sizes(torch.stack(excess), rows.sizes.cpu().clamp(max=count), count, fitted, others)
+        contrast, flat = zip(*(_contrast(fitted, e) for e in range(len(rows.sizes))), strict=True)
+        return cls(misfit, *sizes, list(contrast), list(flat), _genericity(fitted))
+
+
+@dataclass(frozen=True)
+class _View:
+    """Rows, with their latents and their noise terms in one environment."""
+
+    x: Tensor
+    latents: Tensor
+    noise: Tensor
+
+    @classmethod
+    def of(cls, fitted: Fitted, x: Tensor, environment: int) -> Self:
+        z = fitted.estimate(x)
+        return cls(x, z, fitted.scm(environment).to_noise(z, z)[0])
+
+    def departures(self, others: Tensor) -> Tensor:
+        return torch.cat(departures(self.noise, self.latents, others), 1)
+
+
+def _misfit(real: _View, simulated: _View) -> float:
+    """The noise terms show the most. The columns also show what the latents leave out."""
+    pairs = (real.noise, simulated.noise), (real.x, simulated.x)
+    relative = max(_relative_energy(a[:ENERGY_ROWS], b[:ENERGY_ROWS]) for a, b in pairs)
+    return (2 * real.noise.shape[1] * max(relative, 0)) ** 0.5
+
+
+def _relative_energy(real: Tensor, simulated: Tensor) -> float:
+    """The energy distance beyond chance, over the mean distance. A shift δ of n normals gives about δ² / 2n."""
+    low, middle, high = simulated.quantile(simulated.new_tensor([0.16, 0.5, 0.84]), dim=0)
+    scale = torch.where(high > low, (high - low) / 2, torch.inf)
+    a, b = (((x - middle) / scale).clamp(-FAR, FAR) for x in (real, simulated))
+    within = torch.cdist(b, b)
+    energy = 2 * torch.cdist(a, b).mean() - sum(
+        d.sum() / (len(d) ** 2 - len(d)) for d in (torch.cdist(a, a), within)
+    )
+    centred = within - within.mean(0) - within.mean(1, keepdim=True) + within.mean()
+    error = (2 * centred.square().mean()).sqrt() * (1 / len(a) + 1 / len(b))
+    return ((energy - ENERGY_ERRORS * error) / within.mean()).nan_to_num().item()
+
+
+def _sizes(
+    excess: Tensor, rows: Tensor, simulated: int, fitted: Fitted, others: Tensor
+) -> tuple[list[list[float]], list[list[float]]]:
+    """The variation and the dependence, from each environment's (E, n, statistics) excess over simulated rows."""
+    targets, variance = fitted.model.targets[:, 0], (1 / rows + 1 / simulated)[:, None]
+    weights = (~targets / variance)[..., None]
+    usual = (weights * excess).sum(0) / weights.sum(0).clamp(min=1)
+
+    def size(statistics: Tensor, freedom: Tensor) -> Tensor:
+        chance = torch.as_tensor(chi2.isf(FALSE_ALARMS / targets.numel(), freedom.clamp(min=1).numpy()))
+        return (statistics.square().sum(-1) - chance * variance).clamp(min=0).sqrt()
+
+    n = len(others)
+    variation = size((excess - usual)[..., [0, 1, *range(4, 4 + n)]], 2 + others.sum(0))
+    dependence = size(excess[..., 4:], 2 * others.sum(0))
+    return (variation * ~targets).tolist(), (dependence * targets).tolist()
+
+
+def _contrast(fitted: Fitted, environment: int) -> tuple[list[float], list[float]]:
+    changed, usual, targets = fitted.scm(environment), fitted.scm(None), fitted.targets(environment)
+    z = fitted.draw(ROWS, environment)
+    divergence = (changed.terms(z, z) - usual.terms(z, z)).mean(0)
+    noise = torch.randn_like(z)
+    z = usual.solve(noise)
+    above, below = (usual.from_noise(noise + step, z) for step in (STEP / 2, -STEP / 2))
+    high, low = (changed.terms(v, z) - usual.terms(v, z) for v in (above, below))
+    return (divergence * targets).tolist(), (((high - low).abs() < FLAT * STEP) & targets).double().mean(
+        0
+    ).tolist()
+
+
+def _genericity(fitted: Fitted) -> float | None:
+    """For two latents and an edge. One pair of experiments that meets (4.2) is enough."""
+    if fitted.graph.shape != (2, 2) or not fitted.graph.any():
+        return None
+    targets, effect, usual = (
+        fitted.model.targets[:, 0],
+        int(fitted.graph.any(0).int().argmax()),
+        fitted.scm(None),
+    )
+    on_cause, on_effect = (
+        (targets[:, j] & ~targets[:, 1 - j]).nonzero()[:, 0].tolist() for j in (1 - effect, effect)
+    )
+    control, moved = fitted.draw(4 * ROWS, None), [fitted.draw(4 * ROWS, e) for e in on_cause]
+    distances = []
+    for changed in map(fitted.scm, on_effect):
+        first, *rest = (
+            (changed.terms(z, z) - usual.terms(z, z))[:, effect].numpy() for z in (control, *moved)
+        )
+        distances += [float(ks_2samp(first, ratios, method="asymp").statistic) for ratios in rest]
+    return max(distances, default=None)

@@ -1,0 +1,84 @@
+"""Draws of linear mechanisms that allow for the doubt about the mixing.
+
+A guide holds the mixing at its estimate, and so is too sure. Here the latents' affine head is drawn first, from its
+Laplace approximation, and then the mechanisms from their exact posterior under that head. For other kinds of
+mechanism, these are draws of the closest linear system.
+"""
+
+from dataclasses import dataclass
+from typing import Self, cast
+
+import pyro
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .._inference.linear.curvature import head_changes
+from .._inference.moments import Moments
+from .._model import conjugate
+from .._model.linear import LinearGaussian, LinearGuide, LinearSCM
+from .fitted import Fitted
+from .record import Record
+
+BENDING = 2.0  # by which the rows are discounted, as a flow can err in more ways than a head
+ROWS = 1000  # simulated for each environment's moments, which they match exactly under linear mechanisms
+AT_ONCE = 200  # draws
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """The (E, n + 1, n + 1) scatter that the rows are worth under one graph, and which of them set the scale."""
+
+    fitted: Fitted
+    scatter: Tensor
+    reference: Tensor
+
+    @classmethod
+    def of(cls, record: Record, fitted: Fitted) -> Self:
+        noise = torch.randn(ROWS, len(fitted.graph), dtype=torch.float64)
+        noise = torch.linalg.qr(noise - noise.mean(0)).Q * ROWS**0.5
+        each = [pad(fitted.scm(e).solve(noise), (0, 1), value=1.0) for e in range(len(record.latents))]
+        worth = torch.tensor([len(z) for z in record.latents]) / (BENDING * record.notes.temperature)
+        scatter = torch.stack([u.T @ u / ROWS for u in each]) * worth[:, None, None]
+        places = torch.arange(len(each))
+        return cls(
+            fitted, scatter, places if record.observational is None else places[record.observational, None]
+        )
+
+    def sites(self, targeted: Tensor) -> dict[str, Tensor]:
+        """A draw of the linear sites for each of (draws, E, 1, n) targets, with the draws at dim −3."""
+        parts = [self._sites(part) for part in targeted.split(AT_ONCE)]
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+    def strengths(self, environment: int | None, count: int) -> tuple[Tensor, Tensor]:
+        """Those of the linear system's edges in one environment: (n, n) at its centre, and ``count`` draws."""
+        targets, place = self.fitted.model.targets[:, :1], environment or 0
+        centre = self._posterior(self.scatter[None]).centre(torch.tensor([0]), torch.tensor([place]))
+        sites = self.sites(targets.expand(count, -1, -1, -1))
+        drawn = {
+            name: value[:, place if name.startswith("intervened") else 0, 0] for name, value in sites.items()
+        }
+        return self._scm(centre, environment).strengths()[0], self._scm(drawn, environment).strengths()
+
+    def _scm(self, sites: dict[str, Tensor], environment: int | None) -> LinearSCM:
+        graph = self.fitted.graph
+        return LinearGaussian(len(graph)).latents(sites, graph, self.fitted.targets(environment))
+
+    def _posterior(self, scatter: Tensor) -> LinearGuide:
+        graphs = self.fitted.graph.expand(len(scatter), -1, -1)
+        return conjugate.posterior(scatter, graphs, self.fitted.model.targets[:, 0])
+
+    def _sites(self, targeted: Tensor) -> dict[str, Tensor]:
+        count, graph, none = len(targeted), self.fitted.graph, self.scatter.new_zeros(1)
+        linear = torch.eye(len(graph)) + head_changes(
+            self.scatter, graph, self.fitted.model.targets[:, 0], count
+        )
+        mean, covariance = Moments(self.scatter[self.reference].sum(0), none).gaussians()
+        linear = linear * (covariance.diagonal() / (linear @ covariance * linear).sum(-1)).sqrt()[..., None]
+        heads = torch.cat([linear, mean - linear @ mean], -1)
+        guide = self._posterior(Moments(self.scatter[None], none).after(heads).scatter)
+        copy = torch.arange(count)[:, None, None]
+        with pyro.poutine.trace() as tracer:
+            guide.base(copy, graph)
+            guide.intervened(copy, targeted)
+        return {name: cast(Tensor, node["value"]) for name, node in tracer.trace.nodes.items()}

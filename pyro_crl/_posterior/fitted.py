@@ -1,0 +1,46 @@
+"""One graph of a fitted program, with its mechanisms at their centre and the most probable targets."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._model.program import Guide, Model
+from .._model.scm import SCM
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """An ``environment`` is a position, or None for no intervention. Values are (rows, columns)."""
+
+    model: Model
+    guide: Guide
+    index: int = 0
+
+    @property
+    def graph(self) -> Tensor:
+        return self.model.graphs[self.index]
+
+    def targets(self, environment: int | None) -> Tensor:
+        return self.model.targets[environment or 0, 0] & (environment is not None)
+
+    def edges(self, environment: int | None) -> Tensor:
+        """Those that the environment leaves uncut."""
+        return self.graph & ~self.targets(environment)
+
+    def scm(self, environment: int | None) -> SCM:
+        centre = self.guide._mechanisms.centre(torch.tensor([self.index]), torch.tensor([environment or 0]))
+        return self.model._mechanisms.latents(centre, self.graph[None], self.targets(environment)[None])
+
+    def draw(self, rows: int, environment: int | None) -> Tensor:
+        """Latents."""
+        return self.scm(environment).expand([rows]).sample()
+
+    def measure(self, z: Tensor, environment: int | None) -> Tensor:
+        return self.model._observation.measure(z[None], torch.tensor(self.index), environment)[0]
+
+    def estimate(self, x: Tensor) -> Tensor:
+        return self.model._observation.estimate(x[None], torch.tensor(self.index))[0]
+
+    def candidates(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.model._observation.candidates(x, torch.tensor(self.index))

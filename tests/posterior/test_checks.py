@@ -1,0 +1,85 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from pyro_crl import Posterior, infer, simulate
+
+EDGE = np.array([[0, 1.0], [0, 0]])
+TARGETS = np.eye(3, 2, -1, dtype=bool)
+
+
+def system(weight=1.0, rows=3000, means=(2, -2), targets=TARGETS):
+    truth = simulate(
+        rows=rows, weights=weight * EDGE, noise_scales=1, intervened_means=means, targets=targets
+    )
+    return list(truth.latents.values())
+
+
+def found(post, failed=True):
+    return {finding.check for finding in post.check().findings if finding.failed == failed}
+
+
+@pytest.mark.parametrize("rows", [40, 3000])
+def test_a_sound_fit_passes(rows, exact):
+    post = exact(system(rows=rows), EDGE, TARGETS)
+    assert post.check().ok and post.check() and "No check failed" in str(post)
+
+
+def test_a_small_violation_passes_however_significant(exact):
+    latents = system(rows=100_000)
+    latents[1][:, 1] += 0.1
+    assert exact(latents, EDGE, TARGETS).check().ok
+
+
+def test_a_mechanism_that_changes_without_being_a_target_fails_and_leads_the_summary(exact):
+    latents = system()
+    latents[1][:, 1] = latents[1][:, 0] + 1.5 * (latents[1][:, 1] - latents[1][:, 0])
+    post = exact(latents, EDGE, TARGETS)
+    (finding,) = [each for each in post.check().findings if each.check == "invariance"]
+    assert not post.check().ok and not post.check() and "'b' in 1" in finding.message and finding.remedy
+    assert str(post).startswith("Failed (")
+
+
+def test_a_soft_intervention_beside_a_perfect_one_fails(exact):
+    latents = system()
+    post = exact([*latents, latents[0] + [0, 2]], EDGE, TARGETS[[0, 1, 2, 2]])
+    assert "perfect interventions" in found(post) and "invariance" not in found(post)
+
+
+def test_rows_of_another_shape_fail_the_fit(exact, rng):
+    latents = system()
+    latents[2][:, 1] = rng.choice([-3, -1], 3000) + rng.normal(0, 0.1, 3000)
+    post = exact(latents, EDGE, TARGETS)
+    assert found(post) == {"fit"} and "rows of 2 are" in post.check().findings[0].message
+
+
+def test_a_latent_without_a_real_experiment_fails_coverage(exact):
+    assert found(exact(system()[:2], EDGE, TARGETS[:2])) == {"coverage"}
+    assert found(exact(system(means=(0.2, 2)), EDGE, TARGETS)) == {"coverage"}
+
+
+def test_a_ratio_that_is_flat_on_many_rows_is_a_note(exact):
+    latents = system(weight=0, means=(2, 0))
+    latents[2][:, 1] *= 1.5
+    post = exact(latents, 0 * EDGE, TARGETS)
+    assert post.check().ok and found(post, failed=False) == {"coverage"}
+
+
+@pytest.mark.parametrize(("weight", "notes"), [(2, {"genericity"}), (3, set())])
+def test_the_non_generic_system_gets_a_note(weight, notes, exact):
+    post = exact(system(weight, means=(2, 2)), EDGE, TARGETS)
+    assert post.check().ok and found(post, failed=False) == notes
+
+
+def test_restarts_that_find_different_latents_fail(post):
+    record = post._record
+    assert post.check().ok and min(record.notes.agreement) < 1
+    unstable = Posterior(replace(record, notes=replace(record.notes, agreement=[0.99, 0.5])))
+    assert found(unstable) == {"stability"} and "'heat'" in str(unstable.check())
+
+
+def test_one_data_set_split_at_random_shows_nothing(truth):
+    with pytest.warns(UserWarning, match="No environment targets"):
+        post = infer(np.split(truth.envs[0], 3), effort="quick", progress=False)
+    assert not post.check().ok and post.edge_probs.max() < 0.9
