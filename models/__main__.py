@@ -16,6 +16,8 @@ NAMES = (
     *("nonlinear", "non_gaussian", "location_scale", "paired", "doses", "double_targets"),
     *("ten_latents", "twenty_latents"),
     *("light_tunnel_null", "noisy", "noisy_weak", "noisy_wide"),
+    *("calibration", "calibration_noisy", "calibration_nonlinear", "calibration_spare"),
+    *("split", "well_specified", "misspecified", "genericity", "effects"),
 )
 STUDIES: dict[str, Study] = {name: import_module(f"models.{name}").STUDY for name in NAMES}
 QUICK = [name for name, study in STUDIES.items() if not study.slow]
@@ -62,11 +64,15 @@ def main() -> None:
         comparison = regress.compare(table, pd.read_csv(regress.RECORD))
         _show(comparison)
         sys.exit("Clearly worse than models/regress.csv." if comparison.worse.ne("").any() else 0)
-    _show(table.drop(columns=["study", "text"], errors="ignore"))
+    _show(table.drop(columns=["study", "text", *_lists(table)], errors="ignore"))
     if study.goals and len(table) == len(study.draws):
         _show(runner.goals(study, table))
     if study.report:
         study.report(table, args.results / args.name)
+
+
+def _lists(table: pd.DataFrame) -> list[str]:
+    return [name for name, values in table.items() if isinstance(values.iloc[0], list)]
 
 
 def _show(table: pd.DataFrame) -> None:

@@ -118,6 +118,11 @@ def fit_and_score(truth: Simulation, method: Method = "pearson", **arguments: An
     return score(post, truth, seconds, method) | {"mechanisms": post.mechanisms}
 
 
+def verdict(post: Posterior) -> Result:
+    failed = dict.fromkeys(finding.check for finding in post.check().findings if finding.failed)
+    return {"mechanisms": post.mechanisms, "ok": post.check().ok, "failed": ", ".join(failed)}
+
+
 def mixing(draw: int) -> Literal["tanh", "warp"]:
     """Simulated studies take the two families in turn."""
     return "warp" if draw % 2 else "tanh"
