@@ -19,9 +19,9 @@ from .dimension import Count, count_latents
 from .effort import Effort, Stages
 from .layout import Layout
 from .linear import rounds as linear
+from .misfit import overdispersion
 from .neural import rounds as neural
 from .neural.choice import choose
-from .noise.tempering import overdispersion
 from .pairs import find_pairs
 from .reduce import unexplained
 from .rows import Rows

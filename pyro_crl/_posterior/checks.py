@@ -12,8 +12,8 @@ from .record import Record
 WIDTH = 100
 UNEXPLAINED = 0.05  # of a column's variance
 MISFIT = 0.3  # standard deviations
-VARIATION = 0.15
-DEPENDENCE = 0.15
+VARIATION = 0.1
+DEPENDENCE = 0.1
 AGREEMENT = 0.9  # between two restarts' versions of a latent, as a rank correlation within environments
 DISPUTE, QUARREL = 0.5, 0.9  # between restarts, in an edge's probability: for a note, and for a failure
 CONTRAST = 0.05  # nats a row, as from a shift of 0.3 standard deviations

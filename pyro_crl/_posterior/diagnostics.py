@@ -17,7 +17,7 @@ from .._model.graphs import paths
 from .departures import departures
 from .fitted import Fitted
 
-ROWS = 5000  # an environment, real and simulated
+ROWS = 20_000  # an environment, real and simulated
 VALUES = 1 << 22  # likewise, if there are very many columns
 ENERGY_ROWS = 1000
 ENERGY_ERRORS = 4.0  # standard errors
@@ -49,7 +49,7 @@ class Diagnostics:
 
     @classmethod
     def of(cls, fitted: Fitted, rows: Rows) -> Self:
-        count = min(ROWS, max(ENERGY_ROWS, VALUES // rows.values.shape[1]))
+        count = max(ENERGY_ROWS, min(ROWS, 2 * int(rows.sizes.max()), VALUES // rows.values.shape[1]))
         others = torch.as_tensor(~paths(fitted.graph.numpy()).T & ~np.eye(len(fitted.graph), dtype=bool))
         misfit, excess = [], []
         for e in range(len(rows.sizes)):
@@ -121,7 +121,7 @@ def _sizes(
 
 def _contrast(fitted: Fitted, environment: int) -> tuple[list[float], list[float]]:
     changed, usual, targets = fitted.scm(environment), fitted.scm(None), fitted.targets(environment)
-    z = fitted.draw(ROWS, environment)
+    z = fitted.draw(ROWS // 4, environment)
     divergence = (changed.terms(z, z) - usual.terms(z, z)).mean(0)
     noise = torch.randn_like(z)
     z = usual.solve(noise)
@@ -144,7 +144,7 @@ def _genericity(fitted: Fitted) -> float | None:
     on_cause, on_effect = (
         (targets[:, j] & ~targets[:, 1 - j]).nonzero()[:, 0].tolist() for j in (1 - effect, effect)
     )
-    control, moved = fitted.draw(4 * ROWS, None), [fitted.draw(4 * ROWS, e) for e in on_cause]
+    control, moved = fitted.draw(ROWS, None), [fitted.draw(ROWS, e) for e in on_cause]
     distances = []
     for changed in map(fitted.scm, on_effect):
         first, *rest = (

@@ -11,6 +11,7 @@ from ..effort import Effort
 from ..evidence import Evidence, pool
 from ..hypotheses import Hypotheses, Outcome, convention
 from ..layout import Layout
+from ..misfit import overdispersion
 from ..moments import Moments, measure
 from ..refine import refine
 from ..rows import Rows
@@ -22,6 +23,7 @@ from .heads import fit_heads, scores
 from .search import contenders, search
 
 OVERTAKEN = 2.5  # nats by which the leader must have fallen behind, to call for another round
+USUAL_MISFIT = 2.5  # the overdispersion that flows leave when the assumptions hold
 RETARGETS = 2  # times that a search is repeated because its leader calls for other targets
 TARGET_ROWS = (
     30  # that tempering leaves an environment: errors that fake an edge are too small to fake a target
@@ -105,7 +107,8 @@ def _refine(before: Standing, rows: Rows, count: int, stage: Stage) -> tuple[Sta
     own = torch.arange(len(source), device=source.device).view(restarts, -1)
     refined = Hypotheses(graphs, heads.unflatten(0, own.shape), own)
     leading = own.gather(1, scores(refined, moments, layout, start.temperature).argmax(1, keepdim=True))[:, 0]
-    temperature = temperature_of(flow, leading, moments, rows[kept])
+    misfit = min(overdispersion(moments[copy[None]], layout) for copy in leading)
+    temperature = max(temperature_of(flow, leading, moments, rows[kept]), misfit / USUAL_MISFIT)
     return Start(flow, moments, kept, leading, heads[leading], layout, temperature), refined
 
 
