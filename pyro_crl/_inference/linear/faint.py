@@ -14,6 +14,7 @@ from ..._model import conjugate
 from ..._model.linear import WEIGHT_SCALE
 
 FAINT_SCALE = 0.25  # of half of all weights, in units of the child's noise; the rest keep the model's prior
+SPURIOUS_SCALE = 0.04
 
 
 def allowance(scatter: Tensor, graphs: Tensor, targets: Tensor) -> Tensor:
@@ -33,8 +34,9 @@ def allowance(scatter: Tensor, graphs: Tensor, targets: Tensor) -> Tensor:
     def log_marginal(scale: float, error: Tensor) -> Tensor:
         return Normal(0, (scale**2 + error).sqrt()).log_prob(estimates)
 
-    mixed = log_marginal(FAINT_SCALE, widening * errors).logaddexp(
-        log_marginal(WEIGHT_SCALE, widening * errors)
-    )
+    wider = widening * errors
+    # A faint edge must also beat the weight that a flow's error makes up, which more rows hardly shrink.
+    faint = log_marginal(FAINT_SCALE, wider) + log_marginal(0, wider) - log_marginal(SPURIOUS_SCALE, wider)
+    mixed = faint.logaddexp(log_marginal(WEIGHT_SCALE, wider))
     change = mixed - math.log(2) + widening.log() / 2 - log_marginal(WEIGHT_SCALE, errors)
     return (change * graphs.mT).sum((1, 2))
