@@ -17,6 +17,7 @@ from .record import Record
 
 LEAST_ROWS = 20
 MOST_ROWS = 5000
+MOST_VALUES = 1 << 21
 GRAPHS = 8  # the most probable, over which the answer is averaged
 FLOOR = 0.04  # the departure that a fit's error gives a term when nothing has changed
 LEAK = 0.1  # the share of the largest other departure that an imperfect unmixing passes on to it
@@ -28,20 +29,22 @@ def attribute(record: Record, x: np.ndarray) -> np.ndarray:
     """The probability that each mechanism differs from its usual one, if a priori one of the n does."""
     if len(x) < LEAST_ROWS:
         raise ValueError(f"x has {len(x)} rows, too few to show a change. Pass at least {LEAST_ROWS}.")
-    rows, program = torch.from_numpy(x)[torch.randperm(len(x))[:MOST_ROWS]], record.program
+    count, program = min(MOST_ROWS, MOST_VALUES // x.shape[1]), record.program
+    rows = torch.from_numpy(x)[torch.randperm(len(x))[:count]]
     weights = program.guide.graph_logits[:GRAPHS].softmax(0)
     weights = weights[weights > weights[0] / 100]
-    worth = len(rows) * min(record.reliabilities or [1]) ** 2
+    worth = len(rows) * torch.tensor(record.reliabilities or [1.0])[:, None] ** 2
     error = 1 / worth + record.notes.temperature / sum(map(len, record.latents)) + FLOOR**2
     each = [_changed(Fitted(program.model, program.guide, k), rows, error) for k in range(len(weights))]
     return (weights @ torch.stack(each) / weights.sum()).numpy().clip(max=1)
 
 
-def _changed(fitted: Fitted, x: Tensor, error: float) -> Tensor:
-    """``error`` is the variance of a departure when nothing has changed."""
+def _changed(fitted: Fitted, x: Tensor, error: Tensor) -> Tensor:
+    """``error`` is the variance of each latent's departures when nothing has changed."""
     own, dependence = departures(*_noise_terms(fitted, x), fitted.graph)
     n = len(own)
-    size = own[:, :2].norm(dim=1).hypot(dependence[:, :n].norm(dim=1))
+    scale = own[:, 1].clamp(min=-1)  # a latent that is held still leaks little
+    size = own[:, 0].hypot(scale).hypot(dependence[:, :n].norm(dim=1))
     null = error + (LEAK * (size * (1 - torch.eye(n))).amax(1, keepdim=True)) ** 2
     # A change may spare the mean, the scale, the shape or the dependence, so each of them counts on its own.
     used = torch.cat([torch.ones_like(own), fitted.graph.T.repeat(1, 2)], 1)

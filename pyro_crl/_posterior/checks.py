@@ -11,7 +11,7 @@ from .record import Record
 
 WIDTH = 100
 UNEXPLAINED = 0.05  # of a column's variance
-MISFIT = 0.3  # standard deviations
+MISFIT = 0.2  # standard deviations
 VARIATION = 0.1
 DEPENDENCE = 0.1
 AGREEMENT = 0.9  # between two restarts' versions of a latent, as a rank correlation within environments
@@ -83,8 +83,8 @@ def _fit(record: Record) -> Iterator[Finding]:
         yield Finding(
             "fit",
             True,
-            f"Held-out rows of {worst} are unlike the model's, by as much as a shift of {misfit.max():.2f} standard "
-            "deviations.",
+            f"Held-out rows of {worst} are unlike the model's, in the worst by at least a shift of "
+            f"{misfit.max():.2f} standard deviations.",
             'Try more latents, max_targets=2 or mechanisms="flow"; or leave out an environment that was measured '
             "in another way.",
         )
@@ -97,7 +97,7 @@ def _invariance(record: Record) -> Iterator[Finding]:
             "invariance",
             True,
             f"A latent follows its parents differently where it is no target ({_places(record, sizes, VARIATION)}), "
-            f"by up to {sizes.max():.2f} standard deviations.",
+            f"in the worst case by at least {sizes.max():.2f} standard deviations.",
             "If an experiment may hit two latents, pass max_targets=2. Otherwise look for a hidden common cause, "
             "or for instruments that changed between environments.",
         )
@@ -110,7 +110,7 @@ def _perfect_interventions(record: Record) -> Iterator[Finding]:
             "perfect interventions",
             True,
             f"A target still depends on latents that it does not cause ({_places(record, sizes, DEPENDENCE)}), with "
-            f"a correlation of about {min(sizes.max(), 1):.2f}.",
+            f"correlations whose norm is at least {sizes.max():.2f}.",
             "Of the experiments on that latent, leave out any that may shift it without cutting it from its causes.",
         )
 
@@ -133,7 +133,7 @@ def _stability(record: Record) -> Iterator[Finding]:
 def _coverage(record: Record) -> Iterator[Finding]:
     targeted, names = record.best_targets.any(0), record.latent_names
     contrast, flat = np.array(record.diagnostics.contrast), np.array(record.diagnostics.flat)
-    if missed := _above(~targeted * 1, 0, names):
+    if missed := _above(np.where(targeted, 0, 1), 0, names):
         yield Finding(
             "coverage",
             True,
@@ -141,6 +141,10 @@ def _coverage(record: Record) -> Iterator[Finding]:
             "other latents.",
             "Add an experiment on it; or, if it is only noise or from unrelated columns, pass a smaller n_latents.",
         )
+    twins = (record.best_targets.T[:, None] == record.best_targets.T).all(-1).sum(0) * targeted
+    if together := _above(twins, 1, names):
+        message = f"The latents {together} are only ever targeted together, so they can't be told apart."
+        yield Finding("coverage", True, message, "Add an experiment on one of them alone.")
     if weak := _above(np.where(targeted, -contrast.max(0), -np.inf), -CONTRAST, names):
         yield Finding(
             "coverage",
@@ -162,12 +166,14 @@ def _coverage(record: Record) -> Iterator[Finding]:
 
 def _genericity(record: Record) -> Iterator[Finding]:
     distance = record.diagnostics.genericity
-    if distance is not None and distance < GENERICITY:
+    probable = record.program.edges.mean(0).max() > 0.5 and record.observational is not None
+    if probable and distance is not None and distance < GENERICITY:
         yield Finding(
             "genericity",
             False,
-            f"The experiments are close to the fine-tuning that (4.2) rules out: its two laws differ by "
-            f"{distance:.2f}. So the edge's direction rests on the kind of mechanism, and not on Theorem 4.1.",
+            f"The fit nearly violates the genericity condition (4.2), whose two laws differ by {distance:.2f}: the "
+            "edge is very weak, or the experiments are fine-tuned to it. So its direction rests on the kind of "
+            "mechanism, and not on Theorem 4.1.",
             "A further experiment on the cause, of another strength, would settle it.",
         )
 
@@ -178,6 +184,8 @@ def _above(values: np.ndarray, limit: float, names: Sequence[Hashable]) -> str:
 
 
 def _places(record: Record, sizes: np.ndarray, limit: float) -> str:
-    """The three worst of (E, n) sizes that pass the limit."""
-    worst = sorted(np.argwhere(sizes > limit).tolist(), key=lambda place: -sizes[tuple(place)])[:3]
-    return ", ".join(f"{record.latent_names[j]!r} in {record.environments[e]!r}" for e, j in worst)
+    """Of (E, n) sizes: the worst environment of each of the three worst latents that pass the limit."""
+    worst = [j for j in np.argsort(-sizes.max(0))[:3] if sizes[:, j].max() > limit]
+    return ", ".join(
+        f"{record.latent_names[j]!r} in {record.environments[sizes[:, j].argmax()]!r}" for j in worst
+    )

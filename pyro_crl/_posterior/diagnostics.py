@@ -74,7 +74,9 @@ class _View:
     @classmethod
     def of(cls, fitted: Fitted, x: Tensor, environment: int) -> Self:
         z = fitted.estimate(x)
-        return cls(x, z, fitted.scm(environment).to_noise(z, z)[0])
+        noise = fitted.scm(environment).to_noise(z, z)[0]
+        finite = torch.cat([x, noise], 1).isfinite().all(1)  # one NaN would hide every violation
+        return cls(x[finite], z[finite], noise[finite])
 
     def departures(self, others: Tensor) -> Tensor:
         return torch.cat(departures(self.noise, self.latents, others), 1)
@@ -98,7 +100,7 @@ def _relative_energy(real: Tensor, simulated: Tensor) -> float:
     )
     centred = within - within.mean(0) - within.mean(1, keepdim=True) + within.mean()
     error = (2 * centred.square().mean()).sqrt() * (1 / len(a) + 1 / len(b))
-    return ((energy - ENERGY_ERRORS * error) / within.mean()).nan_to_num().item()
+    return ((energy - ENERGY_ERRORS * error) / within.mean().clamp(min=1e-9)).item()
 
 
 def _sizes(
@@ -114,7 +116,7 @@ def _sizes(
         return (statistics.square().sum(-1) - chance * variance).clamp(min=0).sqrt()
 
     n = len(others)
-    variation = size((excess - usual)[..., [0, 1, *range(4, 4 + n)]], 2 + others.sum(0))
+    variation = size((excess - usual)[..., [0, 1, *range(4, 4 + 2 * n)]], 2 + 2 * others.sum(0))
     dependence = size(excess[..., 4:], 2 * others.sum(0))
     return (variation * ~targets).tolist(), (dependence * targets).tolist()
 

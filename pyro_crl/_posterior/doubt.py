@@ -5,6 +5,7 @@ Laplace approximation, and then the mechanisms from their exact posterior under 
 mechanism, these are draws of the closest linear system.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self, cast
 
@@ -13,10 +14,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._inference.linear.curvature import head_changes
+from .._inference.linear.curvature import HeadDoubt
 from .._inference.moments import Moments
 from .._model import conjugate
+from .._model.graphs import MAX_LISTED
 from .._model.linear import LinearGaussian, LinearGuide, LinearSCM
+from .._model.program import Guide
 from .fitted import Fitted
 from .record import Record
 
@@ -32,18 +35,22 @@ class Doubt:
     fitted: Fitted
     scatter: Tensor
     reference: Tensor
+    heads: HeadDoubt
 
     @classmethod
-    def of(cls, record: Record, fitted: Fitted) -> Self:
-        noise = torch.randn(ROWS, len(fitted.graph), dtype=torch.float64)
-        noise = torch.linalg.qr(noise - noise.mean(0)).Q * ROWS**0.5
-        each = [pad(fitted.scm(e).solve(noise), (0, 1), value=1.0) for e in range(len(record.latents))]
+    def each(cls, record: Record, guide: Guide, graphs: list[int]) -> Iterator[Self]:
+        """For some graphs of one restart. Large ones have one head, and so share its costly expansion."""
+        model, heads, places = record.program.model, None, torch.arange(len(record.latents))
+        reference = places if record.observational is None else places[record.observational, None]
         worth = torch.tensor([len(z) for z in record.latents]) / (BENDING * record.notes.temperature)
-        scatter = torch.stack([u.T @ u / ROWS for u in each]) * worth[:, None, None]
-        places = torch.arange(len(each))
-        return cls(
-            fitted, scatter, places if record.observational is None else places[record.observational, None]
-        )
+        noise = torch.randn(ROWS, len(record.latent_names), dtype=torch.float64)
+        noise = torch.linalg.qr(noise - noise.mean(0)).Q * ROWS**0.5
+        for fitted in (Fitted(model, guide, index) for index in graphs):
+            rows = torch.stack([pad(fitted.scm(e).solve(noise), (0, 1), value=1.0) for e in places.tolist()])
+            scatter = rows.mT @ rows * worth[:, None, None] / ROWS
+            if heads is None or len(fitted.graph) <= MAX_LISTED:
+                heads = HeadDoubt.around(scatter, fitted.graph, model.targets[:, 0])
+            yield cls(fitted, scatter, reference, heads)
 
     def sites(self, targeted: Tensor) -> dict[str, Tensor]:
         """A draw of the linear sites for each of (draws, E, 1, n) targets, with the draws at dim −3."""
@@ -70,9 +77,7 @@ class Doubt:
 
     def _sites(self, targeted: Tensor) -> dict[str, Tensor]:
         count, graph, none = len(targeted), self.fitted.graph, self.scatter.new_zeros(1)
-        linear = torch.eye(len(graph)) + head_changes(
-            self.scatter, graph, self.fitted.model.targets[:, 0], count
-        )
+        linear = torch.eye(len(graph)) + self.heads.draw(graph, count)
         mean, covariance = Moments(self.scatter[self.reference].sum(0), none).gaussians()
         linear = linear * (covariance.diagonal() / (linear @ covariance * linear).sum(-1)).sqrt()[..., None]
         heads = torch.cat([linear, mean - linear @ mean], -1)

@@ -11,7 +11,6 @@ from torch.distributions import Categorical
 from .._model.linear import LinearGaussian
 from .._model.program import Guide
 from .doubt import Doubt
-from .fitted import Fitted
 from .record import Record
 
 DRAWS = 1000  # a chain
@@ -56,8 +55,8 @@ def _chain(record: Record, guide: Guide) -> Draws:
 def _linear(record: Record, guide: Guide, graph: Tensor, targets: Tensor) -> Draws:
     model, places = record.program.model, graph.argsort(stable=True).argsort()
     parts = [
-        Doubt.of(record, Fitted(model, guide, index)).sites(targets[graph == index, :, None])
-        for index in graph.unique().tolist()
+        doubt.sites(targets[graph == doubt.fitted.index, :, None])
+        for doubt in Doubt.each(record, guide, graph.unique().tolist())
     ]
     site = {name: torch.cat([part[name] for part in parts])[places, :, 0] for name in parts[0]}
     return {

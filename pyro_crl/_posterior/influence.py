@@ -4,21 +4,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._model.linear import LinearGaussian
 from .doubt import Doubt
-from .fitted import Fitted
 from .record import Record
 
 DRAWS = 1000  # a restart
+LOTS = 200  # in which they are dealt to graphs
+COSTLY_LOTS = 20  # likewise, where an influence has no closed form
 INTERVAL = (0.05, 0.95)
 
 
 def influences(record: Record, environment: int | None) -> dict[str, np.ndarray]:
     """The (n, n) mean and the ends of the interval, in nats."""
     parts = []
+    lots = LOTS if isinstance(record.program.model._mechanisms, LinearGaussian) else COSTLY_LOTS
     for guide in record.program.restarts:
-        for index, count in enumerate(_shares(guide.graph_logits, DRAWS).tolist()):
-            if count:
-                parts.append(_draws(record, Fitted(record.program.model, guide, index), environment, count))
+        shares = _shares(guide.graph_logits, lots)
+        for doubt in Doubt.each(record, guide, shares.nonzero()[:, 0].tolist()):
+            parts.append(_draws(doubt, environment, int(shares[doubt.fitted.index]) * DRAWS // lots))
     draws = torch.cat(parts).numpy()
     low, high = np.quantile(draws, INTERVAL, axis=0)
     return {"mean": draws.mean(0), "low": low, "high": high}
@@ -29,8 +32,9 @@ def _shares(logits: Tensor, total: int) -> Tensor:
     return (logits.softmax(0).cumsum(0) * total).round().diff(prepend=logits.new_zeros(1)).long()
 
 
-def _draws(record: Record, fitted: Fitted, environment: int | None, count: int) -> Tensor:
+def _draws(doubt: Doubt, environment: int | None, count: int) -> Tensor:
     """An influence C is that of a linear edge of strength √(exp(2C) − 1), and takes its doubt on that scale."""
+    fitted = doubt.fitted
     strength = (2 * fitted.scm(environment).influences(fitted.edges(environment))).expm1().sqrt()
-    centre, drawn = Doubt.of(record, fitted).strengths(environment, count)
+    centre, drawn = doubt.strengths(environment, count)
     return (strength.copysign(centre) + drawn - centre).square().log1p() / 2

@@ -1,6 +1,7 @@
 """The object that ``infer`` returns."""
 
 import os
+import warnings
 from collections.abc import Hashable, Mapping
 from numbers import Integral
 from pathlib import Path
@@ -155,6 +156,7 @@ class Posterior:
         same. ``x`` is as in :meth:`transform`, with at least 20 rows from one environment.
         """
         rows = new_rows(x, self._record.columns)
+        self._warn_of_unseen_mechanisms(stacklevel=3)
         with isolated(self._record.seed), torch.no_grad():
             probabilities = attribute(self._record, rows)
         names = pd.Index(self.latent_names, tupleize_cols=False, name="latent")
@@ -245,7 +247,18 @@ class Posterior:
         return self.environments.index(env)
 
     def _place(self, env: Hashable) -> int | None:
-        return self._record.observational if env is None else self._position(env)
+        if env is not None:
+            return self._position(env)
+        self._warn_of_unseen_mechanisms(stacklevel=4)
+        return self._record.observational
+
+    def _warn_of_unseen_mechanisms(self, stacklevel: int) -> None:
+        if unseen := [self.latent_names[j] for j in np.flatnonzero(self._record.best_targets.all(0))]:
+            warnings.warn(
+                f"Every environment intervenes on {listing(unseen)}, so its usual mechanism is only the prior's guess. "
+                "Fit with an environment that leaves it alone.",
+                stacklevel=stacklevel,
+            )
 
     def _pairs(self, **matrices: np.ndarray) -> pd.DataFrame:
         names = pd.Series(self.latent_names).to_numpy()

@@ -24,6 +24,7 @@ def rows(rng, shift=0, scale=1, weights=CHAIN):
         ({"scale": [1, 1.6, 1]}, "b"),
         ({"weights": CHAIN * [1, 0.5, 1]}, "b"),
         ({"shift": [1, 0, -1]}, "ac"),
+        ({"shift": [1, 0, -1], "scale": [0, 1, 1]}, "ac"),
     ],
 )
 def test_root_causes_are_told_from_what_moved_downstream(change, changed, known, rng):

@@ -37,8 +37,20 @@ def test_a_mechanism_that_changes_without_being_a_target_fails_and_leads_the_sum
     latents[1][:, 1] = latents[1][:, 0] + 1.5 * (latents[1][:, 1] - latents[1][:, 0])
     post = exact(latents, EDGE, TARGETS)
     (finding,) = [each for each in post.check().findings if each.check == "invariance"]
-    assert not post.check().ok and not post.check() and "'b' in 1" in finding.message and finding.remedy
+    assert not post.check().ok and not post.check() and "('b' in " in finding.message and finding.remedy
     assert str(post).startswith("Failed (")
+
+
+def test_noise_that_comes_to_scale_with_a_parent_fails(exact):
+    latents = system()
+    cause, effect = latents[1].T
+    latents[1][:, 1] = cause + (effect - cause) * np.exp(0.4 * (cause - 2) - 0.16)
+    assert "invariance" in found(exact(latents, EDGE, TARGETS))
+
+
+def test_latents_that_are_only_targeted_together_fail_coverage(exact):
+    targets = np.array([[0, 0], [1, 1]], bool)
+    assert found(exact(system(targets=targets), EDGE, targets)) == {"coverage"}
 
 
 def test_a_soft_intervention_beside_a_perfect_one_fails(exact):

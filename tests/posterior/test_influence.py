@@ -50,6 +50,13 @@ def test_draws_spread_as_fits_with_an_unknown_affine_map_do(exact, layout_of, mo
     assert 0.75 < float(draws.std()) / refitted < 1.3 and float(draws.std()) > 1.2 * held
 
 
+def test_a_latent_that_is_never_left_alone_has_no_usual_mechanism(exact):
+    latents, graph, targets = chain(500)
+    post = exact(latents[1:2] * 2, graph, targets[[1, 1]], observational=None)
+    with pytest.warns(UserWarning, match="Every environment intervenes on 'a'"):
+        assert np.isfinite(post.influence()["mean"]).all()
+
+
 def test_an_edge_in_doubt_has_an_interval_that_reaches_zero(wide):
     table = wide[1].influence()
     assert table[["cause", "effect", "probability"]].equals(wide[1].edges())

@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 from ..._model import conjugate
 from ..._model.linear import WEIGHT_SCALE, active
 
+RIDGE = 1e-6  # for the mechanism of a latent that no environment leaves alone
 HEAD_PRECISION = 1.0  # of a change in the head; it matters only where the data leave the head open
 
 
@@ -59,24 +60,36 @@ class Curvature:
         return (whitened.square() / 2 - factor.diagonal(dim1=-2, dim2=-1).log()).sum(-1)
 
 
-def head_changes(scatter: Tensor, graph: Tensor, targets: Tensor, count: int) -> Tensor:
-    """(count, n, n) draws of A, for latents z + A z, from the same expansion with the mechanisms integrated out."""
-    n = len(graph)
-    _, slope, precision = _expansion(scatter, graph, targets)
-    head, own = _places(n, slope.device)
-    in_use = own[_in_use(graph).flatten()]
-    factor = torch.linalg.cholesky(_integrate_out(slope, precision, in_use, head)[1])
-    draws = torch.linalg.solve_triangular(factor.T, torch.randn(len(head), count).to(factor), upper=True)
-    return draws.new_zeros(count, n * n).index_copy(1, head, draws.T).view(count, n, n)
+@dataclass(frozen=True)
+class HeadDoubt:
+    """The same expansion's information, in a change of the head and of the base noise map."""
+
+    precision: Tensor
+
+    @classmethod
+    def around(cls, scatter: Tensor, graph: Tensor, targets: Tensor) -> Self:
+        return cls(_expansion(scatter, graph, targets)[2])
+
+    def draw(self, graph: Tensor, count: int) -> Tensor:
+        """(count, n, n) draws of A, for latents z + A z, with a graph's mechanisms integrated out."""
+        n = len(graph)
+        head, own = _places(n, graph.device)
+        precision = _integrate_out(self.precision[0], self.precision, own[_in_use(graph).flatten()], head)[1]
+        factor = torch.linalg.cholesky(precision)
+        draws = torch.linalg.solve_triangular(factor.T, torch.randn(len(head), count).to(factor), upper=True)
+        return draws.new_zeros(count, n * n).index_copy(1, head, draws.T).view(count, n, n)
 
 
 def _expansion(scatter: Tensor, graph: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The base noise map; and the gradient and the information, in a change of the head and of that map."""
     base, by_environment = _noise_maps(scatter, graph, targets)
-    terms = [_expand(*each) for each in zip(by_environment, scatter, targets, strict=True)]
-    slope, precision = (torch.stack(parts).sum(0) for parts in zip(*terms, strict=True))
-    head = _places(len(graph), slope.device)[0]
-    precision[head, head] += HEAD_PRECISION
+    n = len(graph)
+    head, own = _places(n, graph.device)
+    slope = scatter.new_zeros(n * n + len(own))
+    precision = slope.index_fill(0, head, HEAD_PRECISION).index_fill(0, own, RIDGE).diag()
+    for each in zip(by_environment, scatter, targets, strict=True):
+        gradient, information = _expand(*each)
+        slope, precision = slope + gradient, precision + information
     return base, slope, precision
 
 
