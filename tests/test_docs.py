@@ -35,7 +35,9 @@ def test_links_lead_somewhere(page):
         assert (page.parent / target).exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
 
 
 @pytest.mark.parametrize("module", [program, simulate, metrics])

@@ -51,7 +51,7 @@ def test_an_untargeted_latent_is_fitted_with_a_warning():
     truth = simulate(rows=1000, weights=EDGE, targets=EYE[[2, 0]], seed=10)
     with pytest.warns(UserWarning, match="No environment targets 'latent_1'.*nor the graph is identified"):
         post = quick(truth.envs)
-    assert post.latent_names == [1, "latent_1"] and str(post).startswith("Warning:")
+    assert post.latent_names == [1, "latent_1"] and str(post).startswith("Failed (coverage)")
 
 
 @pytest.mark.parametrize(

@@ -42,8 +42,11 @@ def test_on_the_same_scores_the_large_route_is_exact_enumeration(n, edge_prior):
 
 
 @pytest.mark.parametrize(("n", "seed"), [(3, 0), (3, 1), (4, 2), (4, 3)])
-def test_the_curvature_stands_in_for_a_head_fitted_to_each_graph(n, seed, linearly_mixed):
+def test_the_curvature_stands_in_for_a_head_fitted_to_each_graph(n, seed, linearly_mixed, monkeypatch):
     """It also integrates over the head, where the listing takes the best one. That is worth about a nat an edge."""
+    monkeypatch.setattr(
+        "pyro_crl._inference.linear.heads.allowance", lambda *_: 0
+    )  # the large route makes none
     problem, flow = linearly_mixed(weak(n, seed, 2000, first=0.1)), torch.tensor([0])
     found = search(problem.moments, flow, problem.heads, problem.layout, 1, (), False)
     exact = Evidence.over(found.graphs, scores(found, problem.moments, problem.layout, 1), 1).edges
