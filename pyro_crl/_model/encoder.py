@@ -37,5 +37,5 @@ class Encoder(nn.Module):
         shift, spread = self.network(inputs).tensor_split([self.n], -1)
         spread = spread.unflatten(-1, (self.n, self.n))
         scales = (spread.diagonal(dim1=-2, dim2=-1) + START).clamp(-9, 3).exp()
-        factor = (spread.tril(-1) + torch.eye(self.n).to(spread)) * scales[..., None, :]
+        factor = (spread.tril(-1) + spread.new_ones(self.n).diag()) * scales[..., None, :]
         return dist.MultivariateNormal(inputs @ self.linear[0].T + shift, scale_tril=factor)

@@ -87,7 +87,7 @@ class Readings(TorchDistribution):
         each = torch.addcmul((root * self.scale).log(), normal, normal, value=0.5) + math.log(2 * math.pi) / 2
 
         shared = self.shared * free.mT
-        factor = torch.linalg.cholesky_ex(shared.mT @ shared + torch.eye(shared.shape[-1]).to(value))[0]
+        factor = torch.linalg.cholesky_ex(shared.mT @ shared + shared.new_ones(shared.shape[-1]).diag())[0]
         explained = normal @ torch.linalg.solve_triangular(factor, shared.mT, upper=False).mT
         log_det = factor.diagonal(dim1=-2, dim2=-1).log().sum(-1, keepdim=True)
         return explained.square().sum(-1) / 2 - log_det - (each * free).sum(-1)

@@ -69,7 +69,7 @@ class FlowMixing(Observation):
         self.register_buffer("flow_of", flow_of)
         self.head = Affine(len(flow_of), flow.n)
         if heads is not None:
-            self.head.matrix.data = heads.clone()
+            self.head.matrix = nn.Parameter(heads.clone())
 
     def unmix(self, x: Tensor, graph: Tensor) -> tuple[Tensor, Tensor]:
         shape, values, copy = _by_copy(x, graph)

@@ -1,0 +1,57 @@
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+
+from pyro_crl import infer, simulate
+from pyro_crl._inference import bfgs
+from pyro_crl._inference.effort import EFFORTS, Effort
+from pyro_crl._inference.optimiser import Soap
+
+
+@pytest.fixture
+def token(monkeypatch):
+    """``infer`` with a step or two of everything, as the stand-in is slow."""
+    monkeypatch.setitem(EFFORTS, "quick", Effort(2, 2, 3, 1, 6, 5, 5, 3, tolerance=0.01))
+    monkeypatch.setattr(bfgs, "range", lambda steps: range(min(steps, 2)), raising=False)
+    return lambda envs, **given: infer(envs, effort="quick", progress=False, **given)
+
+
+def test_the_stand_in_refuses_what_a_gpu_would(device):
+    x = torch.arange(3.0, device="meta")
+    assert (x + torch.tensor(1.0))[torch.tensor([2, 0])].tolist() == [3, 1]
+    for mistake in (lambda: x + torch.ones(3), lambda: torch.ones(3)[x.long()], x.numpy):
+        with pytest.raises((RuntimeError, TypeError)):
+            mistake()
+
+
+PAIRED = {"targets": np.eye(2, dtype=bool)[[0, 1, 0, 1]]}
+CASES = {
+    "square": ({}, {}),
+    "curved": ({"n_columns": 5}, {"mechanisms": "linear", "max_targets": 2}),
+    "noisy": ({"n_columns": 5, "measurement_noise": 0.3}, {"mechanisms": "linear", "noise": True}),
+    "neural": ({}, {"mechanisms": "flow", "targets": {1: "a", 2: "b"}, "edge_prior": {("a", "b"): 0.9}}),
+    "paired": (PAIRED, {"mechanisms": "location_scale", "observational": None, "pairs": [(0, 2), (1, 3)]}),
+    "large": ({"n_latents": 6}, {"mechanisms": "linear"}),
+    "large neural": ({"n_latents": 6}, {"mechanisms": "location_scale"}),
+}
+
+
+@pytest.mark.parametrize(
+    "case", ["square", *(pytest.param(case, marks=pytest.mark.slow) for case in [*CASES][1:])]
+)
+def test_a_fit_stays_on_the_device_and_only_pyro_reads_from_it_in_a_step(case, token, device, monkeypatch):
+    step, marks = Soap.step, []
+
+    def marked(optimiser, rate):
+        step(optimiser, rate)
+        marks.append((optimiser.steps, len(device.transfers)))
+
+    monkeypatch.setattr(Soap, "step", marked)
+    system, arguments = CASES[case]
+    post = token(simulate(rows=100, **system).envs, **arguments)
+    steps = [device.transfers[start:end] for (_, start), (number, end) in pairwise(marks) if number > 1]
+    assert steps and {place for each in steps for place in each if place.startswith("pyro_crl")} == set()
+    assert np.isfinite(post.edge_probs).all()
+    assert all(type(x) is torch.Tensor and x.is_cpu for x in post.model.state_dict().values())
