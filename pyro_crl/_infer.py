@@ -1,5 +1,6 @@
 """The one call."""
 
+import threading
 import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from numbers import Integral
@@ -18,6 +19,8 @@ from ._model.graphs import MAX_LATENTS, MAX_PARENTS
 from ._posterior.posterior import Posterior
 from ._posterior.record import Record
 
+_ONE_AT_A_TIME = threading.Lock()  # threads share Pyro's handlers and torch's generator
+
 
 def infer(
     envs: Any,
@@ -35,6 +38,7 @@ def infer(
     effort: Literal["quick", "default", "thorough"] = "default",
     seed: int = 0,
     device: str | torch.device | None = None,
+    n_jobs: int | None = None,
     progress: bool = True,
 ) -> Posterior:
     """Find the hidden causal variables behind several experiments, and a posterior over their graph.
@@ -59,6 +63,8 @@ def infer(
         effort: trades time against certainty.
         seed: the same seed gives the same result on one machine's CPU, with the same number of threads.
         device: where to fit. None takes a CUDA GPU if there is one. The result is always on the CPU.
+        n_jobs: the most processes among which a large fit on the CPU shares its restarts, as in joblib. None takes one
+            for each restart, unless torch has a single thread. The result does not depend on it.
         progress: whether to show a progress bar.
 
     Raises:
@@ -75,14 +81,17 @@ def infer(
         )
     if not isinstance(noise, bool) and noise != "auto":
         raise ValueError(f"noise={noise!r} is unknown. Pass 'auto', True or False.")
+    if n_jobs is not None and (not isinstance(n_jobs, Integral) or not n_jobs):
+        raise ValueError(
+            f"n_jobs={n_jobs!r} can't be used. Pass a number of processes, -1 for all cores, or None."
+        )
     place = _device(device)
     most = min(int(n_latents), MAX_LATENTS) if isinstance(n_latents, Integral) else MAX_LATENTS
     data = read(envs, observational, columns, env_column, most)
     knowledge = read_knowledge(data, n_latents, max_targets, targets, pairs, edge_prior, MAX_PARENTS)
-    request = Request(
-        data, knowledge, check_limits(data, knowledge, MAX_LATENTS), mechanisms, noise, EFFORTS[effort]
-    )
-    with isolated(int(seed), place):
+    room = check_limits(data, knowledge, MAX_LATENTS)
+    request = Request(data, knowledge, room, mechanisms, noise, EFFORTS[effort], n_jobs and int(n_jobs))
+    with _ONE_AT_A_TIME, isolated(int(seed), place):
         record = Record.of(request, fit(request, place, progress), effort, int(seed))
     posterior = Posterior(record)
     for finding in posterior.check().findings:

@@ -23,6 +23,7 @@ def parser() -> argparse.ArgumentParser:
     _add_effort(fit)
     fit.add_argument("--seed", type=int, default=0, metavar="S", help="the same seed gives the same result")
     fit.add_argument("--device", help="cpu or cuda; by default a GPU if there is one")
+    fit.add_argument("--n-jobs", type=int, metavar="N", help="the most processes that a large fit may use")
     fit.add_argument("--no-progress", action="store_true", help="show no progress bar")
     fit.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder for the result")
     fit.add_argument("--force", action="store_true", help="replace an earlier result in DIR")

@@ -41,6 +41,7 @@ def run(args: Namespace) -> None:
         effort=args.effort,
         seed=args.seed,
         device=args.device,
+        n_jobs=args.n_jobs,
         progress=not args.no_progress,
     )
     folder.write(post, args.out)

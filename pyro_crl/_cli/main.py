@@ -18,7 +18,7 @@ FLAGS = {
     "noise=False": "--noise no",
     **{
         f"{name}=": f"--{name.replace('_', '-')}"
-        for name in ("columns", "env_column", "observational", "n_latents")
+        for name in ("columns", "env_column", "observational", "n_latents", "n_jobs")
     },
 }
 

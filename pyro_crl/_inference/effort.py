@@ -64,13 +64,13 @@ class Stages:
     networks: Stage  # on fixed latents
 
     @classmethod
-    def of(cls, effort: Effort, rows: int, n: int, pace: float, progress: bool) -> Self:
+    def of(cls, effort: Effort, rows: int, n: int, pace: float, progress: bool, n_jobs: int | None) -> Self:
         """``rows`` is what the rows are worth, once tempered."""
         tolerance = effort.tolerance + 2 / rows
         patience = max(4, rows * n // 50_000)  # with more to learn, gains come more slowly than the noise
         share = min(1, max(0.4, (rows / MANY_ROWS) ** 0.5))
         neural_steps = effort.refine_steps * (2 if n <= MAX_LISTED else 1)
-        svi = Stage("SVI", 0.005 * pace, effort.refine_steps, tolerance, progress, patience)
+        svi = Stage("SVI", 0.005 * pace, effort.refine_steps, tolerance, progress, patience, n_jobs)
         return cls(
             Stage(
                 "looking for noise", 0.005 * pace, min(effort.reduction_steps, PROBE_STEPS), 0.02, progress
@@ -79,9 +79,7 @@ class Stages:
             Stage("fitting instruments", 0.005 * pace, effort.trial_steps * 2 // 3, tolerance, progress),
             Stage("fitting instruments", 0.005 * pace, effort.reduction_steps, 5 * tolerance, progress, 8),
             Stage("fitting noise", 0.01 * pace, effort.reduction_steps // 3, tolerance, progress, 8),
-            Stage(
-                "warming up", 0.02 * pace, round(share * effort.warm_up_steps), tolerance, progress, patience
-            ),
+            replace(svi, name="warming up", rate=0.02 * pace, max_steps=round(share * effort.warm_up_steps)),
             replace(svi, max_steps=round(share * effort.refine_steps)),
             replace(svi, max_steps=neural_steps),
             replace(svi, max_steps=effort.trial_steps),

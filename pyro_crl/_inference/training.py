@@ -32,6 +32,7 @@ class Stage:
     tolerance: float
     progress: bool
     patience: int = 4  # checks without a gain, after which it cools down
+    n_jobs: int | None = 1  # as in ``infer``
 
     def named(self, name: str) -> Self:
         return replace(self, name=name)

@@ -165,6 +165,7 @@ def at_row_7(value):
         (dict, {"targets": NAMED, "edge_prior": {("A", "B"): 1, ("B", "A"): 1}}, "requires the cycle"),
         (dict, {"effort": "fast"}, "'quick', 'default' or 'thorough'"),
         (dict, {"seed": 0.5}, "whole number"),
+        (dict, {"n_jobs": 0}, "number of processes"),
         (dict, {"device": "gpu"}, "not a device"),
         (dict, {"device": "cuda:99"}, "of this machine"),
     ],

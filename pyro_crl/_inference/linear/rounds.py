@@ -100,7 +100,7 @@ def _refine(before: Standing, rows: Rows, count: int, stage: Stage) -> tuple[Sta
     flow, moments = start.flow.select(source), start.moments[source]
     heads = fit_heads(moments, heads, repeated, layout)
     mechanisms = conjugate.posterior(moments.after(heads).scatter, repeated, layout.targets)
-    heads = refine(flow, heads, repeated, "linear", mechanisms, rows[start.kept], layout, stage)[0]
+    heads = refine(flow, heads, repeated, "linear", mechanisms, rows[start.kept], layout, restarts, stage)[0]
 
     moments, kept = measure(flow, rows)
     heads = fit_heads(moments, heads, repeated, layout)

@@ -93,7 +93,7 @@ def _trial(family: Family, start: Start, found: Hypotheses, rows: Rows, stage: S
         mechanisms = Networks.linear(family, unmix(flow, heads, rows)[0], own, found.graphs, targets).guide
     named = stage.named(f"trying {family} mechanisms")
     _, densities = refine(
-        flow, heads, found.graphs, family, mechanisms, rows[start.kept], start.layout, named
+        flow, heads, found.graphs, family, mechanisms, rows[start.kept], start.layout, 1, named
     )
     return densities[_clipped(densities - densities[0]).mean(1).argmax()]
 

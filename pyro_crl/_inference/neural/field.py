@@ -45,7 +45,7 @@ class Field:
         graphs, own = starts.graphs.repeat(restarts, 1, 1), torch.arange(len(heads), device=heads.device)
         latents = unmix(flow, heads, rows)[0]
         networks = Networks.linear(family, latents, own, graphs, layout.targets)
-        heads = refine(flow, heads, graphs, family, networks.guide, rows, layout, stage)[0]
+        heads = refine(flow, heads, graphs, family, networks.guide, rows, layout, restarts, stage)[0]
 
         latents, log_det = unmix(flow, heads, rows)
         densities = floored(networks.log_densities(latents, own) + log_det, rows).double()

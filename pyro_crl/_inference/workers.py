@@ -1,0 +1,75 @@
+"""Splitting a batch of flows into groups, and running those in other processes.
+
+Groups, seeds and threads depend on the problem and on the caller's threads, never on the number of processes.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+import torch
+from joblib import Parallel, delayed, effective_n_jobs
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from .._isolation import isolated
+from .._model.flow import Flow
+from .training import Stage
+
+Result = TypeVar("Result")
+
+# A flow's work in a step is about its layers times n². A group with less than this would spend much of each step
+# in Python, which one batch pays for once.
+LEAST_WORK = 2500
+IDLE_SECONDS = 20  # after which a worker process ends by itself
+_ONE_AT_A_TIME = threading.Lock()  # workers may be threads, which share Pyro's handlers and torch's generator
+
+
+def groups(flow: Flow, restarts: int) -> tuple[Tensor, ...]:
+    """All copies, or if there is work enough those of each restart. Its contenders stay together, for equal luck."""
+    device = next(flow.parameters()).device
+    copies = torch.arange(flow.copies, device=device)
+    large = flow.copies // restarts * len(flow.layers) * flow.n**2 >= LEAST_WORK
+    return copies.chunk(restarts if large and device.type == "cpu" else 1)
+
+
+def joined(parts: Sequence[nn.Module]) -> dict[str, Tensor]:
+    """The state of all groups' copies."""
+    states = [part.state_dict() for part in parts]
+    return {name: torch.cat([state[name] for state in states]) for name in states[0]}
+
+
+def spread(tasks: Sequence[Callable[[Stage], Result]], stage: Stage, device: torch.device) -> list[Result]:
+    """Run each task with a seed of its own and an equal share of the threads."""
+    threads = torch.get_num_threads()
+    seeds = torch.randint(1 << 62, (len(tasks),)).tolist()
+    share = max(1, threads // len(tasks))
+    runs = [partial(_run, task, seed, share, device) for task, seed in zip(tasks, seeds, strict=True)]
+    n_jobs = threads if stage.n_jobs is None else stage.n_jobs
+    # A lone task is worth sending only to a cluster, whose backend ignores the number asked for.
+    if n_jobs == 1 or device.type != "cpu" or (len(tasks) == 1 and effective_n_jobs(1) == 1):
+        return [run(stage) for run in runs]
+    # One process more than there are threads beats a last task that runs alone.
+    workers = len(tasks) if stage.n_jobs is None else min(effective_n_jobs(n_jobs), len(tasks))
+    pool = Parallel(workers, return_as="generator", max_nbytes=None, idle_worker_timeout=IDLE_SECONDS)
+    results = pool(delayed(_in_a_worker)(run, replace(stage, progress=False)) for run in runs)
+    return list(tqdm(results, stage.name, len(tasks), leave=False, unit="group", disable=not stage.progress))
+
+
+def _in_a_worker(run: Callable[[Stage], Result], stage: Stage) -> Result:
+    with _ONE_AT_A_TIME:
+        return run(stage)
+
+
+def _run(
+    task: Callable[[Stage], Result], seed: int, threads: int, device: torch.device, stage: Stage
+) -> Result:
+    former = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with isolated(seed, device):
+            return task(stage)
+    finally:
+        torch.set_num_threads(former)
