@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 MOMENTUM = 0.95
 MEMORY = 0.98
@@ -27,52 +28,61 @@ class Soap:
             by_shape[parameter.shape].append(parameter)
         self.stacks = [_Stack(group) for group in by_shape.values()]
         self.steps = 0
-        self.usual_norm = self.stacks[0].mean.new_zeros(self.stacks[0].mean.shape[1])
+        self.usual_norm = self.stacks[0].mean.new_zeros(len(self.stacks[0].parameters[0]))
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
         """Move the parameters along their gradients, and clear those."""
         self.steps += 1
         gradients = [stack.take_gradient() for stack in self.stacks]
-        norm = torch.stack([gradient.square().flatten(2).sum((0, 2)) for gradient in gradients]).sum(0).sqrt()
+        norm = vector_norm(torch.cat([vector_norm(gradient, dim=2) for gradient in gradients]), dim=0)
         usable = norm.isfinite() & (norm > 0)
         usual = torch.where(self.usual_norm > 0, self.usual_norm, norm)
         clipped = norm.minimum(CLIP * usual)
         self.usual_norm = torch.where(usable, usual.lerp(clipped, 0.05), self.usual_norm)
+        scale = torch.where(usable, clipped / norm, 0)[:, None]
         for stack, gradient in zip(self.stacks, gradients, strict=True):
-            scaled = torch.where(usable[:, None], gradient.flatten(2) * (clipped / norm)[:, None], 0)
-            stack.step(scaled.view_as(gradient), rate, self.steps)
+            stack.step(gradient.mul_(scale).nan_to_num_(0), rate, self.steps)
 
 
 class _Stack:
-    """Parameters of one shape, updated together: at these sizes the number of operations is the cost."""
+    """Parameters of one shape, as one batch of matrices: at these sizes the number of operations is the cost.
+
+    The mean and the mean square are kept in the eigenbasis.
+    """
 
     def __init__(self, parameters: list[Tensor]) -> None:
         self.parameters = parameters
-        self.mean = torch.zeros_like(torch.stack(parameters))
+        self.mean = torch.zeros_like(torch.stack(parameters)).flatten(0, -3)
         self.square = torch.zeros_like(self.mean)
         self.left, self.right = _Basis(self.mean), _Basis(self.mean.mT)
 
     def take_gradient(self) -> Tensor:
+        """(parameters, copies, entries)."""
         gradient = torch.stack([torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters])
         for parameter in self.parameters:
             parameter.grad = None
-        return gradient
+        return gradient.flatten(2)
 
     def step(self, gradient: Tensor, rate: float, steps: int) -> None:
+        gradient = gradient.view_as(self.mean)
         self.left.observe(gradient)
         self.right.observe(gradient.mT)
         if steps % (REFRESH if steps < 100 else 4 * REFRESH) == 1:
-            self.square = self.right.refresh(self.left.refresh(self.square).mT).mT
-        self.mean.lerp_(gradient, 1 - MOMENTUM)
-        self.square.lerp_(self._rotated(gradient).square(), 1 - MEMORY)
-        spread = (self.square / (1 - MEMORY**steps)).sqrt() + 1e-8
-        update = self.right.back(self.left.back(self._rotated(self.mean) / spread).mT).mT
-        for parameter, change in zip(self.parameters, update, strict=True):
-            parameter.sub_(change, alpha=rate / (1 - MOMENTUM**steps))
-
-    def _rotated(self, matrix: Tensor) -> Tensor:
-        return self.right.into(self.left.into(matrix).mT).mT
+            left, right = self.left.refresh(), self.right.refresh()
+            self.mean = _between(left, self.mean, right)
+            self.square = _between(_squared(left), self.square, _squared(right))
+        rotated = _between(self.left.vectors, gradient, self.right.vectors)
+        self.mean.lerp_(rotated, 1 - MOMENTUM)
+        self.square.lerp_(rotated.square(), 1 - MEMORY)
+        bias = (1 - MEMORY**steps) ** 0.5
+        update = _between(
+            self.left.inverse, self.mean / self.square.sqrt().add_(1e-8 * bias), self.right.inverse
+        )
+        for parameter, change in zip(
+            self.parameters, update.view(-1, *self.parameters[0].shape), strict=True
+        ):
+            parameter.sub_(change, alpha=rate * bias / (1 - MOMENTUM**steps))
 
 
 class _Basis:
@@ -81,23 +91,29 @@ class _Basis:
     def __init__(self, zeros: Tensor) -> None:
         self.covariance = zeros @ zeros.mT if zeros.shape[-2] <= WIDEST else None
         self.vectors = None if self.covariance is None else _eigenvectors(self.covariance)
+        self.inverse = None if self.vectors is None else self.vectors.mT
 
     def observe(self, gradient: Tensor) -> None:
         if self.covariance is not None:
-            self.covariance.lerp_(gradient @ gradient.mT, 1 - MEMORY)
+            self.covariance.baddbmm_(gradient, gradient.mT, beta=MEMORY, alpha=1 - MEMORY)
 
-    def refresh(self, square: Tensor) -> Tensor:
-        """Take the present eigenvectors, and carry the mean squares over to them."""
-        if self.covariance is None or self.vectors is None:
-            return square
-        former, self.vectors = self.vectors, _eigenvectors(self.covariance)
-        return (self.vectors.mT @ former).square() @ square
+    def refresh(self) -> Tensor | None:
+        """Take the present eigenvectors, and return them in terms of the former."""
+        if self.covariance is None or self.inverse is None:
+            return None
+        self.vectors = _eigenvectors(self.covariance)
+        turn, self.inverse = self.inverse @ self.vectors, self.vectors.mT
+        return turn
 
-    def into(self, matrix: Tensor) -> Tensor:
-        return matrix if self.vectors is None else self.vectors.mT @ matrix
 
-    def back(self, matrix: Tensor) -> Tensor:
-        return matrix if self.vectors is None else self.vectors @ matrix
+def _between(left: Tensor | None, matrix: Tensor, right: Tensor | None) -> Tensor:
+    """leftᵀ · matrix · right, where None is the identity."""
+    matrix = matrix if left is None else left.mT.bmm(matrix)
+    return matrix if right is None else matrix.bmm(right)
+
+
+def _squared(turn: Tensor | None) -> Tensor | None:
+    return None if turn is None else turn.square()
 
 
 def _eigenvectors(covariance: Tensor) -> Tensor:
