@@ -23,10 +23,11 @@ def tame(rows: Rows, n: int) -> Tensor:
     # Each row's distance from the others, along the main axes, with all environments weighted alike.
     inside = rows[kept]
     weight = 1 / (len(inside.sizes) * inside.sizes[inside.environment].to(rows.values))
-    x = inside.values - weight @ inside.values
-    x = x / (weight @ x.square()).sqrt().clamp(min=torch.finfo(x.dtype).tiny)
-    variances, axes = principal_axes(x * weight.sqrt()[:, None])
-    squared = ((x @ axes[:, -2 * n :]).square() / variances[-2 * n :].clamp(min=1e-10)).sum(1)
+    x = inside.values  # a copy, and a large one
+    x.sub_(weight @ x).mul_(weight.sqrt()[:, None])
+    x /= x.norm(dim=0).clamp(min=torch.finfo(x.dtype).tiny)
+    variances, axes = principal_axes(x)
+    squared = (x @ axes[:, -2 * n :]).square_() @ variances[-2 * n :].clamp(min=1e-10).reciprocal() / weight
     return kept.masked_scatter(kept, squared < DISTANCE**2 * (1 - weight * squared))
 
 

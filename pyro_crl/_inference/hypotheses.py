@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._model.flow import Flow
+from .._model.layers import affine
 from .._model.mechanisms import Family, MechanismGuide
 from .evidence import Evidence
 from .layout import Layout
@@ -59,16 +60,21 @@ def convention(
 
     The first hypothesis is signed so that each latent's anchor raises it, and the others so as to agree with it.
     """
-    y, log_det = flow(rows.values.T)
-    leader = found.heads[0, 0, :, :-1] @ y[found.flow_of[0, 0]].double() + found.heads[0, 0, :, -1:]
+    y = flow(rows.values.T, found.flow_of[0, :1])[0]
+    leader = affine(found.heads[0, :1], y.double())[0]
     usable = kept | (leader.abs().amax(0) < FAR)
-    y, leader, rows = y[..., usable], leader[:, usable], rows[usable]
-    mean, covariance = (x[found.flow_of] for x in layout.reference(Moments.of(y, log_det[:, usable], rows)))
+    leader, rows = leader[:, usable], rows[usable]
+    centred = (leader - leader.mean(1, keepdim=True)).to(y)
+    moments, products = [], []
+    for copies in flow.batches(len(rows.values)):
+        y, log_det = flow(rows.values.T, copies)
+        moments.append(Moments.of(y, log_det, rows))
+        products.append(centred @ y.mT)
+    mean, covariance = (x[found.flow_of] for x in layout.reference(Moments.joined(moments)))
     linear = found.heads[..., :-1]
     centre = (linear @ mean)[..., 0] + found.heads[..., -1]
 
     rise = ((leader - centre[0, 0, :, None]) * (rows.environment == layout.anchors[:, None])).sum(1)
-    leader = (leader - leader.mean(1, keepdim=True)) * torch.where(rise < 0, -1, 1)[:, None]
-    agreement = (linear * (leader.to(y) @ y.mT)[found.flow_of]).sum(-1)
+    agreement = (linear * torch.cat(products)[found.flow_of]).sum(-1) * torch.where(rise < 0, -1, 1)
     scale = torch.where(agreement < 0, -1, 1) * (linear @ covariance * linear).sum(-1).rsqrt()
     return scale, -scale * centre

@@ -1,5 +1,6 @@
 """All that linear Gaussian hypotheses need to know of a flow's output."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -31,6 +32,11 @@ class Moments:
         """From a flow's (C, n, N) output and (C, N) log-determinants on these rows."""
         parts = rows.by_environment(pad(y.double(), (0, 0, 0, 1), value=1.0))
         return cls(torch.stack([u @ u.mT for u in parts], 1), log_det.double().sum(-1))
+
+    @classmethod
+    def joined(cls, parts: list["Moments"]) -> "Moments":
+        """Of all the parts' flows."""
+        return cls(torch.cat([part.scatter for part in parts]), torch.cat([part.log_det for part in parts]))
 
     def __getitem__(self, copy: Tensor | slice) -> "Moments":
         return Moments(self.scatter[copy], self.log_det[copy])
@@ -72,14 +78,23 @@ def measure(flow: Flow, rows: Rows) -> tuple[Moments, Tensor]:
     A row that any flow sends further out than a Gaussian would is left out for all of them. It shows an
     error in the row or in the flow's tail, and alone could outweigh the evidence for an edge.
     """
-    y, log_det = flow(rows.values.T)
-    kept = torch.ones_like(rows.held_out)
+    batches = flow.batches(len(rows.values))
+    values = rows.values.new_empty(
+        flow.copies, flow.n + 1, len(rows.values)
+    )  # one block leaves no holes in the heap
+    y, log_det, kept = values[:, :-1], values[:, -1], torch.ones_like(rows.held_out)
+    for copies in batches:
+        y[copies], log_det[copies] = flow(rows.values.T, copies)
+
+    def parts() -> Iterator[tuple[Tensor, Tensor, Rows]]:
+        return ((y[copies][..., kept], log_det[copies][:, kept], rows[kept]) for copies in batches)
+
     for _ in range(PASSES):  # a very wild row hides the less wild, by inflating the covariance
-        stray = _stray(y[..., kept], log_det[:, kept], rows[kept])
+        stray = torch.stack([_stray(*part) for part in parts()]).any(0)
         if not stray.any():
             break
         kept = kept.masked_scatter(kept, ~stray)
-    return Moments.of(y[..., kept], log_det[:, kept], rows[kept]), kept
+    return Moments.joined([Moments.of(*part) for part in parts()]), kept
 
 
 def _stray(y: Tensor, log_det: Tensor, rows: Rows) -> Tensor:

@@ -10,6 +10,7 @@ from .layers import Affine, Coupling, Layer, QuantileSpline, Spline, Whitening
 BLOCKS = 4
 SHALLOW = 5  # latents, beyond which there are twice as many blocks
 ROWS_AT_ONCE = 1 << 16  # summed over copies; bounds the memory of a pass over a whole data set
+VALUES_AT_ONCE = 1 << 22  # likewise, of its output
 
 
 class Flow(Layer):
@@ -41,6 +42,11 @@ class Flow(Layer):
         x = x.expand(len(copy), -1, -1)
         parts = [self._apply_layers(part, copy) for part in x.split(max(ROWS_AT_ONCE // len(copy), 1024), -1)]
         return torch.cat([y for y, _ in parts], -1), torch.cat([log_det for _, log_det in parts], -1)
+
+    def batches(self, rows: int) -> tuple[Tensor, ...]:
+        """The copies, so few at a time that their output on this many rows stays small."""
+        copies = torch.arange(self.copies, device=next(self.parameters()).device)
+        return copies.split(max(1, VALUES_AT_ONCE // (rows * self.n)))
 
     def _apply_layers(self, x: Tensor, copy: Tensor) -> tuple[Tensor, Tensor]:
         total = x.new_zeros(())

@@ -7,6 +7,7 @@ from torch.nn.functional import silu
 from .layers import affine
 
 WIDTH = 64
+ROWS_AT_ONCE = 1 << 15  # bounds the memory of the hidden layers
 
 
 class Perceptron(nn.Module):
@@ -19,8 +20,15 @@ class Perceptron(nn.Module):
         self.matrices = nn.ParameterList(matrices)
 
     def forward(self, x: Tensor) -> Tensor:
+        parts = [
+            self._apply_layers(part) for part in x.reshape(1, -1, x.shape[-1]).mT.split(ROWS_AT_ONCE, -1)
+        ]
+        y = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+        return y.mT.reshape(*x.shape[:-1], y.shape[1])
+
+    def _apply_layers(self, x: Tensor) -> Tensor:
         first, *rest = self.matrices
-        h = affine(first, x.reshape(1, -1, x.shape[-1]).mT)
+        h = affine(first, x)
         for matrix in rest:
             h = affine(matrix, silu(h))
-        return h.mT.reshape(*x.shape[:-1], h.shape[1])
+        return h

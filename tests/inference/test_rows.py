@@ -47,3 +47,14 @@ def test_the_temperature_is_the_standard_error_between_restarts():
     first, second = moments.log_densities(flow, rows).detach()
     expected = (first - second).std().item() * 100 / DISAGREEMENT_A_DEGREE
     assert expected > 2 and temperature_of(flow, both, moments, rows) == pytest.approx(expected, rel=1e-3)
+
+
+def test_copies_that_take_turns_give_the_same_moments(monkeypatch):
+    rows, flow = Rows.split(list(torch.randn(2, 300, 2))), Flow(3, 2)
+    rows.values[5] = 30
+    flow.adapt(rows.values.T, torch.tensor([0, 0.3, 0.6]))
+    together, kept = measure(flow, rows)
+    monkeypatch.setattr("pyro_crl._model.flow.VALUES_AT_ONCE", 1)
+    in_turn, kept_in_turn = measure(flow, rows)
+    assert len(flow.batches(600)) == 3 and not kept[5] and torch.equal(kept, kept_in_turn)
+    torch.testing.assert_close(vars(in_turn), vars(together), rtol=1e-5, atol=1e-3)

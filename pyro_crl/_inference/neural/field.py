@@ -93,6 +93,10 @@ class Field:
 @torch.no_grad()
 def unmix(flow: Flow, heads: Tensor, rows: Rows) -> tuple[Rows, Tensor]:
     """The (N, C, n) latents, and the (C, N) log-determinants."""
-    y, log_det = flow(rows.values.T)
-    latents = affine(heads.to(y), y).permute(2, 0, 1).contiguous()
-    return replace(rows, values=latents), log_det + torch.linalg.slogdet(heads[..., :-1])[1][:, None]
+    latents = rows.values.new_empty(len(rows.values), flow.copies, flow.n)
+    log_det = torch.linalg.slogdet(heads[..., :-1])[1][:, None].repeat(1, len(latents))
+    for copies in flow.batches(len(latents)):
+        y, own = flow(rows.values.T, copies)
+        latents[:, copies] = affine(heads[copies].to(y), y).permute(2, 0, 1)
+        log_det[copies] += own
+    return replace(rows, values=latents), log_det
