@@ -1,4 +1,4 @@
-"""Run a reference study and print its table, or check one draw of each against the record."""
+"""Run a reference study and print its table, check one draw of each against the record, or time the library."""
 
 import argparse
 import os
@@ -9,6 +9,8 @@ from pathlib import Path
 import pandas as pd
 
 from . import regress, runner
+from .speed import run as speed
+from .speed.cases import CASES
 from .study import Study
 
 NAMES = (
@@ -25,7 +27,7 @@ QUICK = [name for name, study in STUDIES.items() if not study.slow]
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m models", description=__doc__)
-    parser.add_argument("name", choices=[*STUDIES, "regress"])
+    parser.add_argument("name", choices=[*STUDIES, "regress", "speed"])
     parser.add_argument(
         "folder",
         nargs="?",
@@ -37,10 +39,17 @@ def main() -> None:
         "--jobs", type=int, default=2, help="draws at a time, a thread each; 1 uses all cores"
     )
     parser.add_argument("--results", type=Path, default=Path("results"), help="where results are kept")
+    parser.add_argument("--cases", nargs="+", choices=CASES, help="for speed; by default all")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="for speed")
     args = parser.parse_args()
     if args.jobs < 1 or (args.draws is not None and args.draws < 1):
         parser.error("--jobs and --draws must be 1 or more")
     folder = args.folder or os.environ.get("PYRO_CRL_DATA")
+    if args.name == "speed":
+        names = args.cases or [name for name, case in CASES.items() if folder or not case.needs_data]
+        if any(CASES[name].needs_data for name in names) and not Path(folder or "", "published").is_dir():
+            parser.error("Some cases need data. Pass the folder that holds published/, or set PYRO_CRL_DATA.")
+        return speed.run(names, Path(folder or ""), args.draws, args.device)
 
     tasks = []
     for name in QUICK if args.name == "regress" else [args.name]:

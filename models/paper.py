@@ -10,7 +10,7 @@ import pyro
 import torch
 from matplotlib.figure import Figure
 
-from pyro_crl import Posterior, metrics, simulate
+from pyro_crl import Posterior, Simulation, metrics, simulate
 
 from .study import Result, Study, median_mcc, right, score, timed_fit
 
@@ -20,17 +20,21 @@ HYPOTHESES = ("true", "reversed", "empty")
 SITES = ("graph", "target", "precision", "coefficients", "intervened_precision", "intervened_mean")
 
 
-def run(draw: int, _: Path) -> Result:
+def system(draw: int, rows: int) -> Simulation:
     rng = np.random.default_rng([draw, 1])
     weights, means = np.eye(2, k=1) * rng.uniform(-10, 10), rng.choice([-2, 2], 2)
-    whole = simulate(
-        rows=ROWS + UNSEEN, weights=weights, noise_scales=1, intervened_means=means, mixing="paper", seed=draw
+    return simulate(
+        rows=rows, weights=weights, noise_scales=1, intervened_means=means, mixing="paper", seed=draw
     )
+
+
+def run(draw: int, _: Path) -> Result:
+    whole = system(draw, ROWS + UNSEEN)
     x, z = np.stack(list(whole.envs.values())), np.stack(list(whole.latents.values()))
     truth = replace(whole, envs=dict(enumerate(x[:, :ROWS])), latents=dict(enumerate(z[:, :ROWS])))
     post, seconds = timed_fit(truth.envs)
 
-    result = {"alpha": weights[0, 1], **score(post, truth, seconds)}
+    result = {"alpha": truth.weights[0, 1], **score(post, truth, seconds)}
     targets = truth.targets[1:].argmax(1)
     graph = truth.graph[np.ix_(targets, targets)]
     for name, hypothesis in zip(HYPOTHESES, (graph, graph.T, np.zeros_like(graph)), strict=True):
