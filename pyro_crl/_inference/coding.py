@@ -1,6 +1,7 @@
 """From the user's d columns to n coordinates a row, with or without measurement noise."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal
 
 from .._model.noisy import Variational
@@ -10,7 +11,7 @@ from .effort import Stages
 from .layout import Layout
 from .noise.codes import fit_codes
 from .noise.decision import has_noise
-from .reduce import fit_reduction
+from .reduce import fit_reduction, polished
 from .rows import Rows
 
 
@@ -25,9 +26,10 @@ class Coding:
 def encode(
     given: Rows, noise: bool | Literal["auto"], layout: Layout, n_is_given: bool, stages: Stages
 ) -> Coding:
-    if has_noise(given, layout.n, stages.probe) if noise == "auto" else noise:
+    rough = cache(lambda: fit_reduction(given, layout.n, stages.probe))
+    if has_noise(given, layout.n, rough) if noise == "auto" else noise:
         return Coding(*fit_codes(given, layout, n_is_given, stages))
-    reduction = fit_reduction(given, layout.n, stages.reduction)
+    reduction = polished(rough(), given, stages.reduction)
     return Coding(reduction, _encoded(dequantised(given), reduction), _encoded(given, reduction), layout.n)
 
 

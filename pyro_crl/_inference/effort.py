@@ -51,7 +51,7 @@ EFFORTS = {
 class Stages:
     """The length and pace of each kind of training."""
 
-    probe: Stage  # a short reduction, to look for noise
+    probe: Stage  # a short reduction, to choose its start and to look for noise
     reduction: Stage
     opening: Stage  # of noisy instruments, on the first codes
     instruments: Stage
@@ -72,9 +72,7 @@ class Stages:
         neural_steps = effort.refine_steps * (2 if n <= MAX_LISTED else 1)
         svi = Stage("SVI", 0.005 * pace, effort.refine_steps, tolerance, progress, patience, n_jobs)
         return cls(
-            Stage(
-                "looking for noise", 0.005 * pace, min(effort.reduction_steps, PROBE_STEPS), 0.02, progress
-            ),
+            Stage("probing columns", 0.005 * pace, min(effort.reduction_steps, PROBE_STEPS), 0.02, progress),
             Stage("reducing columns", 0.005 * pace, effort.reduction_steps, 5 * tolerance, progress),
             Stage("fitting instruments", 0.005 * pace, effort.trial_steps * 2 // 3, tolerance, progress),
             Stage("fitting instruments", 0.005 * pace, effort.reduction_steps, 5 * tolerance, progress, 8),

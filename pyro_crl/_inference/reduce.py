@@ -1,5 +1,6 @@
 """Find n coordinates that keep what the d columns hold."""
 
+from copy import deepcopy
 from dataclasses import replace
 
 import scipy.linalg
@@ -16,7 +17,7 @@ FLAT = 1e-10  # the share of variance off an n-dimensional plane that rounding e
 
 
 def fit_reduction(rows: Rows, n: int, stage: Stage) -> Reduction:
-    """Keep n of the columns if the others follow from them linearly; otherwise train an autoencoder."""
+    """Keep n of the columns if the others follow from them linearly; otherwise the better of two autoencoders."""
     d = rows.values.shape[1]
     mean, scale = rows.values.mean(0), rows.values.std(0)
     scale = torch.where(scale > 0, scale, 1)  # a column may vary in its wild rows alone
@@ -38,6 +39,16 @@ def fit_reduction(rows: Rows, n: int, stage: Stage) -> Reduction:
     reduction.mean.copy_(mean)
     reduction.scale.copy_(scale)
     return reduction.requires_grad_(False)
+
+
+def polished(reduction: Reduction, rows: Rows, stage: Stage) -> Reduction:
+    """Train an autoencoder further. A short run tells the better start, so only that one needs a long run."""
+    if not isinstance(reduction, Autoencoder):
+        return reduction
+    single = deepcopy(reduction).float().requires_grad_()
+    _train(single, replace(rows, values=reduction.standardise(rows.values)), stage)
+    reduction.load_state_dict(dict(single.named_parameters()), strict=False)
+    return reduction
 
 
 def unexplained(reduction: Reduction, rows: Rows) -> list[float]:
@@ -70,6 +81,11 @@ def _autoencoder(rows: Rows, start: Tensor, root: Tensor, stage: Stage) -> tuple
     autoencoder = Autoencoder(*start.shape).to(start.device)
     autoencoder.down.copy_(whitening)
     autoencoder.up.copy_((root @ whitening).T @ root)
+    error = _train(autoencoder, rows, stage)
+    return autoencoder.double(), error
+
+
+def _train(autoencoder: Reduction, rows: Rows, stage: Stage) -> float:
     rows = replace(rows, values=rows.values.float())
     training, held_out = rows[~rows.held_out], rows[rows.held_out]
 
@@ -79,5 +95,4 @@ def _autoencoder(rows: Rows, start: Tensor, root: Tensor, stage: Stage) -> tuple
     def loss() -> Tensor:
         return log_error(training.batch(BATCH // len(rows.sizes)))
 
-    error = train(autoencoder, loss, lambda: log_error(held_out.values), stage)
-    return autoencoder.double(), error.item()
+    return train(autoencoder, loss, lambda: log_error(held_out.values), stage).item()

@@ -11,6 +11,7 @@ from pyro_crl._inference.moments import Moments
 from pyro_crl._inference.noise.decision import has_noise
 from pyro_crl._inference.noise.prior import NoiseTerms
 from pyro_crl._inference.noise.tempering import information_lost, reliabilities
+from pyro_crl._inference.reduce import fit_reduction
 from pyro_crl._inference.rows import Rows
 from pyro_crl._inference.targets import find_targets, without_the_unchanged
 from pyro_crl._inference.training import Stage
@@ -22,6 +23,11 @@ def rows_of(tables):
     return Rows.split([torch.as_tensor(x) for x in tables])
 
 
+def is_noisy(tables):
+    rows = rows_of(tables)
+    return has_noise(rows, 2, lambda: fit_reduction(rows, 2, PROBE))
+
+
 def measured(tables, max_targets=1):
     rows, n = rows_of(tables), tables[0].shape[1]
     knowledge = Knowledge(n, max_targets, (), {0: None}, tuple(range(len(tables))), None)
@@ -31,14 +37,14 @@ def measured(tables, max_targets=1):
 @pytest.mark.parametrize(("columns", "noise"), [(3, 0), (3, 0.2), (8, 0), (8, 0.1), (300, 0.3)])
 def test_noise_is_told_from_curvature(columns, noise):
     envs = simulate(2, n_columns=columns, rows=1000, measurement_noise=noise, seed=3).envs
-    assert has_noise(rows_of(envs.values()), 2, PROBE) == (noise > 0)
+    assert is_noisy(envs.values()) == (noise > 0)
 
 
 def test_a_column_of_noise_alone_or_a_clamped_one_calls_for_the_noise_model(rng):
     envs = list(simulate(2, n_columns=4, rows=1000, seed=3).envs.values())
-    assert has_noise(rows_of([np.column_stack([x, rng.normal(size=1000)]) for x in envs]), 2, PROBE)
+    assert is_noisy([np.column_stack([x, rng.normal(size=1000)]) for x in envs])
     envs[1][:, 0] = 3
-    assert has_noise(rows_of(envs), 2, PROBE)
+    assert is_noisy(envs)
 
 
 def test_the_main_axes_of_many_columns_are_the_exact_ones():

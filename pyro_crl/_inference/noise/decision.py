@@ -4,14 +4,15 @@ Likelihood can't say, as rows on a surface and rows around one have densities in
 a reduction misses of a surface is alike for neighbouring rows, and noise is not.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from ..._model.reduction import Reduction
 from ..axes import principal_axes
-from ..reduce import fit_reduction, within_variances
+from ..reduce import within_variances
 from ..rows import Rows
-from ..training import Stage
 from .opening import clamps_of
 
 AXES = 64  # principal axes that hold nearly all of a surface, however it curves
@@ -24,7 +25,8 @@ FAINT = 0.002  # the share of the columns' variance under which noise is ignored
 CHANCE = 4.0  # standard errors of a correlation
 
 
-def has_noise(rows: Rows, n: int, stage: Stage) -> bool:
+def has_noise(rows: Rows, n: int, reduction: Callable[[], Reduction]) -> bool:
+    """``reduction`` is called only if no cheaper sign decides."""
     d = rows.values.shape[1]
     if d == n:
         return False
@@ -34,7 +36,7 @@ def has_noise(rows: Rows, n: int, stage: Stage) -> bool:
         _fills_many_directions(x) if d > AXES else _has_an_idle_column(x, rows)
     ):
         return True
-    return _has_rough_residuals(fit_reduction(rows, n, stage), rows)
+    return _has_rough_residuals(reduction(), rows)
 
 
 def _fills_many_directions(x: Tensor) -> bool:
