@@ -1,9 +1,11 @@
 """What each level of ``effort`` buys. Step counts are limits: a stage that converges ends sooner."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
 from .._model.graphs import MAX_LISTED
+from .rows import Rows
 from .training import Stage
 
 PROBE_STEPS = 800
@@ -64,11 +66,11 @@ class Stages:
     networks: Stage  # on fixed latents
 
     @classmethod
-    def of(cls, effort: Effort, rows: int, n: int, pace: float, progress: bool, n_jobs: int | None) -> Self:
-        """``rows`` is what the rows are worth, once tempered."""
-        tolerance = effort.tolerance + 2 / rows
-        patience = max(4, rows * n // 50_000)  # with more to learn, gains come more slowly than the noise
-        share = min(1, max(0.4, (rows / MANY_ROWS) ** 0.5))
+    def of(cls, effort: Effort, rows: Rows, n: int, pace: float, progress: bool, n_jobs: int | None) -> Self:
+        worth = math.ceil(len(rows.values) / rows.temperature)
+        tolerance = effort.tolerance + 2 / worth
+        patience = max(4, worth * n // 50_000)  # with more to learn, gains come more slowly than the noise
+        share = min(1, max(0.4, (len(rows.values) / MANY_ROWS) ** 0.5))
         neural_steps = effort.refine_steps * (2 if n <= MAX_LISTED else 1)
         svi = Stage("SVI", 0.005 * pace, effort.refine_steps, tolerance, progress, patience, n_jobs)
         return cls(

@@ -1,6 +1,5 @@
 """The stages in order, from checked environments to a fitted model and guide."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -92,7 +91,7 @@ def fit(request: Request, device: torch.device, progress: bool) -> Fit:
 def _attempt(request: Request, given: Rows, count: Count, pace: float, progress: bool) -> Fit:
     for recounts_left in range(RECOUNTS, -1, -1):
         effort = request.effort.given(count.n)
-        stages = Stages.of(effort, len(given.values), count.n, pace, progress, request.n_jobs)
+        stages = Stages.of(effort, given, count.n, pace, progress, request.n_jobs)
         layout = Layout.of(request.knowledge, count.n, request.data.observational, given.values.device)
         coding = encode(given, request.noise, layout, request.knowledge.n_latents is not None, stages)
         reduction, rows, exact = coding.reduction, coding.rows, coding.exact
@@ -106,8 +105,7 @@ def _attempt(request: Request, given: Rows, count: Count, pace: float, progress:
     if isinstance(reduction, Variational):
         rows = replace(rows, temperature=rows.temperature * overdispersion(start.moments, start.layout))
         start = replace(start, temperature=max(start.temperature, rows.temperature))
-        worth = math.ceil(len(rows.values) / rows.temperature)
-        stages = Stages.of(effort, worth, count.n, pace, progress, request.n_jobs)
+        stages = Stages.of(effort, rows, count.n, pace, progress, request.n_jobs)
     choice = choose(request.mechanisms, start, rows, stages)
     if choice.family == "linear":
         outcome = linear.compete(choice.start, rows, exact, effort, stages.linear)

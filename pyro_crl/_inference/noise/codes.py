@@ -40,7 +40,8 @@ def fit_codes(
     problem.imitate(model, stages.opening)
     first = problem.features[:, : layout.n]
     moments = _moments(replace(rows, values=first + JITTER * torch.randn_like(first)))
-    problem.ascend(model, NoiseTerms.free(moments), stages.instruments)
+    # A latent that the codes let go of becomes shared noise for good, so at first they pay less for what they hold.
+    problem.ascend(model, NoiseTerms.free(moments), stages.instruments, stages.instruments.max_steps // 4)
 
     # Free Gaussians can't tell the latents' variance from noise that columns share. The targets can. The signal
     # stays fixed, as it could otherwise meet their constraints by bending between environments that don't overlap.

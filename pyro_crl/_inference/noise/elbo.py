@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain, repeat
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +18,7 @@ VALUES = 160_000  # in a batch, which many columns thus make smaller
 LEAST = 16  # rows an environment
 CHECKED = 6  # batches of held-out rows
 BEND = 20.0  # over √rows: the cost, in nats a row, of bending every column by a standard deviation
+FIRST_PRICE = 0.5  # the weight of the guide's divergence at the start of a ramp
 JITTER = 0.1  # of the first codes, in standard deviations over all rows
 
 
@@ -71,14 +74,19 @@ class Problem:
 
         train(model, loss, lambda: -_robust(log_density(*self._check)).mean(), stage)
 
-    def ascend(self, model: Variational, prior: NoiseTerms, stage: Stage) -> Tensor:
-        """Train all that is not frozen. Return the (E, rows) ELBO of held-out rows."""
+    def ascend(self, model: Variational, prior: NoiseTerms, stage: Stage, ramp: int = 0) -> Tensor:
+        """Train all that is not frozen. Return the (E, rows) ELBO of held-out rows.
+
+        Over the first ``ramp`` steps the weight of the guide's divergence from the prior rises to 1.
+        """
         sizes = self._training.sizes
         total, n = sizes.sum(), model.encoder.n
+        prices = chain(np.linspace(FIRST_PRICE, 1, ramp).tolist(), repeat(1.0))
 
         def loss() -> Tensor:
             rows = self._batch()
-            elbo, codes, bends = self._elbo(model, prior, rows, torch.randn_like(rows[None, ..., :n]))
+            normal = torch.randn_like(rows[None, ..., :n])
+            elbo, codes, bends = self._elbo(model, prior, rows, normal, next(prices))
             # The guide for an unknown environment learns the mixture of those for the known ones.
             elbo = elbo + model.encoder(rows[..., self.d :]).log_prob(codes.detach()).mean(0)
             bend = ((bends.square().mean((0, 1, 2)) + 1e-6).sqrt() / self._spread).mean()
@@ -99,7 +107,7 @@ class Problem:
         return self.table.values[self._training.batch(self._batch_size)]
 
     def _elbo(
-        self, model: Variational, prior: NoiseTerms, rows: Tensor, normal: Tensor
+        self, model: Variational, prior: NoiseTerms, rows: Tensor, normal: Tensor, price: float = 1.0
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Each row's ELBO, the codes drawn, and the network's part of their signal."""
         x, features = rows.tensor_split([self.d], -1)
@@ -109,7 +117,8 @@ class Problem:
         codes = guide.mean + torch.stack([step, -step])
         bends = model.instruments.network(codes)
         readings = model.instruments.readings(model.instruments.straight(codes) + bends)
-        return (readings.log_prob(x) + prior.log_prob(codes)).mean(0) + guide.entropy(), codes, bends
+        divergence = -prior.log_prob(codes).mean(0) - guide.entropy()
+        return readings.log_prob(x).mean(0) - price * divergence, codes, bends
 
 
 def _labels(rows: Tensor) -> Tensor:
