@@ -39,15 +39,16 @@ def main() -> None:
         "--jobs", type=int, default=2, help="draws at a time, a thread each; 1 uses all cores"
     )
     parser.add_argument("--results", type=Path, default=Path("results"), help="where results are kept")
-    parser.add_argument("--cases", nargs="+", choices=CASES, help="for speed; by default all")
+    parser.add_argument("--cases", nargs="+", choices=speed.PARTS, help="for speed; by default all")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="for speed")
     args = parser.parse_args()
     if args.jobs < 1 or (args.draws is not None and args.draws < 1):
         parser.error("--jobs and --draws must be 1 or more")
     folder = args.folder or os.environ.get("PYRO_CRL_DATA")
     if args.name == "speed":
-        names = args.cases or [name for name, case in CASES.items() if folder or not case.needs_data]
-        if any(CASES[name].needs_data for name in names) and not Path(folder or "", "published").is_dir():
+        measured = {name for name, case in CASES.items() if case.needs_data}
+        names = args.cases or [name for name in speed.PARTS if folder or name not in measured]
+        if measured.intersection(names) and not Path(folder or "", "published").is_dir():
             parser.error("Some cases need data. Pass the folder that holds published/, or set PYRO_CRL_DATA.")
         return speed.run(names, Path(folder or ""), args.draws, args.device)
 

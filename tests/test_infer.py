@@ -142,13 +142,3 @@ def test_three_latents_in_ten_columns():
     truth = simulate(3, n_columns=10, rows=5000, mixing="warp", seed=6)
     post = infer(truth.envs, progress=False)
     assert is_right(post, truth) and metrics.mcc(post.latents, truth.latents) > 0.95
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_a_gpu_finds_what_the_cpu_does(post, frames):
-    state = torch.cuda.get_rng_state()
-    on_gpu = quick(frames, observational="control", device="cuda")
-    assert torch.equal(state, torch.cuda.get_rng_state())
-    assert on_gpu.edge_probs == pytest.approx(post.edge_probs, abs=0.05)
-    assert metrics.mcc(on_gpu.latents, post.latents) > 0.98

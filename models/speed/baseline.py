@@ -1,4 +1,4 @@
-"""The recipe of Appendix D in von Kügelgen et al. (2023), and the library's flow with nothing around it."""
+"""The recipe of Appendix D in von Kügelgen et al. (2023)."""
 
 import math
 import time
@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from pyro_crl._isolation import isolated
-from pyro_crl._model.flow import Flow
 
 FITS = 4 * 3  # hypotheses and restarts
 EPOCHS = 150
@@ -62,14 +61,3 @@ def paper_seconds(envs: np.ndarray, device: str) -> float:
     """Extrapolated from a few seconds of steps, and without the recipe's validation passes."""
     steps = FITS * EPOCHS * math.ceil(envs[..., 0].size / BATCH)
     return steps * seconds_a_step(paper_step(envs, device), device)
-
-
-def bare_flow_seconds(copies: int, n: int, rows: int, device: str) -> float:
-    """Of one forward and backward pass."""
-    flow, x = Flow(copies, n).to(device), torch.randn(n, rows, device=device)
-
-    def step() -> None:
-        y, log_det = flow(x)
-        (y.square().sum() / 2 - log_det.sum()).backward()
-
-    return seconds_a_step(step, device)

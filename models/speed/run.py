@@ -14,25 +14,33 @@ import pandas as pd
 import psutil
 import torch
 
-from pyro_crl._inference.refine import BATCH
-
 from ..study import Result, gigabytes, score, timed_fit
-from . import baseline
+from . import baseline, flows
 from .cases import CASES
 from .sampler import sampling
 
 LOOK = 1.0  # seconds between looks at the memory of workers
-FLOWS = {"bivariate": (9, 2), "mlp_mixing": (18, 5)}  # the copies and the latents in their SVI
+PARTS = (*CASES, "flows")
 
 
 def run(names: Sequence[str], folder: Path, draws: int | None, device: str) -> None:
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, on {device}")
+    if fits := [name for name in names if name in CASES]:
+        _fits(fits, folder, draws, device)
+    if "flows" in names:
+        print(f"\nForward and backward passes of the flows alone\n{flows.table(device).round(1)}")
+
+
+def _fits(names: Sequence[str], folder: Path, draws: int | None, device: str) -> None:
     rows = []
     for name in names:
         for draw in range(draws or CASES[name].draws):
             result = _in_a_fresh_process(name, draw, folder, device)
             stages = pd.DataFrame(result.pop("stages")).fillna(0)
-            print(f"\n{name} {draw}\n{stages.eval('a_second = steps / seconds').round(1)}", flush=True)
+            print(
+                f"\n{name} {draw}: {result['seconds']:.0f} s, {result['gigabytes']:.2f} GB, MCC {result['mcc']:.4f}"
+            )
+            print(f"{stages.eval('a_second = steps / seconds').round(1)}", flush=True)
             rows.append({"case": name, **result})
     table = pd.DataFrame(rows).fillna(0).groupby("case", sort=False).median()
     print(f"\nMedians; the last columns are shares of the time\n{table.round(4).to_string()}")
@@ -43,9 +51,6 @@ def run(names: Sequence[str], folder: Path, draws: int | None, device: str) -> N
         print(
             f"\nTen times as many, relative to base\n{(grown / table.loc['base', grown.columns]).round(1)}\n"
         )
-    for name in filter(FLOWS.__contains__, names):
-        seconds = baseline.bare_flow_seconds(*FLOWS[name], BATCH, device)
-        print(f"The bare flows of {name}'s SVI make {1 / seconds:.1f} forward and backward passes a second.")
     if "paper" in names:
         seconds = baseline.paper_seconds(
             np.stack(list(CASES["paper"].system(0, folder).envs.values())), device
