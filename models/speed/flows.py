@@ -4,6 +4,7 @@ import shutil
 import time
 from collections.abc import Callable
 from functools import partial
+from unittest.mock import patch
 
 import pandas as pd
 import torch
@@ -26,7 +27,7 @@ def table(device: str) -> pd.DataFrame:
         rows[name, "batched"] = _timed(flow, x, device)
         rows[name, "zuko, one by one"] = _timed(_separate(copies, n, device), x, device)
         if name == "mlp_mixing" and shutil.which("c++"):
-            with torch.compiler.config.patch(force_disable_caches=True):
+            with patch.object(torch.compiler.config, "force_disable_caches", True):
                 rows[name, "batched and compiled"] = _timed(torch.compile(flow), x, device)
     return pd.DataFrame(rows, ["first pass, s", "passes a second"]).T
 

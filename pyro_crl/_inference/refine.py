@@ -71,7 +71,7 @@ def _train(
 
     def loss() -> Tensor:
         mean_over_copies = elbo.differentiable_loss(*sites, training.batch(batch), training.sizes)
-        return (len(copies) * mean_over_copies + flow.penalty().sum()) / total
+        return (len(copies) * mean_over_copies + rows.temperature * flow.penalty().sum()) / total
 
     @torch.no_grad()
     def densities() -> Tensor:

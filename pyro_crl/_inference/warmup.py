@@ -51,7 +51,7 @@ def _train(flow: Flow, rows: Rows, pairs: Tensor, stage: Stage) -> tuple[Flow, T
         y = y - y.mean(-1, keepdim=True)
         volume = torch.linalg.slogdet(y @ y.mT / batch)[1]
         each = volume / 2 - log_det.unflatten(-1, (n_environments, batch)).mean(-1)
-        return (each @ shares + confusion + flow.penalty() / total).sum()
+        return (each @ shares + confusion + rows.temperature * flow.penalty() / total).sum()
 
     def held_out_loss() -> Tensor:
         y, log_det = flow(probe.values.T)
