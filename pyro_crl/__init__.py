@@ -3,16 +3,18 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-__all__ = ["Model", "Posterior", "Simulation", "infer", "load", "metrics", "simulate"]
+__all__ = ["Mechanism", "Model", "Posterior", "Simulation", "infer", "load", "metrics", "plot", "simulate"]
 
 if _TYPE_CHECKING:
-    from . import metrics
+    from . import metrics, plot
     from ._infer import infer
+    from ._model.mechanisms import Mechanism
     from ._model.program import Model
     from ._posterior.posterior import Posterior, load
     from ._simulation.simulate import Simulation, simulate
 else:  # torch takes seconds to import, and `pyro-crl --help` must not wait for it
     _HOMES = {
+        "Mechanism": "._model.mechanisms",
         "Model": "._model.program",
         "Posterior": "._posterior.posterior",
         "Simulation": "._simulation.simulate",
@@ -22,8 +24,8 @@ else:  # torch takes seconds to import, and `pyro-crl --help` must not wait for 
     }
 
     def __getattr__(name: str) -> object:
-        if name == "metrics":
-            return _import_module(".metrics", __name__)
+        if name in ("metrics", "plot"):
+            return _import_module(f".{name}", __name__)
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(_import_module(_HOMES[name], __name__), name)

@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from numbers import Integral
 from typing import Any, Literal
 
@@ -14,9 +14,12 @@ from ._environments.read import read
 from ._inference.effort import EFFORTS
 from ._inference.fit import Request, fit
 from ._isolation import isolated
-from ._model.families import FAMILIES
+from ._model import custom
+from ._model.families import check_kind
 from ._model.graphs import MAX_LATENTS, MAX_PARENTS
+from ._model.mechanisms import Mechanism
 from ._posterior.posterior import Posterior
+from ._posterior.provenance import Provenance
 from ._posterior.record import Record
 
 _ONE_AT_A_TIME = threading.Lock()  # threads share Pyro's handlers and torch's generator
@@ -29,7 +32,7 @@ def infer(
     env_column: Hashable = None,
     n_latents: int | None = None,
     columns: Iterable[Hashable] | None = None,
-    mechanisms: Literal["auto", "linear", "location_scale", "flow"] = "auto",
+    mechanisms: Literal["auto", "linear", "location_scale", "flow"] | type[Mechanism] = "auto",
     noise: bool | Literal["auto"] = "auto",
     pairs: Iterable[tuple[Hashable, Hashable]] | None = None,
     max_targets: int = 1,
@@ -53,7 +56,8 @@ def infer(
         env_column: the column of a long table, or of an AnnData's ``.obs``, that names each row's environment.
         n_latents: the number of latents. None estimates it.
         columns: the columns to fit, by name, or by position for arrays. None takes all.
-        mechanisms: how a latent may depend on its parents. "auto" chooses on held-out rows.
+        mechanisms: how a latent may depend on its parents. "auto" chooses on held-out rows, and a subclass of
+            :class:`Mechanism` is a kind of your own.
         noise: whether the measurements have noise. "auto" decides from the data.
         pairs: environments, two at a time, that are known to share one unknown target.
         max_targets: the most latents that one environment may intervene on, 1 or 2.
@@ -75,10 +79,7 @@ def infer(
         raise ValueError(f"effort={effort!r} is unknown. Pass 'quick', 'default' or 'thorough'.")
     if not isinstance(seed, Integral) or not 0 <= seed < 1 << 63:
         raise ValueError(f"seed={seed!r} can't be used. Pass a whole number from 0 to 2**63 - 1.")
-    if mechanisms not in ("auto", *FAMILIES):
-        raise ValueError(
-            f"mechanisms={mechanisms!r} is unknown. Pass 'auto', {', '.join(map(repr, FAMILIES))}."
-        )
+    check_kind(mechanisms, "auto")
     if not isinstance(noise, bool) and noise != "auto":
         raise ValueError(f"noise={noise!r} is unknown. Pass 'auto', True or False.")
     if n_jobs is not None and (not isinstance(n_jobs, Integral) or not n_jobs):
@@ -88,11 +89,29 @@ def infer(
     place = _device(device)
     most = min(int(n_latents), MAX_LATENTS) if isinstance(n_latents, Integral) else MAX_LATENTS
     data = read(envs, observational, columns, env_column, most)
+    pairs = list(pairs) if isinstance(pairs, Iterator) else pairs
     knowledge = read_knowledge(data, n_latents, max_targets, targets, pairs, edge_prior, MAX_PARENTS)
     room = check_limits(data, knowledge, MAX_LATENTS)
     request = Request(data, knowledge, room, mechanisms, noise, EFFORTS[effort], n_jobs and int(n_jobs))
+    provenance = Provenance.of(
+        observational=observational,
+        env_column=env_column,
+        n_latents=knowledge.n_latents,
+        columns=None if columns is None else list(data.columns.fitted),
+        mechanisms=mechanisms,
+        noise=noise,
+        pairs=pairs,
+        max_targets=max_targets,
+        targets=targets,
+        edge_prior=edge_prior,
+        effort=effort,
+        seed=int(seed),
+        device=str(place),
+    )
     with _ONE_AT_A_TIME, isolated(int(seed), place):
-        record = Record.of(request, fit(request, place, progress), effort, int(seed))
+        if isinstance(mechanisms, type):
+            custom.check(mechanisms, knowledge.n_latents or room)
+        record = Record.of(request, fit(request, place, progress), int(seed), provenance)
     posterior = Posterior(record)
     for finding in posterior.check().findings:
         if finding.failed:

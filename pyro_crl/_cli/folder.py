@@ -11,7 +11,7 @@ from pandas.api.types import is_numeric_dtype
 from .._posterior.posterior import Posterior
 
 POSTERIOR = "posterior.safetensors"
-FILES = ("edges.csv", "targets.csv", "latents.csv", "summary.txt", POSTERIOR)
+FILES = ("edges.csv", "targets.csv", "latents.csv", "summary.txt", "report.html", POSTERIOR)
 FORMULA = re.compile(
     r"(?![+-][\d.]+\Z)\s*[=+\-@]"
 )  # what a spreadsheet would evaluate; a signed number is none
@@ -50,6 +50,7 @@ def write(post: Posterior, folder: Path) -> None:
         _write_table(targets, draft / "targets.csv")
         _write_table(post.to_frame(), draft / "latents.csv")
         (draft / "summary.txt").write_text(f"{post}\n", encoding="utf-8")
+        post.report(draft / "report.html")
         for file in FILES:
             (draft / file).replace(folder / file)
 

@@ -66,23 +66,32 @@ class Stages:
     networks: Stage  # on fixed latents
 
     @classmethod
-    def of(cls, effort: Effort, rows: Rows, n: int, pace: float, progress: bool, n_jobs: int | None) -> Self:
+    def of(cls, effort: Effort, rows: Rows, n: int, base: Stage) -> Self:
+        """``base`` has the usual learning rate, and all that the stages share."""
         worth = math.ceil(len(rows.values) / rows.temperature)
-        tolerance = effort.tolerance + 2 / worth
-        patience = max(4, worth * n // 50_000)  # with more to learn, gains come more slowly than the noise
+        usual = effort.tolerance + 2 / worth
+        patient = max(4, worth * n // 50_000)  # with more to learn, gains come more slowly than the noise
         share = min(1, max(0.4, (len(rows.values) / MANY_ROWS) ** 0.5))
-        neural_steps = effort.refine_steps * (2 if n <= MAX_LISTED else 1)
-        svi = Stage("SVI", 0.005 * pace, effort.refine_steps, tolerance, progress, patience, n_jobs)
+
+        def stage(
+            name: str, steps: float, pace: int = 1, tolerance: float = usual, patience: int = 4
+        ) -> Stage:
+            rate = pace * base.rate
+            return replace(
+                base, name=name, rate=rate, max_steps=round(steps), tolerance=tolerance, patience=patience
+            )
+
         return cls(
-            Stage("probing columns", 0.005 * pace, min(effort.reduction_steps, PROBE_STEPS), 0.02, progress),
-            Stage("reducing columns", 0.005 * pace, effort.reduction_steps, 5 * tolerance, progress),
-            Stage("fitting instruments", 0.005 * pace, effort.trial_steps * 2 // 3, tolerance, progress),
-            Stage("fitting instruments", 0.005 * pace, effort.reduction_steps, 5 * tolerance, progress, 8),
-            Stage("fitting noise", 0.01 * pace, effort.reduction_steps // 3, tolerance, progress, 8),
-            replace(svi, name="warming up", rate=0.02 * pace, max_steps=round(share * effort.warm_up_steps)),
-            replace(svi, max_steps=round(share * effort.refine_steps)),
-            replace(svi, max_steps=neural_steps),
-            replace(svi, max_steps=effort.trial_steps),
-            replace(svi, max_steps=2 * effort.trial_steps),
-            Stage("fitting mechanisms", 0.02 * pace, effort.trial_steps, tolerance, progress),
+            probe=stage("probing columns", min(effort.reduction_steps, PROBE_STEPS), tolerance=0.02),
+            reduction=stage("reducing columns", effort.reduction_steps, tolerance=5 * usual),
+            opening=stage("starting instruments", effort.trial_steps * 2 // 3),
+            instruments=stage("fitting instruments", effort.reduction_steps, tolerance=5 * usual, patience=8),
+            noise=stage("fitting noise", effort.reduction_steps // 3, pace=2, patience=8),
+            warm_up=stage("warming up", share * effort.warm_up_steps, pace=4, patience=patient),
+            linear=stage("SVI", share * effort.refine_steps, patience=patient),
+            neural=stage("SVI", effort.refine_steps * (2 if n <= MAX_LISTED else 1), patience=patient),
+            trial=stage("SVI", effort.trial_steps, patience=patient),
+            bout=stage("SVI", 2 * effort.trial_steps, patience=patient),
+            # These have no restarts, so their curves are not kept.
+            networks=replace(stage("fitting mechanisms", effort.trial_steps, pace=4), curves=[]),
         )

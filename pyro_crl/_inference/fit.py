@@ -25,10 +25,10 @@ from .pairs import find_pairs
 from .reduce import unexplained
 from .rows import Rows
 from .start import Start
-from .training import Diverged
+from .training import Curve, Diverged, Stage
 from .warmup import warm_up
 
-PACES = (1.0, 0.3, 0.1)  # multiples of the learning rates, tried in turn if a fit diverges
+RATES = (0.005, 0.0015, 0.0005)  # of learning, tried in turn if a fit diverges
 RECOUNTS = 2  # times that the warm-up is repeated because there are fewer distinct targets than latents
 
 
@@ -65,6 +65,7 @@ class Fit:
     layout: Layout
     notes: Notes
     rows: Rows  # as given, less the wild ones
+    curves: list[Curve]
 
 
 def fit(request: Request, device: torch.device, progress: bool) -> Fit:
@@ -77,21 +78,22 @@ def fit(request: Request, device: torch.device, progress: bool) -> Fit:
     else:
         least = max(1, len(knowledge.names))
         count = count_latents(rows, knowledge.experiments, least, request.room, request.noise is True)
-    for pace in PACES:
+    for rate in RATES:
         try:
-            return _attempt(request, rows, count, pace, progress)
+            return _attempt(request, rows, count, rate, progress)
         except (Diverged, torch.linalg.LinAlgError) as error:
             cause = error
     raise RuntimeError(
-        f"The fit diverged {len(PACES)} times, at ever smaller learning rates ({cause}). Look for columns that "
+        f"The fit diverged {len(RATES)} times, at ever smaller learning rates ({cause}). Look for columns that "
         "take only a few values or span many orders of magnitude, and leave them out or take their logarithm."
     ) from cause
 
 
-def _attempt(request: Request, given: Rows, count: Count, pace: float, progress: bool) -> Fit:
+def _attempt(request: Request, given: Rows, count: Count, rate: float, progress: bool) -> Fit:
     for recounts_left in range(RECOUNTS, -1, -1):
         effort = request.effort.given(count.n)
-        stages = Stages.of(effort, given, count.n, pace, progress, request.n_jobs)
+        base = Stage("", rate, 0, 0, progress, n_jobs=request.n_jobs)
+        stages = Stages.of(effort, given, count.n, base)
         layout = Layout.of(request.knowledge, count.n, request.data.observational, given.values.device)
         coding = encode(given, request.noise, layout, request.knowledge.n_latents is not None, stages)
         reduction, rows, exact = coding.reduction, coding.rows, coding.exact
@@ -105,7 +107,7 @@ def _attempt(request: Request, given: Rows, count: Count, pace: float, progress:
     if isinstance(reduction, Variational):
         rows = replace(rows, temperature=rows.temperature * overdispersion(start.moments, start.layout))
         start = replace(start, temperature=max(start.temperature, rows.temperature))
-        stages = Stages.of(effort, rows, count.n, pace, progress, request.n_jobs)
+        stages = Stages.of(effort, rows, count.n, base)
     choice = choose(request.mechanisms, start, rows, stages)
     if choice.family == "linear":
         outcome = linear.compete(choice.start, rows, exact, effort, stages.linear)
@@ -121,4 +123,4 @@ def _attempt(request: Request, given: Rows, count: Count, pace: float, progress:
         request.noise != "auto",
         agreement(outcome, exact),
     )
-    return Fit(assemble(outcome, reduction), outcome.layout, notes, given)
+    return Fit(assemble(outcome, reduction), outcome.layout, notes, given, base.curves)

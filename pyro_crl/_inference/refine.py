@@ -1,5 +1,6 @@
 """SVI on the Pyro model, where each contender of each restart has a flow of its own."""
 
+from dataclasses import replace
 from functools import partial
 
 import pyro.infer
@@ -37,7 +38,7 @@ def refine(
     that they differ by their graph and not by their luck. Returns the new heads, and the (C, rows) log-density of
     the held-out rows.
     """
-    tasks = []
+    tasks, stage = [], replace(stage, contenders=flow.copies // restarts)
     for group in groups(flow, restarts):
         own = families.family(family, flow.n).guide(len(group), len(layout.targets)).to(heads)
         own.load_state_dict({name: value[group] for name, value in mechanisms.state_dict().items()})

@@ -1,7 +1,7 @@
 """The loop that every stochastic stage shares: descend until held-out rows stop gaining, then cool down."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
@@ -23,6 +23,15 @@ class Diverged(ArithmeticError):
 
 
 @dataclass(frozen=True)
+class Curve:
+    """The held-out loss of one restart in one stage, at each check."""
+
+    stage: str
+    steps: list[int]
+    losses: list[float]
+
+
+@dataclass(frozen=True)
 class Stage:
     """How long and how fast to train. A gain in the held-out loss under ``tolerance`` counts as none."""
 
@@ -33,6 +42,8 @@ class Stage:
     progress: bool
     patience: int = 4  # checks without a gain, after which it cools down
     n_jobs: int | None = 1  # as in ``infer``
+    curves: list[Curve] = field(default_factory=list)  # training adds to it
+    contenders: int = 1  # neighbouring copies that make one restart, whose curve is that of the best
 
     def named(self, name: str) -> Self:
         return replace(self, name=name)
@@ -54,7 +65,7 @@ def train(
     check = torch.no_grad()(held_out_loss)
     losses, sound = check(), [p.detach().clone() for p in parameters]
     lowest, record, stale = losses, torch.inf, 0
-    step, end = 0, stage.max_steps
+    step, end, history = 0, stage.max_steps, {0: losses}
     with tqdm(total=end, desc=stage.name, unit="step", leave=False, disable=not stage.progress) as bar:
         while step < end:
             loss().backward()
@@ -70,12 +81,15 @@ def train(
                 optimiser, rate = Soap(parameters), rate / 2
                 continue
             losses, sound = current, [p.detach().clone() for p in parameters]
+            history[step] = losses
             lowest, mean = lowest.minimum(losses), losses.mean().item()
             record, stale = (mean, 0) if mean < record - stage.tolerance else (record, stale + 1)
             if stale == stage.patience:
                 end = bar.total = min(end, int(step / (1 - COOLING)))
     if not losses.isfinite().all():
         raise Diverged(f"the loss was not finite after {stage.name}")
+    best = torch.stack(list(history.values()), -1).view(-1, stage.contenders, len(history)).amin(1)
+    stage.curves.extend(Curve(stage.name, list(history), line) for line in best.tolist())
     return losses
 
 

@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 
 from .._isolation import isolated
 from .._model.flow import Flow
-from .training import Stage
+from .training import Curve, Stage
 
 Result = TypeVar("Result")
 
@@ -54,13 +54,15 @@ def spread(tasks: Sequence[Callable[[Stage], Result]], stage: Stage, device: tor
     # One process more than there are threads beats a last task that runs alone.
     workers = len(tasks) if stage.n_jobs is None else min(effective_n_jobs(n_jobs), len(tasks))
     pool = Parallel(workers, return_as="generator", max_nbytes=None, idle_worker_timeout=IDLE_SECONDS)
-    results = pool(delayed(_in_a_worker)(run, replace(stage, progress=False)) for run in runs)
-    return list(tqdm(results, stage.name, len(tasks), leave=False, unit="group", disable=not stage.progress))
+    work = pool(delayed(_in_a_worker)(run, replace(stage, progress=False, curves=[])) for run in runs)
+    done = list(tqdm(work, stage.name, len(tasks), leave=False, unit="group", disable=not stage.progress))
+    stage.curves.extend(curve for _, curves in done for curve in curves)
+    return [result for result, _ in done]
 
 
-def _in_a_worker(run: Callable[[Stage], Result], stage: Stage) -> Result:
+def _in_a_worker(run: Callable[[Stage], Result], stage: Stage) -> tuple[Result, list[Curve]]:
     with _ONE_AT_A_TIME:
-        return run(stage)
+        return run(stage), stage.curves
 
 
 def _run(

@@ -1,7 +1,8 @@
-"""The kinds of mechanism, by name."""
+"""The kinds of mechanism, by name or by a user's class."""
 
+from .custom import Custom
 from .linear import LinearGaussian
-from .mechanisms import Family, Mechanisms
+from .mechanisms import Family, Mechanism, Mechanisms
 from .neural import Neural
 from .noise import GaussianNoise, Noise, SplineNoise
 
@@ -12,7 +13,16 @@ NOISES: dict[Family, type[Noise]] = {
 FAMILIES = ("linear", *NOISES)
 
 
-def family(name: Family, n: int) -> Mechanisms:
-    if name not in FAMILIES:
-        raise ValueError(f"mechanisms={name!r} is unknown. Pass one of {', '.join(map(repr, FAMILIES))}.")
-    return LinearGaussian(n) if name == "linear" else Neural(name, n, NOISES[name]())
+def check_kind(kind: object, *others: str) -> None:
+    if kind not in (*others, *FAMILIES) and not (isinstance(kind, type) and issubclass(kind, Mechanism)):
+        raise ValueError(
+            f"mechanisms={kind!r} is unknown. Pass {', '.join(map(repr, (*others, *FAMILIES)))}, or a subclass of "
+            "pyro_crl.Mechanism: the class itself."
+        )
+
+
+def family(kind: Family, n: int) -> Mechanisms:
+    check_kind(kind)
+    if isinstance(kind, type):
+        return Custom(kind, n)
+    return LinearGaussian(n) if kind == "linear" else Neural(kind, n, NOISES[kind]())

@@ -70,7 +70,7 @@ def _times(matrix: Tensor, rows: Tensor) -> Tensor:
 class LinearGaussian(Mechanisms):
     """The prior above."""
 
-    name = "linear"
+    kind = "linear"
     scales: Tensor
 
     def __init__(self, n: int) -> None:

@@ -1,23 +1,62 @@
-"""What the Pyro program needs of a family of mechanisms.
+"""What a user's mechanism must say, and what the Pyro program needs of a family of mechanisms.
 
 ``graph`` is (..., n, n), and ``targeted`` is (..., environments, 1, n); both are boolean.
 """
 
 from abc import ABC, abstractmethod
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from .scm import SCM
 
-Family = Literal["linear", "location_scale", "flow"]
+
+class Mechanism(ABC):
+    """A kind of mechanism of your own. Pass the subclass, not an instance, as ``mechanisms=``.
+
+    A latent is w · parents + b + σ u, where u follows :meth:`law`. The library fits w, b and σ, and each latent has its
+    own copy of your weights. A target has its own b and σ, and its parents are all 0.
+
+    Example:
+        >>> import pyro.distributions as dist
+        >>> class Saturating(Mechanism):
+        ...     def shapes(self, n):
+        ...         return {"gain": (n,)}
+        ...     def law(self, parents, gain):
+        ...         return dist.Laplace((2 * gain * parents.tanh()).sum(-1), 0.7)
+        >>> Saturating().law(torch.zeros(5, 3), gain=torch.ones(3)).batch_shape
+        torch.Size([5])
+    """
+
+    @abstractmethod
+    def shapes(self, n: int) -> dict[str, tuple[int, ...]]:
+        """The name and shape of each of one latent's weights, given n latents. All have standard normal priors."""
+
+    @abstractmethod
+    def law(self, parents: Tensor, *args: Any, **weights: Any) -> Distribution:
+        """The distribution of u: over all real numbers, with ``log_prob``, ``cdf`` and ``icdf``.
+
+        With all weights near 0, where the fit starts, it should have a mean near 0 and a variance near 1.
+
+        Args:
+            parents: (..., n), the latents, roughly standardised, with 0 for each that is no parent.
+            weights: each by its name, as (..., *shape). The leading dimensions broadcast, and are the batch shape.
+        """
+
+
+Family = Literal["linear", "location_scale", "flow"] | type[Mechanism]
+
+
+def name_of(kind: Family) -> str:
+    return kind if isinstance(kind, str) else kind.__name__
 
 
 class Mechanisms(nn.Module, ABC):
     """A prior over each latent's law given its parents, and over its law under intervention."""
 
-    name: Family
+    kind: Family
 
     @abstractmethod
     def base(self, graph: Tensor) -> dict[str, Tensor]:

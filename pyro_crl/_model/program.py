@@ -33,7 +33,7 @@ class Model(nn.Module):
         targets: (E, n) booleans, the latents that each environment intervenes on; or (E, T, n), for T
             candidates an environment, where a set of k latents has the weight 1 / C(n, k). By default
             environment 0 is observational and environment i + 1 intervenes on latent i.
-        mechanisms: ``"linear"``, ``"location_scale"`` or ``"flow"``.
+        mechanisms: ``"linear"``, ``"location_scale"``, ``"flow"``, or a subclass of :class:`Mechanism`.
         mixing: ``"flow"`` gives each graph a normalizing flow of its own, which expects n columns of about
             unit scale; beyond four latents, pass ``graphs``. With ``"identity"`` the latents are observed.
 

@@ -116,7 +116,8 @@ def _perfect_interventions(record: Record) -> Iterator[Finding]:
 
 
 def _stability(record: Record) -> Iterator[Finding]:
-    remedy = "More rows" if record.effort == "thorough" else 'More rows or effort="thorough"'
+    thorough = record.provenance.arguments["effort"] == repr("thorough")
+    remedy = "More rows" if thorough else 'More rows or effort="thorough"'
     agreement, spread = np.array(record.notes.agreement), np.ptp(record.program.edges.numpy(), axis=0)
     if worst := _above(-agreement, -AGREEMENT, record.latent_names):
         message = f"Restarts find different latents for {worst}, with a correlation as low as {agreement.min():.2f}."

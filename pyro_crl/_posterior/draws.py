@@ -11,9 +11,11 @@ from torch.distributions import Categorical
 from .._model.linear import LinearGaussian
 from .._model.program import Guide
 from .doubt import Doubt
+from .predictive import predict
 from .record import Record
 
 DRAWS = 1000  # a chain
+PREDICTIVE_DRAWS = 50  # the first of them, as each needs a pass through the mixing
 BY_EDGE, BY_TARGET = ["cause", "effect"], ["environment", "latent"]
 
 Draws = dict[str, tuple[list[str], Tensor]]  # each variable's dimensions after the draw's, and its values
@@ -24,13 +26,27 @@ def to_arviz(record: Record) -> Any:
     import arviz  # slow to import, and needed here alone
 
     chains = [_chain(record, guide) for guide in record.program.restarts]
-    draws = {name: np.stack([chain[name][1] for chain in chains]) for name in chains[0]}
-    dims = {name: dims for name, (dims, _) in chains[0].items()}
+    groups = {"posterior": {name: np.stack([chain[name][1] for chain in chains]) for name in chains[0]}}
+    dims = {name: dims for name, (dims, _) in chains[0].items()} | {"x": ["environment", "row", "column"]}
     coords = dict.fromkeys(("cause", "effect", "latent"), _labels(record.latent_names))
-    coords["environment"] = _labels(record.environments)
+    coords |= {"environment": _labels(record.environments), "column": _labels(record.columns.fitted)}
+
+    first = (
+        torch.from_numpy(groups["posterior"][name][:, :PREDICTIVE_DRAWS]) for name in ("graph", "targets")
+    )
+    rows, log_densities = predict(record, *first)
+    groups |= {"observed_data": {"x": record.held_out.copy()}, "posterior_predictive": {"x": rows}}
+    data = _from_dict(arviz, groups, coords, dims)
+    # The same variable has no columns here.
+    likelihood = _from_dict(arviz, {"log_likelihood": {"x": log_densities}}, coords, {"x": dims["x"][:2]})
+    data["log_likelihood"] = likelihood["log_likelihood"]
+    return data
+
+
+def _from_dict(arviz: Any, groups: dict[str, Any], coords: dict[str, Any], dims: dict[str, Any]) -> Any:
     if arviz.__version__.startswith("0."):
-        return arviz.from_dict(posterior=draws, coords=coords, dims=dims)
-    return arviz.from_dict({"posterior": draws}, coords=coords, dims=dims)
+        return arviz.from_dict(**groups, coords=coords, dims=dims)
+    return arviz.from_dict(groups, coords=coords, dims=dims)
 
 
 def _chain(record: Record, guide: Guide) -> Draws:

@@ -21,13 +21,18 @@ from torch import Tensor
 from .._environments.records import Columns
 from .._inference.assemble import Program, behind
 from .._inference.fit import Notes
+from .._inference.training import Curve
 from .._isolation import isolated
+from .._model.custom import Custom, absent
+from .._model.families import check_kind
 from .._model.flow import Flow
+from .._model.mechanisms import Family, Mechanism, name_of
 from .._model.noisy import Noisy, Variational
 from .._model.observation import FlowMixing, Reduced
 from .._model.program import Guide, Model
 from .._model.reduction import REDUCTIONS
 from .diagnostics import Diagnostics
+from .provenance import Provenance
 from .record import Record
 
 VERSION = 1
@@ -36,10 +41,10 @@ KEY = "pyro_crl"
 
 def write(record: Record, path: Path) -> None:
     program = record.program
-    observation = program.model._observation
+    observation, mechanisms = program.model._observation, program.model._mechanisms
     assert isinstance(observation, Reduced | Noisy)
     tensors = {"edges": program.edges, "order": torch.from_numpy(record.order)}
-    tensors["loadings"] = torch.from_numpy(record.loadings)
+    tensors |= {"loadings": torch.from_numpy(record.loadings), "held_out": torch.from_numpy(record.held_out)}
     tensors |= program.model.state_dict(prefix="model.")
     for r, guide in enumerate(program.restarts):
         tensors |= guide.state_dict(prefix=f"restart.{r}.")
@@ -57,19 +62,21 @@ def write(record: Record, path: Path) -> None:
         "index_names": [index.names for index in record.indices],
         "reduction": type(observation.reduction).__name__,
         "flows": observation.mixing.flow.copies,
-        "mechanisms": program.model._mechanisms.name,
+        "mechanisms": name_of(mechanisms.kind),
+        "own_weights": mechanisms.own if isinstance(mechanisms, Custom) else None,
         "notes": asdict(record.notes),
         "diagnostics": asdict(record.diagnostics),
         "reliabilities": record.reliabilities,
-        "effort": record.effort,
         "seed": record.seed,
+        "provenance": asdict(record.provenance),
+        "curves": [asdict(curve) for curve in record.curves],
     }
     tensors = {name: value.clone(memory_format=torch.contiguous_format) for name, value in tensors.items()}
     text = json.dumps(header, default=str)
-    _write_atomically(path, safetensors.torch.save(tensors, {KEY: text, "sha256": _digest(text, tensors)}))
+    write_atomically(path, safetensors.torch.save(tensors, {KEY: text, "sha256": _digest(text, tensors)}))
 
 
-def read(path: Path) -> Record:
+def read(path: Path, mechanisms: type[Mechanism] | None) -> Record:
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {str(path)!r}. Pass the path that was given to save().")
     damaged = f"{str(path)!r} is not a saved posterior, or is damaged. Pass a whole file written by save()."
@@ -89,7 +96,7 @@ def read(path: Path) -> Record:
         raise ValueError(damaged)
 
     with isolated(0):  # new modules draw random weights, which the saved ones replace
-        program = _rebuild(header, tensors)
+        program = _rebuild(header, tensors, _kind(header, mechanisms))
     places = range(len(header["environments"]))
     return Record(
         program,
@@ -105,12 +112,29 @@ def read(path: Path) -> Record:
         tensors["order"].numpy(),
         tensors["loadings"].numpy(),
         header["reliabilities"],
-        header["effort"],
         header["seed"],
+        Provenance(**header["provenance"]),
+        [Curve(**curve) for curve in header["curves"]],
+        tensors["held_out"].numpy(),
     )
 
 
-def _rebuild(header: dict[str, Any], tensors: dict[str, Tensor]) -> Program:
+def _kind(header: dict[str, Any], given: type[Mechanism] | None) -> Family:
+    name, own = header["mechanisms"], header["own_weights"]
+    if given is None:
+        return name if own is None else absent(name, own)
+    if own is None:
+        raise ValueError(f"This fit has the library's {name!r} mechanisms. Leave out mechanisms=.")
+    check_kind(given)
+    shapes = Custom(given, len(header["latent_names"])).own if isinstance(given, type) else None
+    if shapes != {key: tuple(shape) for key, shape in own.items()}:
+        raise ValueError(
+            f"This fit has mechanisms of a class {name}, with the weights {own}. Pass that class."
+        )
+    return given
+
+
+def _rebuild(header: dict[str, Any], tensors: dict[str, Tensor], mechanisms: Family) -> Program:
     def under(prefix: str) -> dict[str, Tensor]:
         return {
             name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)
@@ -125,7 +149,7 @@ def _rebuild(header: dict[str, Any], tensors: dict[str, Tensor]) -> Program:
         n,
         graphs=graphs.numpy(),
         targets=targets.numpy(),
-        mechanisms=header["mechanisms"],
+        mechanisms=mechanisms,
         mixing=behind(reduction.requires_grad_(False), mixing),
     ).double()
     model.load_state_dict(under("model."))
@@ -169,7 +193,7 @@ def _unpack(data: Tensor, names: tuple[Hashable, ...]) -> pd.Index:
     return table.set_index(list(table.columns)).index.set_names(list(names))
 
 
-def _write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes) -> None:
     if not path.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {str(path.parent)!r}. Create it, or save elsewhere.")
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")

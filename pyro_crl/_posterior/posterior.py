@@ -13,12 +13,14 @@ import torch
 
 from .._environments.tables import listing, new_rows
 from .._isolation import isolated
+from .._model.mechanisms import Mechanism, name_of
 from .._model.program import Guide, Model, log_density
 from . import files
 from .attribution import attribute
 from .checks import Verdict, judge
 from .draws import to_arviz
 from .influence import influences
+from .markup import overview
 from .record import Record, unmix
 from .sampling import Interventions, sample
 from .summary import summarise
@@ -60,8 +62,8 @@ class Posterior:
 
     @property
     def mechanisms(self) -> str:
-        """The kind that was fitted: ``"linear"``, ``"location_scale"`` or ``"flow"``."""
-        return self.model._mechanisms.name
+        """The kind that was fitted: ``"linear"``, ``"location_scale"``, ``"flow"``, or the name of your class."""
+        return name_of(self.model._mechanisms.kind)
 
     @property
     def noise(self) -> bool:
@@ -229,6 +231,8 @@ class Posterior:
     def to_arviz(self) -> Any:
         """Draws of the graph, edges, targets and mechanisms. Each independent restart is a chain.
 
+        Some held-out rows are the observed data, with their log-likelihood and predictive draws.
+
         Returns an ``InferenceData`` under ArviZ 0.x and a ``DataTree`` under 1.x.
         """
         with isolated(self._record.seed), torch.no_grad():
@@ -238,8 +242,17 @@ class Posterior:
         """Write one file, atomically. It holds every row's latents, from which the rows can be rebuilt."""
         files.write(self._record, Path(path).expanduser())
 
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained HTML page: the checks, the graph, the targets, the latents and the settings."""
+        from .report import page  # matplotlib is slow to import
+
+        files.write_atomically(Path(path).expanduser(), page(self).encode())
+
     def __repr__(self) -> str:
         return self.summary()
+
+    def _repr_html_(self) -> str:
+        return overview(self)
 
     def _position(self, env: Hashable) -> int:
         if not isinstance(env, Hashable) or env not in self.environments:
@@ -268,6 +281,12 @@ class Posterior:
         return table.sort_values("probability", ascending=False, kind="stable", ignore_index=True)
 
 
-def load(path: str | os.PathLike[str]) -> Posterior:
-    """Open a file written by :meth:`Posterior.save`. No code in it is run."""
-    return Posterior(files.read(Path(path).expanduser()))
+def load(path: str | os.PathLike[str], *, mechanisms: type[Mechanism] | None = None) -> Posterior:
+    """Open a file written by :meth:`Posterior.save`. No code in it is run.
+
+    Args:
+        path: the file.
+        mechanisms: your class, if the fit had one. Without it, the graphs, latents and checks still open, but
+            what evaluates a mechanism raises a ``ValueError``.
+    """
+    return Posterior(files.read(Path(path).expanduser(), mechanisms))

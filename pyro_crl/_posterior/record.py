@@ -10,10 +10,16 @@ import torch
 from .._environments.records import Columns
 from .._inference.assemble import Program
 from .._inference.fit import Fit, Notes, Request
+from .._inference.rows import Rows
+from .._inference.training import Curve
 from .._model.program import Model
 from .diagnostics import Diagnostics
 from .fitted import Fitted
+from .provenance import Provenance
 from .responses import loadings, reference_rows, reliabilities
+
+KEPT_ROWS = 600  # held out, over all environments
+KEPT_VALUES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -31,12 +37,14 @@ class Record:
     order: np.ndarray  # from the joined rows of all environments to the order of the input
     loadings: np.ndarray
     reliabilities: list[float] | None  # None without noise
-    effort: str
     seed: int
+    provenance: Provenance
+    curves: list[Curve]
+    held_out: np.ndarray  # (E, rows, d), some of those that no flow was trained on
 
     @classmethod
     @torch.no_grad()
-    def of(cls, request: Request, fit: Fit, effort: str, seed: int) -> "Record":
+    def of(cls, request: Request, fit: Fit, seed: int, provenance: Provenance) -> "Record":
         data, groups, names = request.data, request.knowledge.groups, _latent_names(request, fit)
         latents = tuple(unmix(fit.program.model, x) for x in data.values)
         reference = reference_rows(data.values, data.observational)
@@ -54,14 +62,23 @@ class Record:
             data.order,
             loadings(fit.program.model, reference),
             reliabilities(fit.program.model, reference),
-            effort,
             seed,
+            provenance,
+            fit.curves,
+            _some_held_out(fit.rows),
         )
 
     @property
     def best_targets(self) -> np.ndarray:
         """(E, n) booleans, the most probable set of each environment."""
         return self.program.model.targets[:, 0].numpy()
+
+
+def _some_held_out(rows: Rows) -> np.ndarray:
+    held_out, (environments,), d = rows[rows.held_out], rows.sizes.shape, rows.values.shape[1]
+    count = min(int(held_out.sizes.min()), max(2, min(KEPT_ROWS, KEPT_VALUES // d) // environments))
+    parts = held_out.values.cpu().split(held_out.sizes.tolist())
+    return np.stack([x[torch.randperm(len(x))[:count]] for x in parts])
 
 
 def _latent_names(request: Request, fit: Fit) -> tuple[Hashable, ...]:

@@ -5,7 +5,8 @@ from collections.abc import Hashable
 import numpy as np
 import pandas as pd
 
-from .checks import Verdict, describe, judge, wrap
+from .._model.mechanisms import name_of
+from .checks import describe, judge, wrap
 from .identification import coverage, perfection
 from .record import Record
 
@@ -16,30 +17,27 @@ TOP = 3  # columns shown for each latent
 def summarise(record: Record, graphs: np.ndarray, probs: np.ndarray, edges: pd.DataFrame) -> str:
     names, verdict = record.latent_names, judge(record)
     failures = [str(found) for found in verdict.findings if found.failed]
+    notes = ["No check failed."] * verdict.ok + [str(found) for found in verdict.findings if not found.failed]
     paragraphs = [
         [*failures, "So don't trust the probabilities below."] if failures else [],
-        _overview(record),
+        outline(record),
         _targets(record),
         _columns(record),
         [
-            f"Most probable graph (probability {_probability(probs[0])}): {describe(graphs[0], names)}",
+            f"Most probable graph (probability {rounded(probs[0])}): {describe(graphs[0], names)}",
             *(
-                f"Next (probability {_probability(p)}): {describe(graph, names)}"
+                f"Next (probability {rounded(p)}): {describe(graph, names)}"
                 for graph, p in zip(graphs[1:2], probs[1:2], strict=True)
                 if p >= SHOWN
             ),
         ],
         _edges(edges),
-        [
-            *_cautions(record, verdict),
-            coverage(record.best_targets, record.groups),
-            perfection(record.best_targets),
-        ],
+        [*notes, *assumptions(record)],
     ]
     return "\n\n".join("\n".join(map(wrap, lines)) for lines in paragraphs if lines)
 
 
-def _overview(record: Record) -> list[str]:
+def outline(record: Record) -> list[str]:
     notes, n = record.notes, len(record.latent_names)
     sizes = f"{sum(len(z) for z in record.latents):,} rows, {_count(len(record.columns.fitted), 'column')}"
     lines = [f"{_count(n, 'latent')} from {len(record.environments)} environments ({sizes})"]
@@ -53,7 +51,7 @@ def _overview(record: Record) -> list[str]:
         reason = "chosen on held-out rows" + (
             f" ({notes.gain:.2f} nats a row above linear)" if notes.gain else ""
         )
-    return [*lines, f"Mechanisms: {record.program.model._mechanisms.name}, {reason}", _noise(record)]
+    return [*lines, f"Mechanisms: {name_of(record.program.model._mechanisms.kind)}, {reason}", _noise(record)]
 
 
 def _noise(record: Record) -> str:
@@ -106,22 +104,19 @@ def _targets(record: Record) -> list[str]:
 
 def _edges(edges: pd.DataFrame) -> list[str]:
     likely = edges[edges.probability >= SHOWN]
-    lines = [
-        f"  {_probability(p):>5}  {cause} -> {effect}" for cause, effect, p in likely.itertuples(index=False)
-    ]
+    lines = [f"  {rounded(p):>5}  {cause} -> {effect}" for cause, effect, p in likely.itertuples(index=False)]
     if len(likely) < len(edges):
         lines.append(f"  <{SHOWN}  every {'other ' if len(likely) else ''}edge")
     return ["Edge probabilities", *lines] if lines else []
 
 
-def _cautions(record: Record, verdict: Verdict) -> list[str]:
-    lines = ["No check failed."] * verdict.ok + [str(found) for found in verdict.findings if not found.failed]
-    if record.notes.rows_left_out:
-        lines.append(f"Left out of the evidence as outliers: {_count(record.notes.rows_left_out, 'row')}.")
-    return lines
+def assumptions(record: Record) -> list[str]:
+    count = record.notes.rows_left_out
+    lines = [f"Left out of the evidence as outliers: {_count(count, 'row')}."] if count else []
+    return [*lines, coverage(record.best_targets, record.groups), perfection(record.best_targets)]
 
 
-def _probability(p: float) -> str:
+def rounded(p: float) -> str:
     return ">0.99" if p > 0.99 else "<0.01" if p < 0.01 else f"{p:.2f}"
 
 

@@ -14,6 +14,7 @@ from pyro_crl._model import conjugate
 from pyro_crl._model.program import Guide
 from pyro_crl._posterior.diagnostics import Diagnostics
 from pyro_crl._posterior.fitted import Fitted
+from pyro_crl._posterior.provenance import Provenance
 from pyro_crl._posterior.record import Record
 
 
@@ -42,8 +43,10 @@ def exact():
             np.zeros(0),
             np.eye(n),
             None,
-            "default",
             0,
+            Provenance.of(effort="default"),
+            [],
+            np.stack([z[:10] for z in latents]),
         )
         return Posterior(replace(record, **changes))
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._model import conjugate
 from ..._model.families import NOISES
-from ..._model.mechanisms import Family, MechanismGuide
+from ..._model.mechanisms import Family, MechanismGuide, name_of
 from ..effort import Stages
 from ..evidence import flow_error
 from ..hypotheses import Hypotheses
@@ -91,7 +91,7 @@ def _trial(family: Family, start: Start, found: Hypotheses, rows: Rows, stage: S
     else:
         own = torch.arange(len(heads), device=heads.device)
         mechanisms = Networks.linear(family, unmix(flow, heads, rows)[0], own, found.graphs, targets).guide
-    named = stage.named(f"trying {family} mechanisms")
+    named = stage.named(f"trying {name_of(family)} mechanisms")
     _, densities = refine(
         flow, heads, found.graphs, family, mechanisms, rows[start.kept], start.layout, 1, named
     )

@@ -29,7 +29,7 @@ def contenders(field: Field, count: int, wary: bool, stages: Stages) -> tuple[Hy
     hopeful = hopeful[behind[hopeful] < HOPELESS]
     copies = found.flow_of[field.scores[:, hopeful].argmax(0), hopeful]
     tables = fit_toggles(
-        field.networks.family.name,
+        field.networks.family.kind,
         field.latents_of(copies),
         found.graphs[hopeful],
         field.layout.targets,

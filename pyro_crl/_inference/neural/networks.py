@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._model import conjugate
 from ..._model.families import family
 from ..._model.mechanisms import Family
-from ..._model.neural import Neural, NeuralGuide
+from ..._model.pointwise import PointGuide, Pointwise
 from ..moments import Moments
 from ..rows import Rows
 from ..training import Stage, robust_loss, train
@@ -25,18 +25,18 @@ EXTREME = 50.0  # standard deviations at which a latent is clipped, so that a wi
 class Networks:
     """C copies of all n mechanisms. Each copy has its own parent sets, which may form cycles."""
 
-    family: Neural
-    guide: NeuralGuide
+    family: Pointwise
+    guide: PointGuide
     graphs: Tensor  # (C, n, n)
     targets: Tensor  # (E, n)
 
     @classmethod
-    def linear(cls, name: Family, latents: Rows, source: Tensor, graphs: Tensor, targets: Tensor) -> Self:
+    def linear(cls, kind: Family, latents: Rows, source: Tensor, graphs: Tensor, targets: Tensor) -> Self:
         """Start as the best linear Gaussian mechanisms. Of (N, S, n) latents, copy c takes ``source[c]``."""
         values = latents.values.permute(1, 2, 0).clamp(-EXTREME, EXTREME)
         scatter = Moments.of(values, values[:, 0], latents).scatter[source]
         start = conjugate.posterior(scatter, graphs, targets)
-        mechanisms = cast(Neural, family(name, graphs.shape[-1])).to(values)
+        mechanisms = cast(Pointwise, family(kind, graphs.shape[-1])).to(values)
         guide = mechanisms.guide(len(graphs), len(targets))
         with torch.no_grad():
             direct, intervened = guide.weights["direct"], guide.weights["intervened"]

@@ -1,5 +1,6 @@
 """Choose among orders, prune each to a graph, and refine those until the leader stays."""
 
+from copy import deepcopy
 from dataclasses import replace
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from ..._model.graphs import MAX_LISTED
 from ..._model.mechanisms import Family
-from ..._model.neural import SHARED, NeuralGuide
+from ..._model.pointwise import PointGuide
 from ..effort import Effort, Stages
 from ..evidence import Evidence, discount_luck, pool
 from ..hypotheses import Hypotheses, Outcome, convention
@@ -54,7 +55,7 @@ def _conclude(field: Field, rows: Rows, stages: Stages) -> Outcome:
     best = field.scores.argmax(1)
     restarts = torch.arange(len(best), device=best.device)
     tables, toggled = fit_toggles(
-        field.networks.family.name,
+        field.networks.family.kind,
         field.latents_of(own.flow_of[restarts, best]),
         own.graphs[best],
         layout.targets,
@@ -87,7 +88,7 @@ def _conclude(field: Field, rows: Rows, stages: Stages) -> Outcome:
     )
     by_fit = fits.argsort(descending=True)
     return Outcome(
-        field.networks.family.name,
+        field.networks.family.kind,
         field.flow,
         layout,
         found.restarts(by_fit),
@@ -119,12 +120,12 @@ def _weigh(field: Field, tables: list[Toggles], best: Tensor) -> tuple[Tensor, E
 
 def _mechanisms(
     refined: Networks, own: Tensor, toggled: Networks, copies: Tensor, borrowed: Tensor
-) -> NeuralGuide:
+) -> PointGuide:
     """K graphs' mechanisms: their ``own`` copies, or if ``borrowed`` the (K, n) ``copies`` of the toggles."""
     latent = torch.arange(copies.shape[1], device=copies.device)
-    spare = NeuralGuide(dict(toggled.guide.weights))
+    spare = deepcopy(toggled.guide)
     spare.prune(toggled.graphs)
     weights = {name: refined.guide.weights[name].detach()[own] for name in refined.guide.weights}
-    for name in SHARED:
+    for name in spare.shared:
         weights[name][borrowed] = spare.weights[name].detach()[copies[borrowed], latent]
-    return NeuralGuide(weights).double()
+    return refined.family.estimate(weights).double()

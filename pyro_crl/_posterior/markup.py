@@ -1,0 +1,58 @@
+"""The posterior as HTML tables. Everything that reaches a page is escaped here."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .summary import SHOWN, rounded
+
+if TYPE_CHECKING:
+    from .posterior import Posterior
+
+TOP = 3  # columns named for each latent
+
+
+def tag(name: str, text: object, kind: str = "") -> str:
+    """``kind`` is a class. MathJax, which notebooks run, is told to leave the text alone."""
+    return f'<{name} class="{kind} tex2jax_ignore mathjax_ignore">{escape(str(text))}</{name}>'
+
+
+def table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
+    head = "".join(tag("th", name) for name in header)
+    body = "".join(f"<tr>{''.join(tag('td', cell) for cell in row)}</tr>" for row in rows)
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+
+
+def overview(post: "Posterior") -> str:
+    return f"<div>{verdict(post)}{latents(post)}{edges(post)}</div>"
+
+
+def verdict(post: "Posterior") -> str:
+    found = post.check()
+    headline = "No check failed." if found.ok else "A check failed, so don't trust the probabilities."
+    items = "".join(tag("li", finding) for finding in found.findings)
+    return f"<p>{tag('strong', headline, 'passed' if found.ok else 'failed')}</p><ul>{items}</ul>"
+
+
+def latents(post: "Posterior") -> str:
+    loadings, rows = post.loadings(), []
+    for name, probs, responses in zip(
+        post.latent_names, post.target_probs.T, loadings.to_numpy().T, strict=True
+    ):
+        hits = [
+            f"{env} ({rounded(p)})" for env, p in zip(post.environments, probs, strict=True) if p >= SHOWN
+        ]
+        top = [f"{loadings.index[j]} ({responses[j]:+.2f})" for j in np.argsort(-abs(responses))[:TOP]]
+        rows.append((name, ", ".join(hits) or "none", ", ".join(top)))
+    return table(["latent", "targeted by (probability)", "columns that respond most"], rows)
+
+
+def edges(post: "Posterior") -> str:
+    rows = [
+        (cause, effect, rounded(p)) for cause, effect, p in post.edges().itertuples(index=False) if p >= SHOWN
+    ]
+    if not rows:
+        return tag("p", f"No edge has a probability of {SHOWN} or more.")
+    return table(["cause", "effect", "probability"], rows)

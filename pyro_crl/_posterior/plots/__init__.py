@@ -1,0 +1,1 @@
+"""The functions of ``pyro_crl.plot``."""

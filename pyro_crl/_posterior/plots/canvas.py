@@ -1,0 +1,71 @@
+"""What all plots share: colours, new figures, and names that stay text."""
+
+import textwrap
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+
+# From the palette of Okabe and Ito, whose colours stay apart under colour blindness.
+BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#767676"
+PALETTE = (BLUE, ORANGE, "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+LONGEST = 40  # characters of a name
+LETTER, LINE = 0.075, 0.2  # inches
+
+_detached = ContextVar("detached", default=False)
+
+
+@contextmanager
+def detached() -> Iterator[None]:
+    """New figures are unknown to pyplot, so no window opens and no notebook shows them."""
+    token = _detached.set(True)
+    try:
+        yield
+    finally:
+        _detached.reset(token)
+
+
+def new_figure(width: float, height: float) -> Figure:
+    if _detached.get():
+        return Figure((width, height), layout="constrained")
+    from matplotlib import pyplot  # picks a backend
+
+    return pyplot.figure(figsize=(width, height), layout="constrained")
+
+
+def new_axes(width: float, height: float) -> Axes:
+    return new_figure(width, height).subplots()
+
+
+def panels(figure: Figure, count: int, columns: int, **shared: Any) -> list[Axes]:
+    grid = figure.subplots(-(-count // columns), columns, squeeze=False, **shared).ravel()
+    for spare in grid[count:]:
+        spare.remove()
+    for ax in grid[:count]:
+        ax.spines[["top", "right"]].set_visible(False)
+    return list(grid[:count])
+
+
+def short(name: Hashable, longest: int = LONGEST) -> str:
+    """The middle of a long name goes, as names mostly differ at their ends."""
+    text = " ".join(str(name).split())
+    return text if len(text) <= longest else f"{text[: longest // 2]}…{text[1 - longest // 2 :]}"
+
+
+def wrapped(name: Hashable, width: int) -> str:
+    return textwrap.fill(short(name), width)
+
+
+def room(names: Iterable[Hashable]) -> float:
+    """The inches that the longest takes."""
+    return LETTER * max((len(short(name)) for name in names), default=0)
+
+
+def label(axis: Axis, names: list[Hashable], **style: Any) -> None:
+    axis.set_ticks(np.arange(len(names)), [short(name) for name in names], **PLAIN, **style)

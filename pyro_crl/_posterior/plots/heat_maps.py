@@ -1,0 +1,64 @@
+"""Tables as shaded cells."""
+
+from collections.abc import Hashable
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from ..posterior import Posterior
+from .canvas import LINE, label, new_axes, room
+
+NUMBERED = 10  # columns, up to which each cell has its value written in it
+MOST_COLUMNS = 40  # of the data, among the loadings
+
+
+def edges(post: Posterior, *, ax: Axes | None = None) -> Axes:
+    """The probability of each edge, with a row for each cause and a column for each effect."""
+    probs = np.where(np.eye(len(post.latent_names), dtype=bool), np.nan, post.edge_probs)
+    return _heat_map(
+        ax, probs, {"cause": post.latent_names, "effect": post.latent_names}, "probability of the edge"
+    )
+
+
+def targets(post: Posterior, *, ax: Axes | None = None) -> Axes:
+    """The probability that each environment intervenes on each latent."""
+    names = {"environment": post.environments, "latent": post.latent_names}
+    return _heat_map(ax, post.target_probs, names, "probability of being a target")
+
+
+def loadings(post: Posterior, *, ax: Axes | None = None) -> Axes:
+    """:meth:`Posterior.loadings`. Of more than 40 columns, it shows those that respond most to each latent."""
+    table = post.loadings()
+    if len(table) > MOST_COLUMNS:
+        best = np.argsort(-table.abs().to_numpy(), axis=0)[: MOST_COLUMNS // table.shape[1]]
+        table = table.iloc[list(dict.fromkeys(best.T.ravel()))]
+    names = {"column": list(table.index), "latent": post.latent_names}
+    return _heat_map(ax, table.to_numpy(), names, "response, in standard deviations", signed=True)
+
+
+def _heat_map(
+    ax: Axes | None, values: np.ndarray, names: dict[str, list[Hashable]], meaning: str, signed: bool = False
+) -> Axes:
+    (down, rows), (across, columns) = names.items()
+    numbered, slanted = len(columns) <= NUMBERED, room(columns) > (0.5 if len(columns) <= NUMBERED else LINE)
+    width, height = (0.55 if numbered else 0.25) * len(columns), (0.3 if numbered else LINE) * len(rows)
+    ax = ax or new_axes(
+        max(width, 1.6) + room(rows) + 1.7, max(height, 2.2) + 0.75 * slanted * room(columns) + 0.8
+    )
+    top = np.abs(values).max() if signed else 1
+    image = ax.imshow(values, "RdBu_r" if signed else "Blues", aspect="auto", vmin=-top * signed, vmax=top)
+    ax.figure.colorbar(image, ax=ax, label=meaning, aspect=max(20, len(rows)))
+    label(ax.yaxis, rows, size=9)
+    label(
+        ax.xaxis,
+        columns,
+        size=9,
+        rotation=45 * slanted,
+        ha="right" if slanted else "center",
+        rotation_mode="anchor",
+    )
+    ax.set(ylabel=down, xlabel=across)
+    for i, j in np.argwhere(np.isfinite(values) & numbered):
+        colour = "white" if abs(values[i, j]) > 0.6 * top else "black"
+        ax.text(j, i, f"{values[i, j]:z.2f}", ha="center", va="center", size=8, color=colour)
+    return ax

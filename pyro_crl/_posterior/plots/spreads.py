@@ -1,0 +1,70 @@
+"""Distributions and intervals, one to a line."""
+
+from collections.abc import Hashable
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from scipy.ndimage import gaussian_filter1d
+
+from ..posterior import Posterior
+from ..summary import SHOWN, rounded
+from .canvas import BLUE, GREY, LINE, ORANGE, PLAIN, label, new_axes, new_figure, panels, room, short, wrapped
+
+ACROSS = 5  # panels
+BINS = 100
+MOST_EDGES = 50
+
+
+def latents(post: Posterior, *, figure: Figure | None = None) -> Figure:
+    """A panel for each latent, with its distribution in each environment. Those that target it are starred."""
+    names, values, targeted = post.latent_names, list(post.latents.values()), post.target_probs > 0.5
+    columns = min(len(names), ACROSS)
+    height = -(-len(names) // columns) * (max(1.5, (LINE if len(values) > 8 else 0.35) * len(values)) + 0.8)
+    figure = figure or new_figure(max(2.1 * columns, 5) + room(post.environments) + 0.3, height)
+    for j, ax in enumerate(panels(figure, len(names), columns)):
+        ranges = np.array([np.quantile(z[:, j], [0.005, 0.5, 0.995]) for z in values])
+        for e, (z, (low, middle, high)) in enumerate(zip(values, ranges, strict=True)):
+            counts, ends = np.histogram(z[:, j], BINS, (low, high))
+            shape = gaussian_filter1d(counts.astype(float), 0.2 * BINS / len(z) ** 0.2)
+            shape *= 0.42 / shape.max()
+            colour = ORANGE if targeted[e, j] else BLUE
+            ax.fill_between(
+                (ends[1:] + ends[:-1]) / 2, e - shape, e + shape, color=colour, alpha=0.6, linewidth=0
+            )
+            ax.plot(middle, e, "*" if targeted[e, j] else "|", color="black")
+        ax.axvline(0, color=GREY, linewidth=0.5, zorder=0)
+        ax.set_title(wrapped(names[j], 22), size=10, **PLAIN)
+        label(ax.yaxis, post.environments, size=9)
+        ax.tick_params(labelleft=j % columns == 0)
+        ax.set_ylim(len(values) - 0.4, -0.6)
+    figure.supxlabel("value, in the latent's standard deviations (★ a target)", size=10)
+    return figure
+
+
+def influences(post: Posterior, env: Hashable = None, *, ax: Axes | None = None) -> Axes:
+    """:meth:`Posterior.influence` and its 90% interval, for the 50 strongest edges of probability 0.05 or more."""
+    table = post.influence(env)
+    table = table[table.probability >= SHOWN].nlargest(MOST_EDGES, "mean")
+    names = [
+        f"{short(cause, 24)} → {short(effect, 24)}"
+        for cause, effect in zip(table.cause, table.effect, strict=True)
+    ]
+    ax = ax or new_axes(5 + 1.25 * room(names), 1.2 + 0.22 * max(len(table), 3))
+    places = np.arange(len(table))
+    ax.hlines(places, table.low, table.high, color=BLUE, linewidth=2)
+    ax.plot(table["mean"], places, "o", color=BLUE, clip_on=False)
+    ax.set_yticks(places, names, size=9, **PLAIN)
+    ax.set(
+        xlabel="causal influence, in nats, and its 90% interval",
+        xlim=(0, None),
+        ylim=(len(table) - 0.4, -0.6),
+    )
+    right = ax.secondary_yaxis("right")
+    right.set_yticks(places, [rounded(p) for p in table.probability], size=9)
+    right.set_ylabel("probability")
+    if table.empty:
+        ax.text(
+            0.5, 0.5, f"No edge has a probability of {SHOWN} or more.", ha="center", transform=ax.transAxes
+        )
+    return ax

@@ -1,0 +1,38 @@
+"""Losses over steps."""
+
+from collections import defaultdict
+from itertools import cycle
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from ..posterior import Posterior
+from .canvas import PALETTE, PLAIN, new_figure, panels
+
+ACROSS = 3  # panels
+DASHES = ("-", "--", "-.", ":")
+
+
+def training(post: Posterior, *, figure: Figure | None = None) -> Figure:
+    """A panel for each stage, with the held-out loss of each restart. In SVI it is that of the restart's best graph.
+
+    Stages have different losses, so compare lines only within a panel. A start far above the rest is cut off.
+    """
+    stages = defaultdict(list)
+    for curve in post._record.curves:
+        stages[curve.stage].append(curve)
+    columns = min(len(stages), ACROSS)
+    figure = figure or new_figure(3.4 * columns, 2.6 * -(-len(stages) // columns))
+    for ax, (name, curves) in zip(panels(figure, len(stages), columns), stages.items(), strict=True):
+        for number, (curve, colour, dashes) in enumerate(zip(curves, cycle(PALETTE), cycle(DASHES)), 1):
+            ax.plot(curve.steps, curve.losses, dashes, color=colour, label=str(number))
+        later = np.concatenate([curve.losses[1:] for curve in curves])
+        if len(later) > 2 * len(curves) and np.ptp(later):
+            ax.set_ylim(
+                later.min() - 0.05 * np.ptp(later), min(ax.get_ylim()[1], later.max() + 0.5 * np.ptp(later))
+            )
+        ax.set_title(name, size=10, **PLAIN)
+        ax.set(xlabel="step", ylabel="held-out loss")
+        if len(curves) > 1:
+            ax.legend(title="restart", ncols=2, fontsize=8, title_fontsize=8, frameon=False)
+    return figure

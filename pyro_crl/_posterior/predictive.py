@@ -1,0 +1,42 @@
+"""New rows, and the density of held-out ones, for draws of the graph and the targets."""
+
+from typing import cast
+
+import numpy as np
+import pyro
+import torch
+from torch import Tensor
+
+from .._model.program import Guide, Model
+from .record import Record
+
+
+def predict(record: Record, graphs: Tensor, targets: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """For (chains, draws) graphs with (E, n) targets each: (..., E, rows, d) rows and (..., E, rows) log-densities.
+
+    Only the best restart's mixing is kept, so every chain takes that one, with mechanisms from its guide.
+    """
+    model, x = record.program.model, torch.from_numpy(record.held_out)
+    rows, log_densities = [], []
+    for index, masks in zip(graphs[..., None, None], targets.bool()[..., None, :], strict=True):
+        sites = _sites(model, record.program.guide, index, masks)
+        for e, own in enumerate(x):
+            here = {
+                name: value[:, e, None] if "intervened" in name else value for name, value in sites.items()
+            }
+            latents = model._mechanisms.latents(here, model.graphs[index], masks[:, e, None])
+            z = latents.expand((len(index), 1, len(own))).sample()
+            rows.append(model._observation.measure(z, index, e)[:, 0])
+            log_densities.append(model._observation.log_density(latents, index, own, e))
+    drawn, scored = (
+        torch.stack(parts).unflatten(0, (len(graphs), len(x))).transpose(1, 2).numpy()
+        for parts in (rows, log_densities)
+    )
+    return drawn, scored
+
+
+def _sites(model: Model, guide: Guide, index: Tensor, targeted: Tensor) -> dict[str, Tensor]:
+    with pyro.poutine.trace() as tracer:
+        guide._mechanisms.base(index, model.graphs[index])
+        guide._mechanisms.intervened(index, targeted)
+    return {name: cast(Tensor, node["value"]) for name, node in tracer.trace.nodes.items()}

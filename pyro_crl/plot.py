@@ -1,0 +1,12 @@
+"""Pictures of a posterior, in your own names.
+
+Each function draws on the axes or the figure that it is given, or on a new one of a suitable size, and returns that.
+None calls ``show``.
+"""
+
+from ._posterior.plots.diagrams import graph, graphs
+from ._posterior.plots.heat_maps import edges, loadings, targets
+from ._posterior.plots.spreads import influences, latents
+from ._posterior.plots.training import training
+
+__all__ = ["edges", "graph", "graphs", "influences", "latents", "loadings", "targets", "training"]
