@@ -1,16 +1,21 @@
 import os
 from pathlib import Path
 
+import matplotlib
 import numpy as np
 import pandas as pd
 import pyro
 import pytest
 import torch
+from matplotlib import pyplot
+from matplotlib.text import Text
 
 import pyro_crl
 from pyro_crl._environments.knowledge import Knowledge
 from pyro_crl._inference.effort import EFFORTS, Effort
 from pyro_crl._inference.layout import Layout
+
+matplotlib.use("agg")
 
 NAMES = ["drug", "control", "heat"]
 HASTY = Effort(
@@ -81,6 +86,18 @@ def wide():
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(EFFORTS, "quick", HASTY)
         return envs, pyro_crl.infer(envs, effort="quick", progress=False)
+
+
+@pytest.fixture
+def words():
+    """Draws a figure, and gives its text. Closes all figures afterwards."""
+
+    def read(figure):
+        figure.draw_without_rendering()
+        return [text.get_text() for text in figure.findobj(Text) if text.get_visible() and text.get_text()]
+
+    yield read
+    pyplot.close("all")
 
 
 @pytest.fixture

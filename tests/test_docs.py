@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pyro
 import pytest
+from matplotlib import pyplot
 
 import pyro_crl
 from pyro_crl import metrics
-from pyro_crl._model import program
+from pyro_crl._model import mechanisms, program
 from pyro_crl._simulation import simulate
 
 ROOT = Path(__file__).parents[1]
@@ -26,10 +27,13 @@ def test_the_examples_of_a_page_run(page, hasty, tmp_path, monkeypatch):
     names = {}
     with pyro.get_param_store().scope():
         exec("\n".join(examples(page)), names)
+    pyplot.close("all")
     assert names["post"].graph_probs.sum() == pytest.approx(1)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, *sorted((ROOT / "tutorials").glob("*.py"))], ids=lambda page: page.name
+)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
         assert (page.parent / target).exists()
@@ -40,7 +44,7 @@ def test_links_lead_somewhere(page):
             ]
 
 
-@pytest.mark.parametrize("module", [program, simulate, metrics])
+@pytest.mark.parametrize("module", [mechanisms, program, simulate, metrics])
 def test_the_examples_in_docstrings_run(module):
     failed, tried = doctest.testmod(module)
     assert tried and not failed

@@ -27,6 +27,8 @@ from pyro.infer.autoguide import AutoDelta
 import pyro_crl
 from pyro_crl import metrics, plot
 
+plt.style.use("tableau-colorblind10")
+
 STEPS = 400
 NAMES = ["no edge", "1 → 2", "2 → 1"]
 GRAPHS = torch.tensor([[[0, 0], [0, 0]], [[0, 1], [0, 0]], [[0, 0], [1, 0]]])
@@ -97,7 +99,8 @@ def fit(x, flow):
 
 # %%
 pyro.set_rng_seed(0)
-fit(v, flow=[]).round(3)
+observed = fit(v, flow=[])
+observed.round(3)
 
 # %% [markdown]
 # Now the measurements, with one flow for all three graphs. We fit it from four seeds, and score the latents by their mean
@@ -113,14 +116,16 @@ def attempt(seed):
     return {**probs, "MCC": metrics.mcc(latents.numpy(), v.numpy())}
 
 
-pd.DataFrame([attempt(seed) for seed in range(4)]).rename_axis("seed").round(3)
+shared = pd.DataFrame([attempt(seed) for seed in range(4)]).rename_axis("seed")
+shared.round(3)
 
 # %% [markdown]
 # ## The criticism
 #
-# Every run is certain, and they disagree. The ELBO's gradient weighs each graph by its current probability. With 3,000
-# rows, whichever graph leads after the first steps has a weight of almost 1. From then on the flow is trained for that
-# graph alone, which widens the lead. The "posterior" records who got ahead first.
+# The runs are confident, and they disagree. Our small flow is partly to blame for the poor latents, but the confidence
+# has another cause. The ELBO's gradient weighs each graph by its current probability. With 3,000 rows, whichever graph leads
+# after the first steps has a weight of almost 1. From then on the flow is trained for that graph alone, which widens the
+# lead. The "posterior" records who got ahead first.
 #
 # It does not help to train the flow without a graph, freeze it and score the graphs on its latents. The flow's own error
 # then looks like an edge.
@@ -136,7 +141,8 @@ pd.DataFrame([attempt(seed) for seed in range(4)]).rename_axis("seed").round(3)
 # %%
 fits = [pyro_crl.infer(truth.envs, effort="quick", seed=seed, progress=False) for seed in range(4)]
 rows = [{"1 → 2": post.edge_probs[0, 1], "MCC": metrics.mcc(post.latents, truth.latents)} for post in fits]
-pd.DataFrame(rows).rename_axis("seed").round(3)
+staged = pd.DataFrame(rows).rename_axis("seed")
+staged.round(3)
 
 # %%
 post = fits[0]

@@ -22,6 +22,8 @@
 # We write the system by hand, so that we can break it. A cause drives an effect, and two instruments mix them.
 
 # %%
+import warnings
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -29,6 +31,7 @@ import pandas as pd
 import pyro_crl
 from pyro_crl import metrics, plot
 
+warnings.filterwarnings("ignore", "Failed")  # infer warns of each failed check, and we will read them ourselves
 rng = np.random.default_rng(0)
 
 

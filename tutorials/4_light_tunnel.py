@@ -19,6 +19,7 @@
 
 # %%
 import os
+import warnings
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -27,6 +28,7 @@ import pandas as pd
 import pyro_crl
 from pyro_crl import plot
 
+warnings.filterwarnings("ignore", "Failed")  # infer warns of each failed check, and we will read them ourselves
 data = os.environ.get("PYRO_CRL_DATA")
 folder = Path(data, "light_tunnel") if data else Path("lt_interventions_standard_v1")
 

@@ -34,7 +34,7 @@ def measure(v):
 
 
 def experiments():
-    return {"control": latents(), "agonist": latents(signal=1.5), "clamp": latents(response=-1.5)}
+    return {"control": latents(), "agonist": latents(signal=1.5), "clamp": latents(response=1.5)}
 
 
 true_latents, unseen = experiments(), experiments()
@@ -102,7 +102,10 @@ plot.influences(post);
 post.check()
 
 # %% [markdown]
-# Was it worth writing? We compare with linear mechanisms on new rows. The likelihood needs no truth, so you can do this on
+# The note is due to the Laplace noise. In its tails a shift multiplies the density by a constant, so there the experiments
+# say little about a latent.
+#
+# Was the class worth writing? We compare with linear mechanisms on new rows. The likelihood needs no truth, so you can do this on
 # your own data. A nonlinear mechanism defines a latent only up to a monotone map, so the MCC compares ranks.
 
 
@@ -114,7 +117,8 @@ def score(fit):
 
 
 linear = pyro_crl.infer(envs, mechanisms="linear", progress=False, **knowledge)
-pd.DataFrame({"Saturating": score(post), "linear": score(linear)}).round(3)
+scores = pd.DataFrame({"Saturating": score(post), "linear": score(linear)})
+scores.round(3)
 
 # %% [markdown]
 # A saved fit holds the weights and no code. Pass the class again to get all of it back:

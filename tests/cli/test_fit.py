@@ -43,7 +43,8 @@ def test_fit_writes_the_result_of_the_python_call_and_show_prints_it(files, hast
     pd.testing.assert_frame_equal(pd.read_csv("out/latents.csv", index_col=0), post.to_frame())
     targets = pd.read_csv("out/targets.csv", index_col="environment")
     assert np.allclose(targets.loc[post.environments, post.latent_names], post.target_probs)
-    assert len(list((tmp_path / "out").iterdir())) == 5
+    assert len(list((tmp_path / "out").iterdir())) == 6
+    assert "seed=3" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
 
     main(["show", "out"])
     assert capsys.readouterr().out == f"{post}\n"

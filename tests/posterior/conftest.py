@@ -1,4 +1,5 @@
 from dataclasses import replace
+from string import ascii_lowercase
 
 import numpy as np
 import pytest
@@ -19,6 +20,21 @@ from pyro_crl._posterior.record import Record
 
 
 @pytest.fixture
+def awkward(post):
+    """The usual fit, under names that a page or a plot might take for markup."""
+    environments = ("<b>bold</b>", r"$x_1$ \frac{ $", "<script>document.title = 'run'</script>")
+    columns = ("crème & brûlée", "<img src=x>")
+    record = replace(
+        post._record,
+        environments=environments,
+        latent_names=environments[:2],
+        columns=Columns(columns, columns),
+        provenance=Provenance.of(observational=environments[2], seed=7),
+    )
+    return Posterior(record)
+
+
+@pytest.fixture
 def exact():
     """The posterior of observed latents, given their graph and targets: what ``infer`` gives if its flow is perfect."""
 
@@ -28,7 +44,7 @@ def exact():
         model = Model(n, graphs=[graph], targets=targets, mixing="identity").double()
         scatter = torch.stack([u.T @ u for u in (pad(z, (0, 1), value=1.0) for z in tables)])
         guide = Guide(model, conjugate.posterior(scatter[None], model.graphs, model.targets[:, 0]))
-        names = tuple("abcde"[:n])
+        names = tuple(ascii_lowercase[:n])
         record = Record(
             Program.of(model, (guide, guide), model.graphs.double().expand(2, n, n)),
             Notes(1.0, 0, [], True, None, None, True, [1.0] * n),

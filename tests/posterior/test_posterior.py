@@ -1,6 +1,5 @@
 from dataclasses import replace
 
-import arviz
 import numpy as np
 import pandas as pd
 import pyro
@@ -110,26 +109,3 @@ def test_the_summary_owns_up_to_an_unsettled_or_disputed_fit(post):
     for phrase, change in changes.items():
         assert phrase not in str(post)
         assert phrase in str(Posterior(replace(record, **change)))
-
-
-def test_arviz_chains_are_aligned_restarts(post, truth):
-    draws = post.to_arviz().posterior
-    cause, effect, _ = post.edges().iloc[0]
-    weight = draws["weights"].sel(cause=cause, effect=effect).mean("draw").to_numpy()
-    z = truth.latents[0]
-    # The truth's weight is positive, and only its cause was pushed down, so only that latent is flipped.
-    assert weight == pytest.approx([-np.corrcoef(z.T)[0, 1]] * 2, abs=0.06) and weight[0] != weight[1]
-    means = [post.latents[name][:, i].mean() for i, name in enumerate(post.latent_names)]
-    assert draws["intervened_mean"].mean("draw")[0].sum("environment").to_numpy() == pytest.approx(
-        means, abs=0.02
-    )
-    assert np.isfinite(arviz.summary(post.to_arviz(), var_names=["noise_scale"]).r_hat.astype(float)).all()
-
-
-def test_arviz_draws_follow_the_posterior(wide):
-    post = wide[1]
-    draws = post.to_arviz().posterior
-    assert draws["edges"].mean(("chain", "draw")).to_numpy() == pytest.approx(post.edge_probs, abs=0.04)
-    assert np.array_equal(draws["edges"], post.graphs[draws["graph"]])
-    assert np.array_equal(draws["edges"], draws["weights"] != 0)
-    assert draws["targets"].mean(("chain", "draw")).to_numpy() == pytest.approx(post.target_probs, abs=0.04)

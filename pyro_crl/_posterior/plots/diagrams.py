@@ -18,6 +18,10 @@ from .canvas import BLUE, GREY, ORANGE, PLAIN, new_axes, new_figure, panels, roo
 BEND = 0.12  # keeps the two directions of an edge apart
 NUMBERED = 10  # edges, up to which each has its probability written on it
 LISTED = 3  # environments beside a latent
+# An edge of a rival graph, against the most probable one.
+SHARED = {"color": BLUE, "linewidth": 1.2}
+FURTHER = {"color": ORANGE, "linewidth": 2.5}
+MISSING = {"color": GREY, "linewidth": 1, "linestyle": ":", "alpha": 0.6}
 
 
 def graph(post: Posterior, *, ax: Axes | None = None) -> Axes:
@@ -29,7 +33,7 @@ def graph(post: Posterior, *, ax: Axes | None = None) -> Axes:
     notes = [_experiments(post, j) for j in range(len(names))]
     margin = room([*names, *(line for note in notes for line in note.splitlines())]) + 0.3
     core, lines = _size(len(names)), max(note.count("\n") for note in notes) + 2
-    ax = ax or new_axes(core + 2 * margin, max(core * 0.75, 0.1 * lines * len(names)) + 0.6)
+    ax = ax or new_axes(core + 2 * margin, max(_height(len(names), core), 0.1 * lines * len(names)) + 0.6)
     _nodes(ax, places, [short(name) for name in names], 2 * margin / core, 10, notes)
     shown = np.argwhere(probs >= SHOWN)
     for i, j in shown:
@@ -57,25 +61,23 @@ def graphs(post: Posterior, count: int = 6, *, figure: Figure | None = None) -> 
     core, margin = 0.65 * _size(len(names)), 0.85 * room(names) + 0.2
     columns = min(len(shown), 3 if core + 2 * margin < 4.5 else 2)
     figure = figure or new_figure(
-        columns * (core + 2 * margin), -(-len(shown) // columns) * (0.75 * core + 0.5)
+        columns * (core + 2 * margin), -(-len(shown) // columns) * (_height(len(names), core) + 0.5)
     )
     for ax, edges, p in zip(panels(figure, len(shown), columns), shown, post.graph_probs, strict=False):
         _nodes(ax, places, names, 2 * margin / core, 8)
         for i, j in np.argwhere(edges | shown[0]):
-            colour, width, dashes = (
-                (GREY, 1, ":")
-                if not edges[i, j]
-                else (BLUE, 1.2, "-")
-                if shown[0, i, j]
-                else (ORANGE, 2.5, "-")
-            )
-            _arrow(ax, places[i], places[j], color=colour, linewidth=width, linestyle=dashes)
+            style = MISSING if not edges[i, j] else SHARED if shown[0, i, j] else FURTHER
+            _arrow(ax, places[i], places[j], **style)
         ax.set_title(f"probability {rounded(p)}", fontsize=10)
     return figure
 
 
 def _size(n: int) -> float:
     return 2.4 + 0.2 * n
+
+
+def _height(n: int, width: float) -> float:
+    return width * (0.75 if n > 2 else 0.4)
 
 
 def _places(post: Posterior) -> np.ndarray:

@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ..posterior import Posterior
+from ..summary import rounded
 from .canvas import LINE, label, new_axes, room
 
 NUMBERED = 10  # columns, up to which each cell has its value written in it
@@ -60,5 +61,6 @@ def _heat_map(
     ax.set(ylabel=down, xlabel=across)
     for i, j in np.argwhere(np.isfinite(values) & numbered):
         colour = "white" if abs(values[i, j]) > 0.6 * top else "black"
-        ax.text(j, i, f"{values[i, j]:z.2f}", ha="center", va="center", size=8, color=colour)
+        text = f"{values[i, j]:z.2f}" if signed else rounded(values[i, j])
+        ax.text(j, i, text, ha="center", va="center", size=8, color=colour)
     return ax

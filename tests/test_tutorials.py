@@ -1,0 +1,64 @@
+"""Each tutorial runs with less effort, and must still show what its text says."""
+
+import os
+import re
+from pathlib import Path
+
+import matplotlib
+import pyro
+import pytest
+from matplotlib import pyplot
+
+import pyro_crl
+
+pytestmark = pytest.mark.slow
+FOLDER = Path(__file__).parents[1] / "tutorials"
+
+
+@pytest.fixture
+def run(monkeypatch):
+    infer = pyro_crl.infer
+    monkeypatch.setattr(pyro_crl, "infer", lambda envs, **given: infer(envs, **given | {"effort": "quick"}))
+
+    def names(number):
+        (path,) = FOLDER.glob(f"{number}_*.py")
+        source, found = re.sub(r"(?m)^STEPS = \d+", "STEPS = 100", path.read_text(encoding="utf-8")), {}
+        with pyro.get_param_store().scope(), matplotlib.rc_context():
+            exec(compile(source, path, "exec"), found)
+        return found
+
+    yield names
+    pyplot.close("all")
+
+
+def test_first_steps(run):
+    found = run(1)
+    post = found["post"]
+    assert post.edges().iloc[0].tolist() == ["drug", "heat", pytest.approx(1, abs=0.05)]
+    assert post.check().ok and post.attribute(found["drug"][:300]).idxmax() == "drug"
+
+
+def test_the_model_in_pyro(run):
+    found = run(2)
+    assert found["observed"]["1 → 2"] > 0.99
+    assert found["shared"]["1 → 2"].min() < 0.5 < 0.9 < found["staged"]["1 → 2"].min()
+
+
+def test_identifiability(run):
+    found = run(3)
+    assert set(found["scores"].idxmax()) == {"A → B"} and found["paired"].edge_probs[0, 1] > 0.9
+    assert found["fooled"].check().ok and not found["fooled"].map_graph.any()
+    assert not found["both"].check().ok
+
+
+@pytest.mark.skipif("PYRO_CRL_DATA" not in os.environ, reason="PYRO_CRL_DATA is not set")
+def test_the_light_tunnel(run):
+    post = run(4)["post"]
+    assert post.loadings().abs().idxmax()[["run 4", "run 5"]].tolist() == ["angle_1", "angle_2"]
+    assert post.edge_probs.max() < 0.9
+
+
+def test_your_own_mechanism(run):
+    found = run(5)
+    assert found["post"].edge_probs[0, 1] > 0.9
+    assert found["scores"].loc["log-likelihood a row"].idxmax() == "Saturating"
