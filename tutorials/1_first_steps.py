@@ -4,8 +4,8 @@
 # ## The question
 #
 # A lab has measured six markers in untreated cells, in cells given a drug, and in heated cells. Almost every marker
-# moves in both experiments. The lab suspects that a few hidden variables lie behind the markers, and that each treatment
-# hits one of them. What are those variables, and does one drive another?
+# moves in both experiments. The lab suspects that a few hidden variables lie behind the markers, and that each
+# treatment hits one of them. What are those variables, and does one drive another?
 #
 # We simulate the data, so that we can mark the answer at the end. `infer` never sees the truth.
 
@@ -28,8 +28,8 @@ pd.DataFrame({name: table.mean() for name, table in envs.items()}).round(2)
 # %% [markdown]
 # ## The assumptions
 #
-# 1. The markers are one smooth, invertible function of the hidden variables, the *latents*. That function, the *mixing*,
-#    is the same in every data set, or *environment*.
+# 1. The markers are one smooth, invertible function of the hidden variables, the *latents*. That function, the
+#    *mixing*, is the same in every data set, or *environment*.
 # 2. The latents cause one another without cycles, and share no other cause.
 # 3. An experiment sets one latent, its *target*, to a new distribution that ignores the latent's usual causes.
 # 4. Every latent is the target of some experiment.
@@ -83,8 +83,8 @@ plot.loadings(post);
 post.check()
 
 # %% [markdown]
-# The fit was made several times from different starts, and ArviZ treats each restart as a chain. An R-hat near 1 says that
-# they agree.
+# The fit was made several times from different starts, and ArviZ treats each restart as a chain. An R-hat near 1
+# says that they agree.
 
 # %%
 arviz.summary(post.to_arviz(), var_names=["noise_scale"])
@@ -115,8 +115,8 @@ x, _ = post.sample(2000, do={"drug": "drug", "heat": "heat"}, seed=0)
 pd.Series(x.mean(0), markers).round(2)
 
 # %% [markdown]
-# Given an unlabelled batch of cells, which mechanism has changed? Both latents have moved in this one, but only one is to
-# blame.
+# Given an unlabelled batch of cells, which mechanism has changed? Both latents have moved in this one, but only one
+# is to blame.
 
 # %%
 post.attribute(drug.sample(300, random_state=0)).round(2)

@@ -3,15 +3,15 @@
 #
 # ## The question
 #
-# The model behind `infer` fits on one screen of Pyro. Why not write it down and call `SVI`? We do so here, watch it give
-# confident answers that depend on the seed, and see what `infer` does about that. You should know Pyro's
+# The model behind `infer` fits on one screen of Pyro. Why not write it down and call `SVI`? We do so here, watch it
+# give confident answers that depend on the seed, and see what `infer` does about that. You should know Pyro's
 # [enumeration](https://pyro.ai/examples/enumeration.html).
 #
 # ## The assumptions
 #
-# There are two latents with linear Gaussian mechanisms, two columns and no noise. Environment 0 is observational, and each
-# of the others sets one latent. We call the target of environment 1 the first latent, which costs nothing, as latents
-# have no order. That leaves three hypotheses: no edge, 1 → 2 and 2 → 1.
+# There are two latents with linear Gaussian mechanisms, two columns and no noise. Environment 0 is observational,
+# and each of the others sets one latent. We call the target of environment 1 the first latent, which costs nothing,
+# as latents have no order. That leaves three hypotheses: no edge, 1 → 2 and 2 → 1.
 
 # %%
 import matplotlib.pyplot as plt
@@ -53,8 +53,8 @@ panels[0].legend(markerscale=4);
 # ## The model
 #
 # With weights $W$ and independent noise terms $u$, the latents solve $v = W^\top v + u$. An intervention clears its
-# target's column of $W$ and gives that noise term a new mean and scale. So each environment's latents are a Gaussian, and
-# the rows are that Gaussian seen through a flow.
+# target's column of $W$ and gives that noise term a new mean and scale. So each environment's latents are a
+# Gaussian, and the rows are that Gaussian seen through a flow.
 
 
 # %%
@@ -103,8 +103,8 @@ observed = fit(v, flow=[])
 observed.round(3)
 
 # %% [markdown]
-# Now the measurements, with one flow for all three graphs. We fit it from four seeds, and score the latents by their mean
-# correlation with the true ones, the MCC.
+# Now the measurements, with one flow for all three graphs. We fit it from four seeds, and score the latents by
+# their mean correlation with the true ones, the MCC.
 
 
 # %%
@@ -122,13 +122,13 @@ shared.round(3)
 # %% [markdown]
 # ## The criticism
 #
-# The runs are confident, and they disagree. Our small flow is partly to blame for the poor latents, but the confidence
-# has another cause. The ELBO's gradient weighs each graph by its current probability. With 3,000 rows, whichever graph leads
-# after the first steps has a weight of almost 1. From then on the flow is trained for that graph alone, which widens the
-# lead. The "posterior" records who got ahead first.
+# The runs are confident, and they disagree. Our small flow is partly to blame for the poor latents, but the
+# confidence has another cause. The ELBO's gradient weighs each graph by its current probability. With 3,000 rows,
+# whichever graph leads after the first steps has a weight of almost 1. From then on the flow is trained for that
+# graph alone, which widens the lead. The "posterior" records who got ahead first.
 #
-# It does not help to train the flow without a graph, freeze it and score the graphs on its latents. The flow's own error
-# then looks like an edge.
+# It does not help to train the flow without a graph, freeze it and score the graphs on its latents. The flow's own
+# error then looks like an edge.
 #
 # ## What `infer` does
 #
@@ -136,7 +136,8 @@ shared.round(3)
 # 2. It scores every graph on those latents, each with a linear map of its own.
 # 3. It gives each serious rival **its own copy of the flow**, and trains all copies by SVI on the same minibatches. The
 #    graph is enumerated in the guide, with equal weights, so no copy starves.
-# 4. Only then does it weigh the graphs. Restarts show how much luck there is in a flow, and the evidence is tempered by that.
+# 4. Only then does it weigh the graphs. Restarts show how much luck there is in a flow, and the evidence is
+#    tempered by that.
 
 # %%
 fits = [pyro_crl.infer(truth.envs, effort="quick", seed=seed, progress=False) for seed in range(4)]
@@ -149,8 +150,8 @@ post = fits[0]
 plot.training(post);
 
 # %% [markdown]
-# The result is still a Pyro model and its guide, and any handler works on them. Here we draw the graph and the mechanisms
-# from the posterior, and new rows from those.
+# The result is still a Pyro model and its guide, and any handler works on them. Here we draw the graph and the
+# mechanisms from the posterior, and new rows from those.
 
 # %%
 draw = pyro.poutine.trace(post.guide).get_trace()

@@ -5,12 +5,13 @@
 #
 # A flow can turn any distribution into independent variables, so one data set fits every graph equally well. Which
 # experiments break the tie, and what happens when ours fall short? The theorems are those of von Kügelgen et al.,
-# [*Nonparametric Identifiability of Causal Representations from Unknown Interventions*](https://arxiv.org/abs/2306.00542).
+# [*Nonparametric Identifiability of Causal Representations from Unknown
+# Interventions*](https://arxiv.org/abs/2306.00542).
 #
 # ## The assumptions
 #
-# Both theorems need an invertible mixing, smooth densities that are nowhere zero, and *perfect* interventions, which cut
-# a target from its parents. They promise the graph, and each latent up to a monotone map.
+# Both theorems need an invertible mixing, smooth densities that are nowhere zero, and *perfect* interventions,
+# which cut a target from its parents. They promise the graph, and each latent up to a monotone map.
 #
 # | | latents | experiments | further condition |
 # | --- | --- | --- | --- |
@@ -64,8 +65,9 @@ post = fit(perfect)
 print(post)
 
 # %% [markdown]
-# The theorem says that only the true graph can match all three distributions. The paper's Figure 3 shows this by fitting
-# each hypothesis in turn, and we can do the same with a prior that allows one graph. New rows judge the fits.
+# The theorem says that only the true graph can match all three distributions. The paper's Figure 3 shows this by
+# fitting each hypothesis in turn, and we can do the same with a prior that allows one graph. New rows judge the
+# fits.
 
 # %%
 unseen = {"control": latents(), "A": latents(cause=2), "B": latents(effect=-2, weight=0)}
@@ -86,8 +88,8 @@ for ax, (name, values) in zip(panels, scores.items(), strict=True):
     ax.set(xlabel=name, ylim=(2.5, -0.5))
 
 # %% [markdown]
-# The true graph fits best, and has the best latents. So the likelihood, which we can see, picks out the latents, which we
-# can't.
+# The true graph fits best, and has the best latents. So the likelihood, which we can see, picks out the latents,
+# which we can't.
 #
 # ## Two experiments on each latent: Theorem 4.3
 #
@@ -113,8 +115,9 @@ fooled = fit(soft)
 print(fooled.edges().round(2), fooled.check(), sep="\n\n")
 
 # %% [markdown]
-# The edge is gone, and no check fails. None could: take the effect *minus* the cause as the second latent, and these are
-# exactly the data of two independent latents under perfect interventions. That is the variable which the fit found.
+# The edge is gone, and no check fails. None could: take the effect *minus* the cause as the second latent, and
+# these are exactly the data of two independent latents under perfect interventions. That is the variable which the
+# fit found.
 
 # %%
 cause, effect = soft["control"].T
@@ -122,16 +125,16 @@ candidates = pd.DataFrame({"effect": effect, "effect − cause": effect - cause}
 candidates.corrwith(pd.Series(fooled.latents["control"][:, 1])).abs().round(2)
 
 # %% [markdown]
-# With one experiment on a latent, only your knowledge of that experiment can vouch for it. A second one gives the checks
-# something to compare.
+# With one experiment on a latent, only your knowledge of that experiment can vouch for it. A second one gives the
+# checks something to compare.
 
 # %%
 both = fit(perfect | {"B soft": soft["B"]})
 both.check()
 
 # %% [markdown]
-# Each finding names its check, says what was seen, and gives a remedy. After a failure, don't trust the probabilities. A
-# note is a caution, and leaves `check().ok` true.
+# Each finding names its check, says what was seen, and gives a remedy. After a failure, don't trust the
+# probabilities. A note is a caution, and leaves `check().ok` true.
 #
 # ### A missing experiment
 #

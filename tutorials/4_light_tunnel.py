@@ -3,12 +3,12 @@
 #
 # ## The question
 #
-# The light tunnel is an optical bench. A red, a green and a blue lamp shine through two polarisers, and nine sensors read
-# the current, the light at three places and the polarisers' angles. Given the sensors alone, from a reference run and five
-# experiments, can we recover the five settings, and tell that none causes another?
+# The light tunnel is an optical bench. A red, a green and a blue lamp shine through two polarisers, and nine
+# sensors read the current, the light at three places and the polarisers' angles. Given the sensors alone, from a
+# reference run and five experiments, can we recover the five settings, and tell that none causes another?
 #
-# The data are `lt_interventions_standard_v1`, from Gamella, Peters and Bühlmann, *Causal chambers as a real-world physical
-# testbed for AI methodology*, Nature Machine Intelligence, 2025, under CC BY 4.0. To get them:
+# The data are `lt_interventions_standard_v1`, from Gamella, Peters and Bühlmann, *Causal chambers as a real-world
+# physical testbed for AI methodology*, Nature Machine Intelligence, 2025, under CC BY 4.0. To get them:
 #
 # ```sh
 # pip install causalchamber
@@ -55,9 +55,9 @@ shifts.div(reference[SENSORS].std(), axis=0).round(1)
 #
 # ## The model
 #
-# A mixing without noise would explain the noise with false edges. `infer` sees that the rows lie on no surface, and takes
-# $x = f(v) + \text{noise}$. It keeps $f$ close to linear unless the data object, which is what ties the environments
-# together. We tell it that there are five latents.
+# A mixing without noise would explain the noise with false edges. `infer` sees that the rows lie on no surface, and
+# takes $x = f(v) + \text{noise}$. It keeps $f$ close to linear unless the data object, which is what ties the
+# environments together. We tell it that there are five latents.
 #
 # ## The fit
 
@@ -81,9 +81,9 @@ plot.targets(post);
 plot.loadings(post);
 
 # %% [markdown]
-# The latents of runs 4 and 5 each turn one angle sensor, so they are the polarisers. The other three raise the current and
-# all the light sensors, so they are lamps. They differ in their balance of infrared and visible light, and in the current
-# that they draw. Which is which takes a data sheet; the fit can only keep them apart.
+# The latents of runs 4 and 5 each turn one angle sensor, so they are the polarisers. The other three raise the
+# current and all the light sensors, so they are lamps. They differ in their balance of infrared and visible light,
+# and in the current that they draw. Which is which takes a data sheet; the fit can only keep them apart.
 #
 # ## The criticism
 
@@ -92,8 +92,8 @@ plot.edges(post);
 
 # %% [markdown]
 # No edge is likely, and the true graph has none. But none is ruled out: under this much noise the evidence is
-# [tempered heavily](../docs/noise.md#how-it-is-fitted), and the posterior stays close to the prior. A weak edge would have
-# been missed.
+# [tempered heavily](../docs/noise.md#how-it-is-fitted), and the posterior stays close to the prior. A weak edge
+# would have been missed.
 
 # %%
 post.check()
@@ -115,9 +115,9 @@ for ax, setting, name in zip(panels, SETTINGS, runs, strict=True):
     ax.set(xlabel=setting, ylabel=name, title=f"r = {reference[setting].corr(found[name]):.2f}")
 
 # %% [markdown]
-# The polarisers are recovered almost exactly, and red and blue well. Green is not. To the sensors it looks much like a blend
-# of red and blue, and the difference drowns in their noise. A regression that is trained on the true settings
-# reaches only 0.53 for green. No method can do better, but another sensor could.
+# The polarisers are recovered almost exactly, and red and blue well. Green is not. To the sensors it looks much
+# like a blend of red and blue, and the difference drowns in their noise. A regression that is trained on the true
+# settings reaches only 0.53 for green. No method can do better, but another sensor could.
 #
 # For the same reason the estimates are correlated, although the settings are independent:
 

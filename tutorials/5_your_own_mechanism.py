@@ -3,13 +3,13 @@
 #
 # ## The question
 #
-# A signal drives a response that saturates, as in many dose curves, and the noise has heavy tails. We know this much from
-# the field, and we know which experiment hit which variable. How do we tell `infer`?
+# A signal drives a response that saturates, as in many dose curves, and the noise has heavy tails. We know this
+# much from the field, and we know which experiment hit which variable. How do we tell `infer`?
 #
 # ## The assumptions
 #
-# Those of [the first tutorial](1_first_steps.py) hold. Besides, a latent is a sum of saturating functions of its parents,
-# plus Laplace noise. Here is such a system, seen through a nonlinear mixing.
+# Those of [the first tutorial](1_first_steps.py) hold. Besides, a latent is a sum of saturating functions of its
+# parents, plus Laplace noise. Here is such a system, seen through a nonlinear mixing.
 
 # %%
 import matplotlib.pyplot as plt
@@ -43,8 +43,8 @@ envs = {name: measure(v) for name, v in true_latents.items()}
 # %% [markdown]
 # ## The model
 #
-# A latent is $w \cdot \text{parents} + b + \sigma u$. The library fits $w$, $b$ and $\sigma$, and a `Mechanism` gives the
-# law of $u$. It has two methods: one names the weights, and the other builds a distribution from them.
+# A latent is $w \cdot \text{parents} + b + \sigma u$. The library fits $w$, $b$ and $\sigma$, and a `Mechanism`
+# gives the law of $u$. It has two methods: one names the weights, and the other builds a distribution from them.
 
 
 # %%
@@ -59,11 +59,12 @@ class Saturating(pyro_crl.Mechanism):
 
 # %% [markdown]
 # `parents` has an entry for each of the n latents, which is 0 for those that are no parent, and for all in an
-# intervention. So one formula serves every graph. The weights have standard normal priors, and start near 0. Any number of
-# leading dimensions may come with the arguments, as all graphs and restarts are fitted at once: sum over the last one only.
+# intervention. So one formula serves every graph. The weights have standard normal priors, and start near 0. Any
+# number of leading dimensions may come with the arguments, as all graphs and restarts are fitted at once: sum over
+# the last one only.
 #
-# Prior knowledge goes in as arguments. `targets` names the latents. `edge_prior` says that we think the signal likely to
-# drive the response, and feedback unlikely. A 0 would forbid an edge, and a 1 require it.
+# Prior knowledge goes in as arguments. `targets` names the latents. `edge_prior` says that we think the signal
+# likely to drive the response, and feedback unlikely. A 0 would forbid an edge, and a 1 require it.
 
 # %%
 knowledge = {
@@ -102,11 +103,12 @@ plot.influences(post);
 post.check()
 
 # %% [markdown]
-# The note is due to the Laplace noise. In its tails a shift multiplies the density by a constant, so there the experiments
-# say little about a latent.
+# The note is due to the Laplace noise. In its tails a shift multiplies the density by a constant, so there the
+# experiments say little about a latent.
 #
-# Was the class worth writing? We compare with linear mechanisms on new rows. The likelihood needs no truth, so you can do this on
-# your own data. A nonlinear mechanism defines a latent only up to a monotone map, so the MCC compares ranks.
+# Was the class worth writing? We compare with linear mechanisms on new rows. The likelihood needs no truth, so you
+# can do this on your own data. A nonlinear mechanism defines a latent only up to a monotone map, so the MCC
+# compares ranks.
 
 
 # %%

@@ -72,6 +72,11 @@ class CustomGuide(PointGuide):
         self.weights["units"].requires_grad_(False)
 
     @torch.no_grad()
+    def prune(self, graphs: Tensor) -> None:
+        super().prune(graphs)
+        self.weights["direct"][:, :, 1, :-1] = 0  # σ does not follow the parents
+
+    @torch.no_grad()
     def rescale(self, graphs: Tensor, scale: Tensor, shift: Tensor) -> None:
         super().rescale(graphs, scale, shift)
         log_unit, origin = self.weights["units"].unbind(-2)

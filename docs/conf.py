@@ -1,0 +1,26 @@
+"""The site: ``sphinx-build -c docs . build/site``, from the project's root."""
+
+import os
+from importlib.metadata import version
+from pathlib import Path
+
+project, release = "pyro_crl", version("pyro-crl")
+root_doc = "docs/index"
+include_patterns = ["README.md", "docs/*", "tutorials/*"]
+exclude_patterns = ["docs/conf.py"]
+extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+html_theme, html_show_copyright = "furo", False
+
+autodoc_default_options = {"members": True}
+autodoc_member_order = "bysource"
+autodoc_typehints = "description"
+myst_enable_extensions = ["dollarmath"]
+myst_heading_anchors = 2
+
+nb_custom_formats = {".py": ["jupytext.reads", {"fmt": "py:percent"}]}
+nb_execution_mode, nb_execution_timeout, nb_execution_raise_on_error = "cache", 900, True
+nb_output_stderr = "remove"  # warnings name paths of the machine that builds
+if "PYRO_CRL_DATA" in os.environ:  # a tutorial runs in its own folder
+    os.environ["PYRO_CRL_DATA"] = str(Path(os.environ["PWD"], os.environ["PYRO_CRL_DATA"]))
+else:
+    nb_execution_excludepatterns = ["*light_tunnel*"]
