@@ -8,7 +8,7 @@ from .study import Result, Study, fit_and_score, median_mcc, mixing, right
 
 
 def run(draw: int, _: Path) -> Result:
-    truth = simulate(noise="skewed" if draw % 4 < 2 else "bimodal", mixing=mixing(draw), seed=draw)
+    truth = simulate(noise_shape="skewed" if draw % 4 < 2 else "bimodal", mixing=mixing(draw), seed=draw)
     return fit_and_score(truth, "spearman")
 
 

@@ -1,6 +1,5 @@
 """The one call."""
 
-import threading
 import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from numbers import Integral
@@ -13,7 +12,7 @@ from ._environments.limits import check_limits
 from ._environments.read import read
 from ._inference.effort import EFFORTS
 from ._inference.fit import Request, fit
-from ._isolation import isolated
+from ._isolation import exclusive
 from ._model import custom
 from ._model.families import check_kind
 from ._model.graphs import MAX_LATENTS, MAX_PARENTS
@@ -21,8 +20,6 @@ from ._model.mechanisms import Mechanism
 from ._posterior.posterior import Posterior
 from ._posterior.provenance import Provenance
 from ._posterior.record import Record
-
-_ONE_AT_A_TIME = threading.Lock()  # threads share Pyro's handlers and torch's generator
 
 
 def infer(
@@ -108,10 +105,10 @@ def infer(
         seed=int(seed),
         device=str(place),
     )
-    with _ONE_AT_A_TIME, isolated(int(seed), place):
+    with exclusive(int(seed), place):
         if isinstance(mechanisms, type):
             custom.check(mechanisms, knowledge.n_latents or room)
-        record = Record.of(request, fit(request, place, progress), int(seed), provenance)
+        record = Record.of(request, fit(request, place, progress), effort, int(seed), provenance)
     posterior = Posterior(record)
     for finding in posterior.check().findings:
         if finding.failed:

@@ -1,11 +1,21 @@
 """Running Pyro and torch code without touching, or depending on, the caller's global state."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import pyro
 import torch
 from torch.distributions import Distribution
+
+_ONE_AT_A_TIME = threading.RLock()
+
+
+@contextmanager
+def exclusive(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """:func:`isolated`, for a public call. Threads share Pyro's handlers and torch's generator, so they take turns."""
+    with _ONE_AT_A_TIME, isolated(seed, device):
+        yield
 
 
 @contextmanager

@@ -50,9 +50,9 @@ def shd(graph: ArrayLike, true_graph: ArrayLike, order: ArrayLike | None = None)
     return int(np.triu((matched != truth) | (matched != truth).T).sum())
 
 
-def expected_shd(posterior: "Posterior", true_graph: ArrayLike, order: ArrayLike | None = None) -> float:
+def expected_shd(post: "Posterior", true_graph: ArrayLike, order: ArrayLike | None = None) -> float:
     """The posterior mean of :func:`shd`, over all graphs, listed or not."""
-    probs, truth = _matched(posterior.edge_probs, true_graph, order)
+    probs, truth = _matched(post.edge_probs, true_graph, order)
     return float(np.triu(np.where(truth, 1 - probs, np.where(truth.T, 1 - probs.T, probs + probs.T))).sum())
 
 

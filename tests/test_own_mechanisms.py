@@ -5,6 +5,9 @@ import torch
 from scipy import stats
 
 import pyro_crl
+from pyro_crl._inference.neural.networks import Networks
+from pyro_crl._inference.neural.rounds import _mechanisms
+from pyro_crl._model.custom import Custom
 from pyro_crl._model.program import Guide, log_density
 
 FIRST = torch.zeros(1, dtype=torch.long)
@@ -86,9 +89,9 @@ def test_a_saved_fit_needs_the_class_only_to_evaluate_mechanisms(hasty, truth, t
     bare.save(path)
     assert np.array_equal(pyro_crl.load(path, mechanisms=Saturating).log_prob(x, 1), post.log_prob(x, 1))
 
-    other = type("Other", (Saturating,), {"shapes": lambda self, n: {"gain": (n,)}})
-    with pytest.raises(ValueError, match="class Saturating.*Pass that class"):
-        pyro_crl.load(path, mechanisms=other)
+    for name, changes in {"Saturating": {"shapes": lambda self, n: {"gain": (n,)}}, "Other": {}}.items():
+        with pytest.raises(ValueError, match="class Saturating.*Pass that class"):
+            pyro_crl.load(path, mechanisms=type(name, (Saturating,), changes))
 
 
 def test_a_class_is_refused_for_a_fit_that_had_none(post, tmp_path):
@@ -130,3 +133,14 @@ def test_it_works_with_many_latents_and_with_noise(case, hasty):
     post = hasty(truth.envs, mechanisms=Saturating, n_latents=n, noise="measurement_noise" in case)
     assert post.mechanisms == "Saturating" and np.isfinite(post.log_prob(truth.envs[1], 1)).all()
     assert np.isfinite(post.sample(10, env=1)[0]).all()
+
+
+def test_a_borrowed_mechanism_brings_its_targets_law_along():
+    family, graphs = Custom(Saturating, 2), torch.zeros(2, 2, 2, dtype=torch.bool)
+    refined, toggled = (Networks(family, family.guide(2, 3), graphs, graphs[0]) for _ in range(2))
+    theirs = toggled.guide.weights["intervened"].data.normal_()
+    copies, borrowed = torch.tensor([[0, 0], [1, 0]]), torch.tensor([False, True])
+    kept, taken = (
+        _mechanisms(refined, torch.arange(2), toggled, copies, borrowed).weights["intervened"].float()
+    )
+    assert not kept.any() and torch.equal(taken, torch.stack([theirs[1, :, 0], theirs[0, :, 1]], 1))

@@ -30,7 +30,7 @@ def test_mixings_are_really_nonlinear(mixing, n):
 
 @pytest.mark.parametrize("noise", ["skewed", "bimodal"])
 def test_other_noise_has_the_stated_scale_and_is_not_normal(noise):
-    z = simulate(1, rows=50_000, noise_scales=2, noise=noise).latents[0][:, 0]
+    z = simulate(1, rows=50_000, noise_scales=2, noise_shape=noise).latents[0][:, 0]
     assert (z.mean(), z.std()) == pytest.approx((0, 2), abs=0.04)
     assert abs(stats.kurtosis(z)) > 1
 
@@ -62,7 +62,7 @@ def test_the_seed_fixes_everything():
         ({"intervened_means": [1, 2, 3]}, "one finite number, or an array"),
         ({"targets": [[1, 0, 0]]}, r"\(environments, 2\)"),
         ({"mechanisms": "flow"}, "can't be simulated"),
-        ({"noise": "pink"}, "'skewed' or 'bimodal'"),
+        ({"noise_shape": "pink"}, "'skewed' or 'bimodal'"),
     ],
 )
 def test_bad_arguments(arguments, message):

@@ -10,13 +10,16 @@
 #
 # ## The assumptions
 #
-# Both theorems need an invertible mixing, smooth densities that are nowhere zero, and *perfect* interventions,
-# which cut a target from its parents. They promise the graph, and each latent up to a monotone map.
+# Both theorems need an invertible mixing, smooth densities that are nowhere zero, no independences but those of the
+# graph, and *perfect* interventions, which cut a target from its parents. They promise the graph, and each latent up
+# to a monotone map.
 #
-# | | latents | experiments | further condition |
+# | | latents | experiments | the ratio that must be strictly monotone |
 # | --- | --- | --- | --- |
-# | Theorem 4.1 | 2 | a control, and one on each latent | the mechanisms are not fine-tuned to each other |
-# | Theorem 4.3 | any number | two on each latent, known to be a pair | the two differ everywhere |
+# | Theorem 4.1 | 2 | a control, and one on each latent | of a target's new and usual densities |
+# | Theorem 4.3 | any number | two on each latent, known to be a pair | of the pair's densities |
+#
+# Theorem 4.1 also needs *genericity*: the mechanisms must not be fine-tuned to each other.
 #
 # ## The model
 #
@@ -57,7 +60,8 @@ def fit(experiments, **knowledge):
 # %% [markdown]
 # ## One experiment on each latent: Theorem 4.1
 #
-# Experiment A sets the cause. B sets the effect, and is perfect, so the weight is 0 there.
+# Experiment A sets the cause. B sets the effect, and is perfect, so the weight is 0 there. As in the
+# paper's own example, the ratio is monotone everywhere but on one line.
 
 # %%
 perfect = {"control": latents(), "A": latents(cause=2), "B": latents(effect=-2, weight=0)}

@@ -117,7 +117,7 @@ for ax, setting, name in zip(panels, SETTINGS, runs, strict=True):
 # %% [markdown]
 # The polarisers are recovered almost exactly, and red and blue well. Green is not. To the sensors it looks much
 # like a blend of red and blue, and the difference drowns in their noise. A regression that is trained on the true
-# settings reaches only 0.53 for green. No method can do better, but another sensor could.
+# settings reaches only 0.53 for green. So a better method is unlikely to help, where another sensor could.
 #
 # For the same reason the estimates are correlated, although the settings are independent:
 

@@ -92,7 +92,7 @@ ax.set(xlabel="signal", ylabel="response")
 ax.legend();
 
 # %%
-plot.influences(post);
+plot.influence(post);
 
 # %% [markdown]
 # ## The criticism

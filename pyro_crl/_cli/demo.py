@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import metrics
 from .._infer import infer
-from .._posterior.checks import describe
+from .._posterior.text import describe
 from .._simulation.simulate import simulate
 
 

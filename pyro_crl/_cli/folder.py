@@ -12,9 +12,8 @@ from .._posterior.posterior import Posterior
 
 POSTERIOR = "posterior.safetensors"
 FILES = ("edges.csv", "targets.csv", "latents.csv", "summary.txt", "report.html", POSTERIOR)
-FORMULA = re.compile(
-    r"(?![+-][\d.]+\Z)\s*[=+\-@]"
-)  # what a spreadsheet would evaluate; a signed number is none
+# What a spreadsheet would evaluate. A signed number is none.
+FORMULA = re.compile(r"(?![+-][\d.]+\Z)\s*[=+\-@]")
 
 
 def check(folder: Path, force: bool, inputs: list[Path]) -> None:

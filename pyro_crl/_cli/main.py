@@ -18,8 +18,10 @@ FLAGS = {
     "noise=False": "--noise no",
     **{
         f"{name}=": f"--{name.replace('_', '-')}"
-        for name in ("columns", "env_column", "observational", "n_latents", "n_jobs")
+        for name in ("columns", "env_column", "observational", "n_latents", "n_jobs", "max_targets")
     },
+    'mechanisms="flow"': "--mechanisms flow",
+    'effort="thorough"': "--effort thorough",
 }
 
 

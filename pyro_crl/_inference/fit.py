@@ -7,7 +7,7 @@ import torch
 
 from .._environments.knowledge import Knowledge
 from .._environments.records import Environments
-from .._model.mechanisms import Family
+from .._model.mechanisms import Kind
 from .._model.noisy import Variational
 from .._model.reduction import Reduction
 from .agreement import agreement
@@ -39,7 +39,7 @@ class Request:
     data: Environments
     knowledge: Knowledge
     room: int
-    mechanisms: Family | Literal["auto"]
+    mechanisms: Kind | Literal["auto"]
     noise: bool | Literal["auto"]
     effort: Effort
     n_jobs: int | None
@@ -114,13 +114,13 @@ def _attempt(request: Request, given: Rows, count: Count, rate: float, progress:
     else:
         outcome = neural.compete(choice.family, choice.start, rows, exact, effort, stages)
     notes = Notes(
-        outcome.evidence.temperature,
-        sum(len(x) for x in request.data.values) - int(outcome.kept.sum()),
-        unexplained(reduction, given[given.held_out]) if isinstance(reduction, Reduction) else [],
-        outcome.settled,
-        count.runner_up if revised == count else revised.n,
-        choice.gain,
-        request.noise != "auto",
-        agreement(outcome, exact),
+        temperature=outcome.evidence.temperature,
+        rows_left_out=sum(len(x) for x in request.data.values) - int(outcome.kept.sum()),
+        unexplained=unexplained(reduction, given[given.held_out]) if isinstance(reduction, Reduction) else [],
+        settled=outcome.settled,
+        runner_up=count.runner_up if revised == count else revised.n,
+        gain=choice.gain,
+        noise_was_given=request.noise != "auto",
+        agreement=agreement(outcome, exact),
     )
     return Fit(assemble(outcome, reduction), outcome.layout, notes, given, base.curves)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._model.flow import Flow
 from .._model.layers import affine
-from .._model.mechanisms import Family, MechanismGuide
+from .._model.mechanisms import Kind, MechanismGuide
 from .evidence import Evidence
 from .layout import Layout
 from .moments import Moments
@@ -41,7 +41,7 @@ class Hypotheses:
 class Outcome:
     """The end of the rounds. The most probable graph comes first, and so does the restart that fits it best."""
 
-    family: Family
+    family: Kind
     flow: Flow
     layout: Layout
     hypotheses: Hypotheses

@@ -28,8 +28,9 @@ class Moments:
     log_det: Tensor
 
     @classmethod
-    def of(cls, y: Tensor, log_det: Tensor, rows: Rows) -> "Moments":
-        """From a flow's (C, n, N) output and (C, N) log-determinants on these rows."""
+    def of(cls, y: Tensor, log_det: Tensor | None, rows: Rows) -> "Moments":
+        """From a flow's (C, n, N) output and (C, N) log-determinants on these rows; None without a flow."""
+        log_det = y.new_zeros(len(y), 1) if log_det is None else log_det
         parts = rows.by_environment(pad(y.double(), (0, 0, 0, 1), value=1.0))
         return cls(torch.stack([u @ u.mT for u in parts], 1), log_det.double().sum(-1))
 

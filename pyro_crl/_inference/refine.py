@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._model import families
 from .._model.flow import Flow
-from .._model.mechanisms import Family, MechanismGuide
+from .._model.mechanisms import Kind, MechanismGuide
 from .._model.observation import FlowMixing
 from .._model.program import Guide, Model, log_density
 from .layout import Layout
@@ -25,7 +25,7 @@ def refine(
     flow: Flow,
     heads: Tensor,
     graphs: Tensor,
-    family: Family,
+    family: Kind,
     mechanisms: MechanismGuide,
     rows: Rows,
     layout: Layout,
@@ -53,7 +53,7 @@ def refine(
 def _train(
     mixing: FlowMixing,
     graphs: Tensor,
-    family: Family,
+    family: Kind,
     mechanisms: MechanismGuide,
     rows: Rows,
     targets: Tensor,

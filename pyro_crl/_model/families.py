@@ -2,14 +2,12 @@
 
 from .custom import Custom
 from .linear import LinearGaussian
-from .mechanisms import Family, Mechanism, Mechanisms
+from .mechanisms import Family, Kind, Mechanism
 from .neural import Neural
-from .noise import GaussianNoise, Noise, SplineNoise
+from .noise_shapes import GaussianNoise, Noise, SplineNoise
 
-NOISES: dict[Family, type[Noise]] = {
-    "location_scale": GaussianNoise,
-    "flow": SplineNoise,
-}  # the simpler first
+# The simpler comes first.
+NOISES: dict[Kind, type[Noise]] = {"location_scale": GaussianNoise, "flow": SplineNoise}
 FAMILIES = ("linear", *NOISES)
 
 
@@ -21,7 +19,7 @@ def check_kind(kind: object, *others: str) -> None:
         )
 
 
-def family(kind: Family, n: int) -> Mechanisms:
+def family(kind: Kind, n: int) -> Family:
     check_kind(kind)
     if isinstance(kind, type):
         return Custom(kind, n)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from .mechanisms import MechanismGuide, Mechanisms, by_environment
+from .mechanisms import Family, MechanismGuide, by_environment
 from .scm import SCM
 
 SHAPE = 1.0
@@ -67,7 +67,7 @@ def _times(matrix: Tensor, rows: Tensor) -> Tensor:
     return rows @ matrix.squeeze(-3).mT
 
 
-class LinearGaussian(Mechanisms):
+class LinearGaussian(Family):
     """The prior above."""
 
     kind = "linear"
@@ -81,13 +81,13 @@ class LinearGaussian(Mechanisms):
         ones = torch.ones_like(self.scales[1:])
         return dist.Gamma(SHAPE * ones, RATE * ones).to_event(1)
 
-    def base(self, graph: Tensor) -> dict[str, Tensor]:
+    def base(self) -> dict[str, Tensor]:
         precision = pyro.sample("precision", self._precision())
         spread = self.scales * precision.rsqrt()[..., None]
         coefficients = pyro.sample("coefficients", dist.Normal(0.0, spread).to_event(2))
         return {"precision": precision, "coefficients": coefficients}
 
-    def intervened(self, targeted: Tensor) -> dict[str, Tensor]:
+    def intervened(self) -> dict[str, Tensor]:
         precision = pyro.sample("intervened_precision", self._precision())
         mean = pyro.sample("intervened_mean", dist.Normal(0.0, OFFSET_SCALE * precision.rsqrt()).to_event(1))
         return {"intervened_precision": precision, "intervened_mean": mean}

@@ -4,8 +4,9 @@
 """
 
 from abc import ABC, abstractmethod
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
+import pyro
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
@@ -18,6 +19,9 @@ class Mechanism(ABC):
 
     A latent is w · parents + b + σ u, where u follows :meth:`law`. The library fits w, b and σ, and each latent has its
     own copy of your weights. A target has its own b and σ, and its parents are all 0.
+
+    Each latent is signed so that its first experiment raises it. If your law is skewed or one-sided, write it for that
+    sign, or give it a weight that can mirror it.
 
     Example:
         >>> import pyro.distributions as dist
@@ -46,24 +50,24 @@ class Mechanism(ABC):
         """
 
 
-Family = Literal["linear", "location_scale", "flow"] | type[Mechanism]
+Kind = Literal["linear", "location_scale", "flow"] | type[Mechanism]
 
 
-def name_of(kind: Family) -> str:
+def name_of(kind: Kind) -> str:
     return kind if isinstance(kind, str) else kind.__name__
 
 
-class Mechanisms(nn.Module, ABC):
+class Family(nn.Module, ABC):
     """A prior over each latent's law given its parents, and over its law under intervention."""
 
-    kind: Family
+    kind: Kind
 
     @abstractmethod
-    def base(self, graph: Tensor) -> dict[str, Tensor]:
+    def base(self) -> dict[str, Tensor]:
         """Sample, as Pyro sites, the parameters that all environments share."""
 
     @abstractmethod
-    def intervened(self, targeted: Tensor) -> dict[str, Tensor]:
+    def intervened(self) -> dict[str, Tensor]:
         """Sample the parameters of the targets. This runs inside the environments' plate."""
 
     @abstractmethod
@@ -87,6 +91,13 @@ class MechanismGuide(nn.Module, ABC):
     @abstractmethod
     def centre(self, copy: Tensor, environment: Tensor) -> dict[str, Tensor]:
         """The posterior mean of each site, in the (environments, 1) given."""
+
+    def draw(self, copy: Tensor, graph: Tensor, targeted: Tensor) -> dict[str, Tensor]:
+        """A value of each site."""
+        with pyro.poutine.trace() as tracer:
+            self.base(copy, graph)
+            self.intervened(copy, targeted)
+        return {name: cast(Tensor, node["value"]) for name, node in tracer.trace.nodes.items()}
 
 
 def by_environment(table: Tensor, copy: Tensor) -> Tensor:

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from .linear import active
-from .mechanisms import Family
-from .noise import Noise
+from .mechanisms import Kind
+from .noise_shapes import Noise
 from .pointwise import LOG_SCALE_LIMIT, PointGuide, Pointwise
 from .scm import SCM
 
@@ -70,7 +70,7 @@ class Neural(Pointwise):
 
     estimate = NeuralGuide
 
-    def __init__(self, kind: Family, n: int, noise: Noise) -> None:
+    def __init__(self, kind: Kind, n: int, noise: Noise) -> None:
         size = 2 + noise.size
         shapes = {
             "hidden": (n, WIDTH, n + 1),

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .linear import active
-from .mechanisms import Family, MechanismGuide, Mechanisms, by_environment
+from .mechanisms import Family, Kind, MechanismGuide, by_environment
 
 # Of the prior; any other weight has a scale of 1.
 SCALES = {"middle": 0.5, "output": 0.25, "direct": 2.0, "intervened": 3.0, "units": 0.1}
@@ -71,13 +71,13 @@ class PointGuide(MechanismGuide):
         weights["intervened"][..., :2] += offset[:, None]
 
 
-class Pointwise(Mechanisms):
+class Pointwise(Family):
     """``shapes`` has those of the sites. ``starts`` has the scale of any that start at random, and not at 0."""
 
     zero: Tensor
     estimate: ClassVar[type[PointGuide]]
 
-    def __init__(self, kind: Family, shapes: dict[str, tuple[int, ...]], starts: dict[str, float]) -> None:
+    def __init__(self, kind: Kind, shapes: dict[str, tuple[int, ...]], starts: dict[str, float]) -> None:
         super().__init__()
         self.kind, self.shapes, self.starts = kind, shapes, starts
         self.register_buffer("zero", torch.zeros(()), persistent=False)
@@ -87,10 +87,10 @@ class Pointwise(Mechanisms):
             name, dist.Normal(self.zero, SCALES.get(name, 1)).expand(self.shapes[name]).to_event()
         )
 
-    def base(self, graph: Tensor) -> dict[str, Tensor]:
+    def base(self) -> dict[str, Tensor]:
         return {name: self._sample(name) for name in self.shapes if name != "intervened"}
 
-    def intervened(self, targeted: Tensor) -> dict[str, Tensor]:
+    def intervened(self) -> dict[str, Tensor]:
         return {"intervened": self._sample("intervened")}
 
     def guide(self, copies: int, n_environments: int) -> PointGuide:

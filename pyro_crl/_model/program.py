@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .families import family
 from .flow import Flow
 from .graphs import MAX_LISTED, all_dags, is_cyclic
-from .mechanisms import Family, MechanismGuide, Mechanisms
+from .mechanisms import Family, Kind, MechanismGuide
 from .observation import FlowMixing, Observation
 from .priors import GraphPrior, target_log_prior
 
@@ -79,7 +79,7 @@ class Model(nn.Module):
         *,
         graphs: ArrayLike | None = None,
         targets: ArrayLike | None = None,
-        mechanisms: Family = "linear",
+        mechanisms: Kind = "linear",
         mixing: Literal["flow", "identity"] | Observation = "flow",
     ) -> None:
         super().__init__()
@@ -94,7 +94,7 @@ class Model(nn.Module):
         self.register_buffer(
             "_target_log_prior", torch.tensor(target_log_prior(masks) - np.log(repeats), dtype=dtype)
         )
-        self._mechanisms: Mechanisms = family(mechanisms, n_latents)
+        self._mechanisms: Family = family(mechanisms, n_latents)
         if mixing == "flow":
             if len(dags) > MAX_FLOWS:
                 raise ValueError(
@@ -122,10 +122,10 @@ class Model(nn.Module):
         rows = rows if x is None else x.shape[1]
         index = _sample_graph(self._log_prior)
         graph = self.graphs[index]
-        parameters = self._mechanisms.base(graph)
+        parameters = self._mechanisms.base()
         with self._environments():
             targeted = self._sample_targets(self._target_log_prior)
-            parameters |= self._mechanisms.intervened(targeted)
+            parameters |= self._mechanisms.intervened()
             latents = self._mechanisms.latents(parameters, graph, targeted)
             with _rows(rows, sizes, graph.device):
                 x, z = self._observation.observe(latents.expand((*latents.batch_shape[:-1], rows)), index, x)

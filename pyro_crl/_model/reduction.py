@@ -45,6 +45,3 @@ class Autoencoder(Reduction):
 
     def decode(self, code: Tensor) -> Tensor:
         return super().decode(code) + self.decoder(code)
-
-
-REDUCTIONS: dict[str, type[Reduction]] = {"Reduction": Reduction, "Autoencoder": Autoencoder}

@@ -1,6 +1,5 @@
 """From the diagnostics to what a user should be told."""
 
-import textwrap
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -8,8 +7,8 @@ import numpy as np
 
 from .._environments.tables import listing
 from .record import Record
+from .text import PAPER, describe, headline, wrap
 
-WIDTH = 100
 UNEXPLAINED = 0.05  # of a column's variance
 MISFIT = 0.2  # standard deviations
 VARIATION = 0.1
@@ -46,22 +45,10 @@ class Verdict:
         return not any(finding.failed for finding in self.findings)
 
     def __bool__(self) -> bool:
-        return self.ok
+        return self.ok  # or `if post.check():` would pass a failure
 
     def __repr__(self) -> str:
-        lines = [
-            "No check failed." if self.ok else "Don't trust the probabilities.",
-            *map(str, self.findings),
-        ]
-        return "\n".join(wrap(line) for line in lines)
-
-
-def wrap(line: str) -> str:
-    return textwrap.fill(line, WIDTH, subsequent_indent="  ", break_on_hyphens=False)
-
-
-def describe(graph: np.ndarray, names: Sequence[Hashable]) -> str:
-    return ", ".join(f"{names[i]} -> {names[j]}" for i, j in np.argwhere(graph)) or "no edges"
+        return "\n".join(map(wrap, [headline(self.ok), *map(str, self.findings)]))
 
 
 def judge(record: Record) -> Verdict:
@@ -116,8 +103,7 @@ def _perfect_interventions(record: Record) -> Iterator[Finding]:
 
 
 def _stability(record: Record) -> Iterator[Finding]:
-    thorough = record.provenance.arguments["effort"] == repr("thorough")
-    remedy = "More rows" if thorough else 'More rows or effort="thorough"'
+    remedy = "More rows" if record.effort == "thorough" else 'More rows or effort="thorough"'
     agreement, spread = np.array(record.notes.agreement), np.ptp(record.program.edges.numpy(), axis=0)
     if worst := _above(-agreement, -AGREEMENT, record.latent_names):
         message = f"Restarts find different latents for {worst}, with a correlation as low as {agreement.min():.2f}."
@@ -160,7 +146,8 @@ def _coverage(record: Record) -> Iterator[Finding]:
             "coverage",
             False,
             f"On up to {share.max():.0%} of the usual rows, the experiments on {worst} hardly tell one value of it "
-            "from the next, against (4.1). There it is identified only by the mixing's smoothness.",
+            f"from the next, against condition (4.1) of {PAPER}. There it is identified only by the mixing's "
+            "smoothness.",
             "An experiment that shifts it further would help.",
         )
 
@@ -172,9 +159,9 @@ def _genericity(record: Record) -> Iterator[Finding]:
         yield Finding(
             "genericity",
             False,
-            f"The fit nearly violates the genericity condition (4.2), whose two laws differ by {distance:.2f}: the "
-            "edge is very weak, or the experiments are fine-tuned to it. So its direction rests on the kind of "
-            "mechanism, and not on Theorem 4.1.",
+            f"The fit nearly violates the genericity condition (4.2) of {PAPER}, whose two laws differ by "
+            f"{distance:.2f}: the edge is very weak, or the experiments are fine-tuned to it. So its direction rests "
+            "on the kind of mechanism, and not on Theorem 4.1.",
             "A further experiment on the cause, of another strength, would settle it.",
         )
 

@@ -7,9 +7,8 @@ mechanism, these are draws of the closest linear system.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self, cast
+from typing import Self
 
-import pyro
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -54,14 +53,17 @@ class Doubt:
 
     def sites(self, targeted: Tensor) -> dict[str, Tensor]:
         """A draw of the linear sites for each of (draws, E, 1, n) targets, with the draws at dim −3."""
-        parts = [self._sites(part) for part in targeted.split(AT_ONCE)]
-        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        sites, places = self._many(targeted), torch.arange(len(self.scatter))[:, None]
+        # The scatter was simulated from a posterior, so the prior has pulled at small scales twice.
+        twice = self._posterior(self.scatter[None]).centre(torch.tensor([[0]]), places)
+        once = self.fitted.guide._mechanisms.centre(torch.tensor([[self.fitted.index]]), places)
+        return sites | {name: sites[name] * once[name] / twice[name] for name in sites if "precision" in name}
 
     def strengths(self, environment: int | None, count: int) -> tuple[Tensor, Tensor]:
         """Those of the linear system's edges in one environment: (n, n) at its centre, and ``count`` draws."""
         targets, place = self.fitted.model.targets[:, :1], environment or 0
         centre = self._posterior(self.scatter[None]).centre(torch.tensor([0]), torch.tensor([place]))
-        sites = self.sites(targets.expand(count, -1, -1, -1))
+        sites = self._many(targets.expand(count, -1, -1, -1))
         drawn = {
             name: value[:, place if name.startswith("intervened") else 0, 0] for name, value in sites.items()
         }
@@ -75,6 +77,10 @@ class Doubt:
         graphs = self.fitted.graph.expand(len(scatter), -1, -1)
         return conjugate.posterior(scatter, graphs, self.fitted.model.targets[:, 0])
 
+    def _many(self, targeted: Tensor) -> dict[str, Tensor]:
+        parts = [self._sites(part) for part in targeted.split(AT_ONCE)]
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
     def _sites(self, targeted: Tensor) -> dict[str, Tensor]:
         count, graph, none = len(targeted), self.fitted.graph, self.scatter.new_zeros(1)
         linear = torch.eye(len(graph)) + self.heads.draw(graph, count)
@@ -82,8 +88,4 @@ class Doubt:
         linear = linear * (covariance.diagonal() / (linear @ covariance * linear).sum(-1)).sqrt()[..., None]
         heads = torch.cat([linear, mean - linear @ mean], -1)
         guide = self._posterior(Moments(self.scatter[None], none).after(heads).scatter)
-        copy = torch.arange(count)[:, None, None]
-        with pyro.poutine.trace() as tracer:
-            guide.base(copy, graph)
-            guide.intervened(copy, targeted)
-        return {name: cast(Tensor, node["value"]) for name, node in tracer.trace.nodes.items()}
+        return guide.draw(torch.arange(count)[:, None, None], graph, targeted)

@@ -1,4 +1,7 @@
-"""The saved form of a posterior: one safetensors file. ``docs/format.md`` describes it."""
+"""The saved form of a posterior: one safetensors file. ``docs/format.md`` describes it.
+
+The fields of the records in its header, and the attributes of the modules among its tensors, are part of the format.
+"""
 
 import hashlib
 import io
@@ -22,21 +25,22 @@ from .._environments.records import Columns
 from .._inference.assemble import Program, behind
 from .._inference.fit import Notes
 from .._inference.training import Curve
-from .._isolation import isolated
+from .._isolation import exclusive
 from .._model.custom import Custom, absent
 from .._model.families import check_kind
 from .._model.flow import Flow
-from .._model.mechanisms import Family, Mechanism, name_of
+from .._model.mechanisms import Kind, Mechanism, name_of
 from .._model.noisy import Noisy, Variational
 from .._model.observation import FlowMixing, Reduced
 from .._model.program import Guide, Model
-from .._model.reduction import REDUCTIONS
+from .._model.reduction import Autoencoder, Reduction
 from .diagnostics import Diagnostics
 from .provenance import Provenance
 from .record import Record
 
 VERSION = 1
 KEY = "pyro_crl"
+REDUCTIONS: dict[type, str] = {Reduction: "linear", Autoencoder: "autoencoder", Variational: "noisy"}
 
 
 def write(record: Record, path: Path) -> None:
@@ -60,13 +64,14 @@ def write(record: Record, path: Path) -> None:
         "fitted_columns": record.columns.fitted,
         "given_columns": record.columns.given,
         "index_names": [index.names for index in record.indices],
-        "reduction": type(observation.reduction).__name__,
+        "reduction": REDUCTIONS[type(observation.reduction)],
         "flows": observation.mixing.flow.copies,
         "mechanisms": name_of(mechanisms.kind),
         "own_weights": mechanisms.own if isinstance(mechanisms, Custom) else None,
         "notes": asdict(record.notes),
         "diagnostics": asdict(record.diagnostics),
         "reliabilities": record.reliabilities,
+        "effort": record.effort,
         "seed": record.seed,
         "provenance": asdict(record.provenance),
         "curves": [asdict(curve) for curve in record.curves],
@@ -95,31 +100,32 @@ def read(path: Path, mechanisms: type[Mechanism] | None) -> Record:
     if metadata.get("sha256") != _digest(metadata[KEY], tensors):
         raise ValueError(damaged)
 
-    with isolated(0):  # new modules draw random weights, which the saved ones replace
+    with exclusive(0):  # new modules draw random weights, which the saved ones replace
         program = _rebuild(header, tensors, _kind(header, mechanisms))
     places = range(len(header["environments"]))
     return Record(
-        program,
-        Notes(**header["notes"]),
-        Diagnostics(**header["diagnostics"]),
-        _names(header["environments"]),
-        header["observational"],
-        tuple(header["groups"]),
-        _names(header["latent_names"]),
-        Columns(_names(header["fitted_columns"]), _names(header["given_columns"])),
-        tuple(tensors[f"latents.{e}"].numpy() for e in places),
-        tuple(_unpack(tensors[f"index.{e}"], _names(header["index_names"][e])) for e in places),
-        tensors["order"].numpy(),
-        tensors["loadings"].numpy(),
-        header["reliabilities"],
-        header["seed"],
-        Provenance(**header["provenance"]),
-        [Curve(**curve) for curve in header["curves"]],
-        tensors["held_out"].numpy(),
+        program=program,
+        notes=Notes(**header["notes"]),
+        diagnostics=Diagnostics(**header["diagnostics"]),
+        environments=_names(header["environments"]),
+        observational=header["observational"],
+        groups=tuple(header["groups"]),
+        latent_names=_names(header["latent_names"]),
+        columns=Columns(_names(header["fitted_columns"]), _names(header["given_columns"])),
+        latents=tuple(tensors[f"latents.{e}"].numpy() for e in places),
+        indices=tuple(_unpack(tensors[f"index.{e}"], _names(header["index_names"][e])) for e in places),
+        order=tensors["order"].numpy(),
+        loadings=tensors["loadings"].numpy(),
+        reliabilities=header["reliabilities"],
+        effort=header["effort"],
+        seed=header["seed"],
+        provenance=Provenance(**header["provenance"]),
+        curves=[Curve(**curve) for curve in header["curves"]],
+        held_out=tensors["held_out"].numpy(),
     )
 
 
-def _kind(header: dict[str, Any], given: type[Mechanism] | None) -> Family:
+def _kind(header: dict[str, Any], given: type[Mechanism] | None) -> Kind:
     name, own = header["mechanisms"], header["own_weights"]
     if given is None:
         return name if own is None else absent(name, own)
@@ -127,14 +133,14 @@ def _kind(header: dict[str, Any], given: type[Mechanism] | None) -> Family:
         raise ValueError(f"This fit has the library's {name!r} mechanisms. Leave out mechanisms=.")
     check_kind(given)
     shapes = Custom(given, len(header["latent_names"])).own if isinstance(given, type) else None
-    if shapes != {key: tuple(shape) for key, shape in own.items()}:
+    if name_of(given) != name or shapes != {key: tuple(shape) for key, shape in own.items()}:
         raise ValueError(
             f"This fit has mechanisms of a class {name}, with the weights {own}. Pass that class."
         )
     return given
 
 
-def _rebuild(header: dict[str, Any], tensors: dict[str, Tensor], mechanisms: Family) -> Program:
+def _rebuild(header: dict[str, Any], tensors: dict[str, Tensor], mechanisms: Kind) -> Program:
     def under(prefix: str) -> dict[str, Tensor]:
         return {
             name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)
@@ -142,8 +148,9 @@ def _rebuild(header: dict[str, Any], tensors: dict[str, Tensor], mechanisms: Fam
 
     graphs, targets = tensors["model.graphs"], tensors["model.targets"]
     count, n, _ = graphs.shape
-    kind, d = header["reduction"], len(header["fitted_columns"])
-    reduction = Variational(len(targets), d, n) if kind == "Variational" else REDUCTIONS[kind](d, n)
+    (kind,) = (kind for kind, name in REDUCTIONS.items() if name == header["reduction"])
+    d = len(header["fitted_columns"])
+    reduction = Variational(len(targets), d, n) if kind is Variational else kind(d, n)
     mixing = FlowMixing(Flow(header["flows"], n), torch.arange(count))
     model = Model(
         n,
@@ -164,7 +171,8 @@ def _rebuild(header: dict[str, Any], tensors: dict[str, Tensor], mechanisms: Fam
 def _digest(header: str, tensors: dict[str, Tensor]) -> str:
     digest = hashlib.sha256(header.encode())
     for name in sorted(tensors):
-        digest.update(name.encode() + tensors[name].numpy().tobytes())
+        values = tensors[name].numpy()
+        digest.update(f"{name} {values.dtype} {list(values.shape)}".encode() + values.tobytes())
     return digest.hexdigest()
 
 

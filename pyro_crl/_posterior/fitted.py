@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,6 +42,10 @@ class Fitted:
 
     def estimate(self, x: Tensor) -> Tensor:
         return self.model._observation.estimate(x[None], torch.tensor(self.index))[0]
+
+    @torch.no_grad()
+    def unmix(self, x: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(self.estimate(torch.from_numpy(x)).numpy())
 
     def candidates(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.model._observation.candidates(x, torch.tensor(self.index))

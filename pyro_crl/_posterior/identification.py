@@ -4,19 +4,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from .text import PAPER
+
 
 def coverage(targets: np.ndarray, groups: Sequence[int]) -> str:
     """A sentence, for (E, n) targets. Environments in one group were known beforehand to share their target."""
     single = targets & (targets.sum(1, keepdims=True) == 1)
     paired = np.bincount(groups)[list(groups)] > 1
     if single[paired].any(0).all():
-        return "Theorem 4.3 covers this layout: a known pair of interventions on each latent."
+        return f"Theorem 4.3 of {PAPER} covers this layout: a known pair of interventions on each latent."
     if not single.any(0).all():
         return "No result covers this layout: some latent has no intervention of its own."
     if targets.any(1).all():
         return "No result covers this layout: it has neither a control nor a known pair on each latent."
     result = "Theorem 4.1" if targets.shape[1] <= 2 else "The conjecture of §6"
-    return f"{result} covers this layout: a control, and an intervention on each latent."
+    return f"{result} of {PAPER} covers this layout: a control, and an intervention on each latent."
 
 
 def perfection(targets: np.ndarray) -> str:

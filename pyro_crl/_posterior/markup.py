@@ -4,14 +4,10 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from .summary import SHOWN, rounded
+from .text import NO_EDGE, SHOWN, headline, rounded, strongest
 
 if TYPE_CHECKING:
     from .posterior import Posterior
-
-TOP = 3  # columns named for each latent
 
 
 def tag(name: str, text: object, kind: str = "") -> str:
@@ -31,9 +27,8 @@ def overview(post: "Posterior") -> str:
 
 def verdict(post: "Posterior") -> str:
     found = post.check()
-    headline = "No check failed." if found.ok else "A check failed, so don't trust the probabilities."
     items = "".join(tag("li", finding) for finding in found.findings)
-    return f"<p>{tag('strong', headline, 'passed' if found.ok else 'failed')}</p><ul>{items}</ul>"
+    return f"<p>{tag('strong', headline(found.ok), 'passed' if found.ok else 'failed')}</p><ul>{items}</ul>"
 
 
 def latents(post: "Posterior") -> str:
@@ -44,8 +39,7 @@ def latents(post: "Posterior") -> str:
         hits = [
             f"{env} ({rounded(p)})" for env, p in zip(post.environments, probs, strict=True) if p >= SHOWN
         ]
-        top = [f"{loadings.index[j]} ({responses[j]:+.2f})" for j in np.argsort(-abs(responses))[:TOP]]
-        rows.append((name, ", ".join(hits) or "none", ", ".join(top)))
+        rows.append((name, ", ".join(hits) or "none", strongest(responses, list(loadings.index))))
     return table(["latent", "targeted by (probability)", "columns that respond most"], rows)
 
 
@@ -54,5 +48,5 @@ def edges(post: "Posterior") -> str:
         (cause, effect, rounded(p)) for cause, effect, p in post.edges().itertuples(index=False) if p >= SHOWN
     ]
     if not rows:
-        return tag("p", f"No edge has a probability of {SHOWN} or more.")
+        return tag("p", NO_EDGE)
     return table(["cause", "effect", "probability"], rows)

@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -12,16 +13,17 @@ import pandas as pd
 import torch
 
 from .._environments.tables import listing, new_rows
-from .._isolation import isolated
+from .._isolation import exclusive
 from .._model.mechanisms import Mechanism, name_of
 from .._model.program import Guide, Model, log_density
 from . import files
 from .attribution import attribute
 from .checks import Verdict, judge
 from .draws import to_arviz
+from .fitted import Fitted
 from .influence import influences
 from .markup import overview
-from .record import Record, unmix
+from .record import Record
 from .sampling import Interventions, sample
 from .summary import summarise
 
@@ -42,7 +44,10 @@ class Posterior:
 
     @property
     def model(self) -> Model:
-        """The fitted Pyro program, over ``graphs``. It takes the fitted columns, in their own units."""
+        """The fitted Pyro program, over ``graphs``. It takes the fitted columns, in their own units.
+
+        It is the posterior's own. To train or move it, take ``copy.deepcopy((post.model, post.guide))``.
+        """
         return self._record.program.model
 
     @property
@@ -87,7 +92,7 @@ class Posterior:
 
     @property
     def edge_probs(self) -> np.ndarray:
-        """(n, n): the probability of each edge i → j, over all graphs, listed or not."""
+        """(n, n): the probability of each edge i → j, over all graphs that were weighed, listed or not."""
         return self._record.program.edges.mean(0).numpy().clip(max=1)
 
     @property
@@ -117,7 +122,7 @@ class Posterior:
         """
         place = self._place(env)
         cut = np.zeros(1, bool) if place is None else self._record.best_targets[place]
-        with isolated(self._record.seed), torch.no_grad():
+        with _reading(self._record.seed):
             return self._pairs(probability=self.edge_probs * ~cut, **influences(self._record, place))
 
     def check(self) -> Verdict:
@@ -148,7 +153,7 @@ class Posterior:
         if not isinstance(rows, Integral) or rows < 1:
             raise ValueError(f"rows={rows!r} can't be used. Pass a whole number from 1 up.")
         place, interventions = self._place(env), Interventions.read(self._record, do)
-        with isolated(int(np.random.default_rng(seed).integers(1 << 62))), torch.no_grad():
+        with _reading(int(np.random.default_rng(seed).integers(1 << 62))):
             return sample(self._record, int(rows), place, interventions)
 
     def attribute(self, x: Any) -> pd.Series:
@@ -159,7 +164,7 @@ class Posterior:
         """
         rows = new_rows(x, self._record.columns)
         self._warn_of_unseen_mechanisms(stacklevel=3)
-        with isolated(self._record.seed), torch.no_grad():
+        with _reading(self._record.seed):
             probabilities = attribute(self._record, rows)
         names = pd.Index(self.latent_names, tupleize_cols=False, name="latent")
         return pd.Series(probabilities, names, name="probability")
@@ -197,7 +202,7 @@ class Posterior:
         The columns of a DataFrame or an AnnData are matched by name. An array holds all the columns that were
         given, in their order, or just the fitted ones.
         """
-        return unmix(self.model, new_rows(x, self._record.columns))
+        return Fitted(self.model, self.guide).unmix(new_rows(x, self._record.columns))
 
     def log_prob(self, x: Any, env: Hashable) -> np.ndarray:
         """Each row's log-density in the environment named ``env``, in the data's own units.
@@ -217,7 +222,7 @@ class Posterior:
             )
         rows = torch.from_numpy(new_rows(x, self._record.columns))
         best = self.model.graphs.new_zeros(1, dtype=torch.long)
-        with isolated(self._record.seed), torch.no_grad():
+        with _reading(self._record.seed):
             parts = [
                 log_density(self.model, self.guide, part, place, best)
                 for part in rows.split(VALUES_AT_ONCE // d)
@@ -235,7 +240,7 @@ class Posterior:
 
         Returns an ``InferenceData`` under ArviZ 0.x and a ``DataTree`` under 1.x.
         """
-        with isolated(self._record.seed), torch.no_grad():
+        with _reading(self._record.seed):
             return to_arviz(self._record)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -279,6 +284,12 @@ class Posterior:
         table = pd.DataFrame({"cause": names[cause], "effect": names[effect]})
         table = table.assign(**{name: matrix[cause, effect] for name, matrix in matrices.items()})
         return table.sort_values("probability", ascending=False, kind="stable", ignore_index=True)
+
+
+@contextmanager
+def _reading(seed: int) -> Iterator[None]:
+    with exclusive(seed), torch.no_grad():
+        yield
 
 
 def load(path: str | os.PathLike[str], *, mechanisms: type[Mechanism] | None = None) -> Posterior:

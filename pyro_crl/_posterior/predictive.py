@@ -1,13 +1,9 @@
 """New rows, and the density of held-out ones, for draws of the graph and the targets."""
 
-from typing import cast
-
 import numpy as np
-import pyro
 import torch
 from torch import Tensor
 
-from .._model.program import Guide, Model
 from .record import Record
 
 
@@ -19,10 +15,11 @@ def predict(record: Record, graphs: Tensor, targets: Tensor) -> tuple[np.ndarray
     model, x = record.program.model, torch.from_numpy(record.held_out)
     rows, log_densities = [], []
     for index, masks in zip(graphs[..., None, None], targets.bool()[..., None, :], strict=True):
-        sites = _sites(model, record.program.guide, index, masks)
+        sites = record.program.guide._mechanisms.draw(index, model.graphs[index], masks)
         for e, own in enumerate(x):
             here = {
-                name: value[:, e, None] if "intervened" in name else value for name, value in sites.items()
+                name: value[:, e, None] if name.startswith("intervened") else value
+                for name, value in sites.items()
             }
             latents = model._mechanisms.latents(here, model.graphs[index], masks[:, e, None])
             z = latents.expand((len(index), 1, len(own))).sample()
@@ -33,10 +30,3 @@ def predict(record: Record, graphs: Tensor, targets: Tensor) -> tuple[np.ndarray
         for parts in (rows, log_densities)
     )
     return drawn, scored
-
-
-def _sites(model: Model, guide: Guide, index: Tensor, targeted: Tensor) -> dict[str, Tensor]:
-    with pyro.poutine.trace() as tracer:
-        guide._mechanisms.base(index, model.graphs[index])
-        guide._mechanisms.intervened(index, targeted)
-    return {name: cast(Tensor, node["value"]) for name, node in tracer.trace.nodes.items()}

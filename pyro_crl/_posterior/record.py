@@ -12,7 +12,6 @@ from .._inference.assemble import Program
 from .._inference.fit import Fit, Notes, Request
 from .._inference.rows import Rows
 from .._inference.training import Curve
-from .._model.program import Model
 from .diagnostics import Diagnostics
 from .fitted import Fitted
 from .provenance import Provenance
@@ -37,35 +36,37 @@ class Record:
     order: np.ndarray  # from the joined rows of all environments to the order of the input
     loadings: np.ndarray
     reliabilities: list[float] | None  # None without noise
+    effort: str
     seed: int
-    provenance: Provenance
+    provenance: Provenance  # only to be shown
     curves: list[Curve]
     held_out: np.ndarray  # (E, rows, d), some of those that no flow was trained on
 
     @classmethod
     @torch.no_grad()
-    def of(cls, request: Request, fit: Fit, seed: int, provenance: Provenance) -> "Record":
-        data, groups, names = request.data, request.knowledge.groups, _latent_names(request, fit)
-        latents = tuple(unmix(fit.program.model, x) for x in data.values)
+    def of(cls, request: Request, fit: Fit, effort: str, seed: int, provenance: Provenance) -> "Record":
+        data, best = request.data, Fitted(fit.program.model, fit.program.guide)
+        latents = tuple(best.unmix(x) for x in data.values)
         reference = reference_rows(data.values, data.observational)
         return cls(
-            fit.program,
-            fit.notes,
-            Diagnostics.of(Fitted(fit.program.model, fit.program.guide), fit.rows),
-            data.names,
-            data.observational,
-            groups,
-            names,
-            data.columns,
-            latents,
-            data.indices,
-            data.order,
-            loadings(fit.program.model, reference),
-            reliabilities(fit.program.model, reference),
-            seed,
-            provenance,
-            fit.curves,
-            _some_held_out(fit.rows),
+            program=fit.program,
+            notes=fit.notes,
+            diagnostics=Diagnostics.of(best, fit.rows),
+            environments=data.names,
+            observational=data.observational,
+            groups=request.knowledge.groups,
+            latent_names=_latent_names(request, fit),
+            columns=data.columns,
+            latents=latents,
+            indices=data.indices,
+            order=data.order,
+            loadings=loadings(best, reference),
+            reliabilities=reliabilities(fit.program.model, reference),
+            effort=effort,
+            seed=seed,
+            provenance=provenance,
+            curves=fit.curves,
+            held_out=_some_held_out(fit.rows),
         )
 
     @property
@@ -96,10 +97,3 @@ def _latent_names(request: Request, fit: Fit) -> tuple[Hashable, ...]:
             name = f"{name}_"
         names.append(name)
     return tuple(names)
-
-
-@torch.no_grad()
-def unmix(model: Model, x: np.ndarray) -> np.ndarray:
-    """The latents of (rows, d) values under the model's first graph."""
-    z = model._observation.estimate(torch.from_numpy(x)[None], model.graphs.new_zeros((), dtype=torch.long))
-    return np.ascontiguousarray(z[0].numpy())

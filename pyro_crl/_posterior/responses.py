@@ -5,6 +5,7 @@ import torch
 
 from .._model.noisy import Noisy
 from .._model.program import Model
+from .fitted import Fitted
 
 ROWS = 2000
 
@@ -20,13 +21,13 @@ def reference_rows(values: tuple[np.ndarray, ...], observational: int | None) ->
 
 
 @torch.no_grad()
-def loadings(model: Model, x: np.ndarray) -> np.ndarray:
+def loadings(fitted: Fitted, x: np.ndarray) -> np.ndarray:
     """(d, n): the root mean square change of each column, in its standard deviations, as one latent rises by 1.
 
     Its sign is that of the median change. A column that does not vary in these rows gets zeros.
     """
-    observation, graph = model._observation, model.graphs.new_zeros((), dtype=torch.long)
-    z = observation.estimate(torch.from_numpy(x)[None], graph)
+    observation, graph = fitted.model._observation, torch.tensor(fitted.index)
+    z = fitted.estimate(torch.from_numpy(x))[None]
     columns = []
     for step in torch.eye(z.shape[-1]).to(z) / 2:
         change = (observation.mix(z + step, graph) - observation.mix(z - step, graph))[0]

@@ -6,20 +6,18 @@ import numpy as np
 import pandas as pd
 
 from .._model.mechanisms import name_of
-from .checks import describe, judge, wrap
+from .checks import judge
 from .identification import coverage, perfection
 from .record import Record
-
-SHOWN = 0.05  # the least probability of an edge, a target or a rival graph that is worth a line
-TOP = 3  # columns shown for each latent
+from .text import SHOWN, describe, headline, rounded, strongest, wrap
 
 
 def summarise(record: Record, graphs: np.ndarray, probs: np.ndarray, edges: pd.DataFrame) -> str:
     names, verdict = record.latent_names, judge(record)
     failures = [str(found) for found in verdict.findings if found.failed]
-    notes = ["No check failed."] * verdict.ok + [str(found) for found in verdict.findings if not found.failed]
+    notes = [headline(True)] * verdict.ok + [str(found) for found in verdict.findings if not found.failed]
     paragraphs = [
-        [*failures, "So don't trust the probabilities below."] if failures else [],
+        [*failures, headline(False)] if failures else [],
         outline(record),
         _targets(record),
         _columns(record),
@@ -69,9 +67,7 @@ def _columns(record: Record) -> list[str]:
         "Columns that respond most" + ", and how much of each latent's variance the data measure" * noisy
     ]
     for i, (name, column) in enumerate(zip(record.latent_names, record.loadings.T, strict=True)):
-        top = ", ".join(
-            f"{record.columns.fitted[j]} ({column[j]:+.2f})" for j in np.argsort(-abs(column))[:TOP]
-        )
+        top = strongest(column, record.columns.fitted)
         lines.append(
             f"  {name}: {top}" + (f"; {record.reliabilities[i]:.0%} measured" if record.reliabilities else "")
         )
@@ -114,10 +110,6 @@ def assumptions(record: Record) -> list[str]:
     count = record.notes.rows_left_out
     lines = [f"Left out of the evidence as outliers: {_count(count, 'row')}."] if count else []
     return [*lines, coverage(record.best_targets, record.groups), perfection(record.best_targets)]
-
-
-def rounded(p: float) -> str:
-    return ">0.99" if p > 0.99 else "<0.01" if p < 0.01 else f"{p:.2f}"
 
 
 def _count(number: int, noun: str) -> str:

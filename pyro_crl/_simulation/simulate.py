@@ -9,7 +9,7 @@ import pyro
 import torch
 from numpy.typing import ArrayLike
 
-from .._isolation import isolated
+from .._isolation import exclusive
 from .._model.graphs import is_cyclic
 from .._model.program import Model
 from .mixings import MIXINGS
@@ -49,7 +49,7 @@ def simulate(
     intervened_means: ArrayLike | None = None,
     intervened_scales: ArrayLike | None = None,
     mechanisms: Literal["linear", "location_scale"] = "linear",
-    noise: Literal["normal", "skewed", "bimodal"] = "normal",
+    noise_shape: Literal["normal", "skewed", "bimodal"] = "normal",
     mixing: Literal["tanh", "warp", "paper"] = "tanh",
     measurement_noise: float = 0.0,
     seed: int = 0,
@@ -71,13 +71,14 @@ def simulate(
         intervened_scales: likewise; ``noise_scales`` by default.
         mechanisms: under ``"location_scale"`` each weight multiplies a random smooth function of the parent,
             and the noise's scale depends on the parents too.
-        noise: the shape of every noise term, in targets as well.
+        noise_shape: the shape of every noise term, in targets as well.
         mixing: ``"tanh"`` is three rotations, each followed by a leaky tanh. ``"warp"`` carries the rows
             along a random smooth vector field. ``"paper"`` is the ill-conditioned network of Appendix D
             in von Kügelgen et al. (2023), for n = d = 2.
         measurement_noise: the scale of normal noise added to each column, as a share of that column's
             standard deviation over all rows.
-        seed: fixes the system and its rows.
+        seed: with the same arguments, it gives the same result. The mixing also depends on ``rows`` and
+            ``targets``, so take test rows from the same call.
 
     Example:
         >>> truth = simulate(3, n_columns=10, rows=500)
@@ -95,8 +96,8 @@ def simulate(
         )
     if mechanisms not in ("linear", "location_scale"):
         raise ValueError(f"mechanisms={mechanisms!r} can't be simulated. Pass 'linear' or 'location_scale'.")
-    if noise not in NOISES:
-        raise ValueError(f"noise={noise!r} is unknown. Pass 'normal', 'skewed' or 'bimodal'.")
+    if noise_shape not in NOISES:
+        raise ValueError(f"noise_shape={noise_shape!r} is unknown. Pass 'normal', 'skewed' or 'bimodal'.")
     if not isinstance(measurement_noise, Real) or not 0 <= measurement_noise < np.inf:
         raise ValueError(f"measurement_noise={measurement_noise!r} can't be used. Pass a number from 0 up.")
     rng = np.random.default_rng(seed)
@@ -116,10 +117,10 @@ def simulate(
     if (scales <= 0).any() or (spreads <= 0).any():
         raise ValueError("noise_scales or intervened_scales has a value of 0 or less. Pass positive scales.")
 
-    if (mechanisms, noise) == ("linear", "normal"):
+    if (mechanisms, noise_shape) == ("linear", "normal"):
         latents = _from_model(matrix, scales, masks, means, spreads, rows, int(rng.integers(1 << 62)))
     else:
-        terms = NOISES[noise](rng, (len(masks), rows, n))
+        terms = NOISES[noise_shape](rng, (len(masks), rows, n))
         latents = sample_latents(matrix, scales, masks, means, spreads, terms, mechanisms != "linear", rng)
     x = MIXINGS[mixing](latents, d, rng)
     x = x + measurement_noise * x.std((0, 1)) * rng.normal(size=x.shape)
@@ -142,7 +143,7 @@ def _from_model(
         "intervened_precision": spreads[:, None] ** -2,
         "intervened_mean": means[:, None],
     }
-    with isolated(seed):
+    with exclusive(seed):
         model = Model(len(weights), graphs=[weights != 0], targets=targets, mixing="identity").double()
         return pyro.condition(model, {name: torch.tensor(v) for name, v in sites.items()})(rows=rows).numpy()
 

@@ -4,7 +4,7 @@ import torch
 from scipy import stats
 
 from pyro_crl import Model
-from pyro_crl._model.noise import SplineNoise
+from pyro_crl._model.noise_shapes import SplineNoise
 from pyro_crl._model.program import Guide, log_density
 
 CHAIN = [[0, 1], [0, 0]]

@@ -29,7 +29,7 @@ def awkward(post):
         environments=environments,
         latent_names=environments[:2],
         columns=Columns(columns, columns),
-        provenance=Provenance.of(observational=environments[2], effort="quick", seed=7),
+        provenance=Provenance.of(observational=environments[2], seed=7),
     )
     return Posterior(record)
 
@@ -59,8 +59,9 @@ def exact():
             np.zeros(0),
             np.eye(n),
             None,
+            "default",
             0,
-            Provenance.of(effort="default"),
+            Provenance.of(),
             [],
             np.stack([z[:10] for z in latents]),
         )

@@ -77,3 +77,10 @@ def test_the_predictive_plot_has_a_panel_for_each_environment_and_column(data, w
     else:
         arviz.plot_ppc_dist(data, cols=["environment", "column"], num_samples=5)
     assert len([text for text in words(pyplot.gcf()) if "control" in text]) == 2
+
+
+def test_a_tight_intervention_keeps_the_guides_scale(exact, rng):
+    latents = [rng.normal(size=(1000, 2)) * scales for scales in ([1, 1], [0.05, 1], [1, 1])]
+    post = exact(latents, np.zeros((2, 2), bool), np.eye(3, 2, -1, dtype=bool))
+    scale = post.to_arviz().posterior["intervened_scale"].sel(environment=1, latent="a").median().item()
+    assert scale == pytest.approx(np.sqrt(latents[1][:, 0].var() + 0.2 / 1000), rel=0.03)

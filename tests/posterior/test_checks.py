@@ -2,8 +2,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from pyro_crl import Posterior, infer, simulate
+from pyro_crl._posterior.departures import departures
 
 EDGE = np.array([[0, 1.0], [0, 0]])
 TARGETS = np.eye(3, 2, -1, dtype=bool)
@@ -95,3 +97,15 @@ def test_one_data_set_split_at_random_shows_nothing(truth):
     with pytest.warns(UserWarning, match="No environment targets"):
         post = infer(np.split(truth.envs[0], 3), effort="quick", progress=False)
     assert not post.check().ok and post.edge_probs.max() < 0.9
+
+
+def test_dependence_on_correlated_latents_is_a_multiple_correlation(rng):
+    latents = torch.tensor(rng.uniform(-1, 1, (500, 4)).cumsum(1))
+    noise = torch.tensor(rng.uniform(-1, 1, (500, 4))) + 0.1 * latents[:, :1]
+    others = torch.ones(4, 4, dtype=torch.bool).triu(1)
+    dependence = departures(noise, latents, others)[1][:, :4]
+    for j in range(1, 4):
+        x, y = (v - v.mean(0) for v in (latents[:, :j].numpy(), noise[:, j].numpy()))
+        explained = 1 - np.linalg.lstsq(x, y)[1][0] / (y @ y)
+        assert dependence[j].square().sum().item() == pytest.approx(explained, rel=1e-3)
+    assert not dependence[~others.T].any()

@@ -82,10 +82,10 @@ def test_targets_are_starred_at_their_median(post):
 
 def test_influences_are_drawn_with_their_intervals(post, words):
     first = post.influence().iloc[0]
-    ax = plot.influences(post)
+    ax = plot.influence(post)
     assert ax.collections[0].get_segments()[0][:, 0] == pytest.approx([first.low, first.high])
     assert f"{first.cause} → {first.effect}" in words(ax.figure)
-    assert any("No edge" in text for text in words(plot.influences(post, first.effect).figure))
+    assert any("No edge" in text for text in words(plot.influence(post, first.effect).figure))
 
 
 def test_training_has_a_falling_curve_for_each_stage_and_restart(post):

@@ -25,9 +25,8 @@ from .search import contenders, search
 OVERTAKEN = 2.5  # nats by which the leader must have fallen behind, to call for another round
 USUAL_MISFIT = 2.5  # the overdispersion that flows leave when the assumptions hold
 RETARGETS = 2  # times that a search is repeated because its leader calls for other targets
-TARGET_ROWS = (
-    30  # that tempering leaves an environment: errors that fake an edge are too small to fake a target
-)
+# The rows that tempering leaves an environment: errors that fake an edge are too small to fake a target.
+TARGET_ROWS = 30
 
 
 @dataclass(frozen=True)

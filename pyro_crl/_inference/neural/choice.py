@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._model import conjugate
 from ..._model.families import NOISES
-from ..._model.mechanisms import Family, MechanismGuide, name_of
+from ..._model.mechanisms import Kind, MechanismGuide, name_of
 from ..effort import Stages
 from ..evidence import flow_error
 from ..hypotheses import Hypotheses
@@ -27,20 +27,19 @@ from .openings import openings
 HINT = 0.0025  # nats a row
 ERROR_MENDED = 0.1  # the share of a flow's error that networks may gain as well, by acting as one more layer
 HINT_ERRORS = 2.0  # standard errors
-TRIAL_ERRORS = (
-    1.0  # few, as needless networks cost time, while linear mechanisms that misfit give false edges
-)
+# Few, as needless networks cost time, while linear mechanisms that misfit give false edges.
+TRIAL_ERRORS = 1.0
 ORDERS = 2  # in each trial
 
 
 @dataclass(frozen=True)
 class Choice:
-    family: Family
+    family: Kind
     start: Start
     gain: float | None  # over linear mechanisms, in nats a held-out row; None if the kind was given
 
 
-def choose(asked: Family | Literal["auto"], start: Start, rows: Rows, stages: Stages) -> Choice:
+def choose(asked: Kind | Literal["auto"], start: Start, rows: Rows, stages: Stages) -> Choice:
     """The simplest kind that no other clearly beats, and the targets that suit it.
 
     The targets in ``start`` assume linear mechanisms. Others can make two latents' experiments look alike, so
@@ -65,11 +64,11 @@ def choose(asked: Family | Literal["auto"], start: Start, rows: Rows, stages: St
     return chosen
 
 
-def _hinted(start: Start, found: Hypotheses, rows: Rows, stage: Stage) -> list[Family]:
+def _hinted(start: Start, found: Hypotheses, rows: Rows, stage: Stage) -> list[Kind]:
     """The kinds that beat all simpler ones for some latent, under the best order and with the flow held fixed."""
     latents = unmix(start.flow.select(found.flow_of[0, :1]), found.heads[0, :1], rows)[0]
     own, held_out = rows.environment.new_zeros(1), latents[latents.held_out]
-    hinted: list[Family] = []
+    hinted: list[Kind] = []
     margin = HINT + ERROR_MENDED * flow_error(rows.temperature - 1, len(rows.values))
     for family in NOISES:
         networks = Networks.linear(family, latents, own, found.graphs[:1], start.layout.targets)
@@ -81,7 +80,7 @@ def _hinted(start: Start, found: Hypotheses, rows: Rows, stage: Stage) -> list[F
     return hinted
 
 
-def _trial(family: Family, start: Start, found: Hypotheses, rows: Rows, stage: Stage) -> Tensor:
+def _trial(family: Kind, start: Start, found: Hypotheses, rows: Rows, stage: Stage) -> Tensor:
     """Each held-out row's log-density, under the order that SVI fits best."""
     flow, heads, targets = start.flow.select(found.flow_of[0]), found.heads[0], start.layout.targets
     mechanisms: MechanismGuide

@@ -68,7 +68,7 @@ def _without_an_edge(field: Field, graph: Tensor, parent: Tensor) -> list[tuple[
     values = (
         field.latents_of(field.hypotheses.flow_of[:, parent]).values.permute(1, 2, 0).clamp(-EXTREME, EXTREME)
     )
-    moments = Moments.of(values, torch.zeros_like(values[:, 0]), field.latents)
+    moments = Moments.of(values, None, field.latents)
     identity = torch.eye(layout.n, layout.n + 1).to(heads).expand_as(heads)
     fits = []
     for i, j in spare:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._model.flow import Flow
 from ..._model.layers import affine
-from ..._model.mechanisms import Family
+from ..._model.mechanisms import Kind
 from ..evidence import EXAGGERATION, find_temperature
 from ..hypotheses import Hypotheses, convention
 from ..layout import Layout
@@ -36,7 +36,7 @@ class Field:
 
     @classmethod
     def train(
-        cls, family: Family, flow: Flow, starts: Hypotheses, layout: Layout, rows: Rows, stage: Stage
+        cls, family: Kind, flow: Flow, starts: Hypotheses, layout: Layout, rows: Rows, stage: Stage
     ) -> Self:
         """Give each hypothesis a copy of its flow, and fit that and its mechanisms together by SVI."""
         restarts, none = len(starts.heads), torch.zeros_like(rows.held_out)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._model import conjugate
 from ..._model.families import family
-from ..._model.mechanisms import Family
+from ..._model.mechanisms import Kind
 from ..._model.pointwise import PointGuide, Pointwise
 from ..moments import Moments
 from ..rows import Rows
@@ -31,10 +31,10 @@ class Networks:
     targets: Tensor  # (E, n)
 
     @classmethod
-    def linear(cls, kind: Family, latents: Rows, source: Tensor, graphs: Tensor, targets: Tensor) -> Self:
+    def linear(cls, kind: Kind, latents: Rows, source: Tensor, graphs: Tensor, targets: Tensor) -> Self:
         """Start as the best linear Gaussian mechanisms. Of (N, S, n) latents, copy c takes ``source[c]``."""
         values = latents.values.permute(1, 2, 0).clamp(-EXTREME, EXTREME)
-        scatter = Moments.of(values, values[:, 0], latents).scatter[source]
+        scatter = Moments.of(values, None, latents).scatter[source]
         start = conjugate.posterior(scatter, graphs, targets)
         mechanisms = cast(Pointwise, family(kind, graphs.shape[-1])).to(values)
         guide = mechanisms.guide(len(graphs), len(targets))

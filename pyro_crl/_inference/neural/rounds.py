@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._model.graphs import MAX_LISTED
-from ..._model.mechanisms import Family
+from ..._model.mechanisms import Kind
 from ..._model.pointwise import PointGuide
 from ..effort import Effort, Stages
 from ..evidence import Evidence, discount_luck, pool
@@ -25,7 +25,7 @@ from .tournament import tournament
 LISTED = 200  # graphs of up to five latents that are kept, at most
 
 
-def compete(family: Family, start: Start, rows: Rows, exact: Rows, effort: Effort, stages: Stages) -> Outcome:
+def compete(family: Kind, start: Start, rows: Rows, exact: Rows, effort: Effort, stages: Stages) -> Outcome:
     """Take the warm flows to the final hypotheses and their weights. ``exact`` are the rows as given."""
     if start.layout.n > MAX_LISTED:
         count, (field, doubts) = 1, tournament(family, start, rows, effort, stages)
@@ -128,4 +128,7 @@ def _mechanisms(
     weights = {name: refined.guide.weights[name].detach()[own] for name in refined.guide.weights}
     for name in spare.shared:
         weights[name][borrowed] = spare.weights[name].detach()[copies[borrowed], latent]
+    # A user's law may have weights that move its targets too.
+    intervened = spare.weights["intervened"].detach().transpose(1, 2)[copies[borrowed], latent]
+    weights["intervened"][borrowed] = intervened.transpose(1, 2)
     return refined.family.estimate(weights).double()

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._model.mechanisms import Family
+from ..._model.mechanisms import Kind
 from ..rows import Rows
 from ..training import ROW_LIMIT, Stage
 from .networks import Networks
@@ -55,7 +55,7 @@ class Toggles:
 
 
 def fit_toggles(
-    family: Family, latents: Rows, graphs: Tensor, targets: Tensor, temperature: float, stage: Stage
+    family: Kind, latents: Rows, graphs: Tensor, targets: Tensor, temperature: float, stage: Stage
 ) -> tuple[list[Toggles], Networks]:
     """For S sets of latents, (N, S, n), with a graph each. Copy s · n + i of the networks toggles parent i of set s."""
     count, n, _ = graphs.shape

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from ..._model.mechanisms import Family
+from ..._model.mechanisms import Kind
 from ..effort import Effort, Stages
 from ..hypotheses import Hypotheses
 from ..rows import Rows
@@ -14,7 +14,7 @@ from .ordering import dependence
 
 
 def tournament(
-    family: Family, start: Start, rows: Rows, effort: Effort, stages: Stages
+    family: Kind, start: Start, rows: Rows, effort: Effort, stages: Stages
 ) -> tuple[Field, list[tuple[int, int]]]:
     """The fit under the winning order, and the pairs whose direction stays in doubt."""
     flow, leader, layout = start.flow, openings(start, rows, 1), start.layout

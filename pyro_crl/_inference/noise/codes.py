@@ -23,9 +23,8 @@ from .tempering import information_lost, reliabilities
 
 MEASURED = 0.2  # the reliability under which a direction of the codes is taken to be a spare one
 DISCOUNT = 16.0  # of the rows, in the first search for targets
-BENEFIT = (
-    0.2  # nats a row of one environment, granted to targets that cover all latents that the user asked for
-)
+# Nats a row of one environment, granted to targets that cover all latents that the user asked for.
+BENEFIT = 0.2
 
 
 def fit_codes(
@@ -90,4 +89,4 @@ def _draw(model: Variational, problem: Problem) -> tuple[Rows, Tensor]:
 
 
 def _moments(codes: Rows) -> Moments:
-    return Moments.of(codes.values.T[None], torch.zeros_like(codes.values[None, :, 0]), codes)
+    return Moments.of(codes.values.T[None], None, codes)

@@ -12,7 +12,7 @@ from matplotlib.patches import FancyArrowPatch
 
 from ..._model.graphs import paths
 from ..posterior import Posterior
-from ..summary import SHOWN, rounded
+from ..text import SHOWN, rounded
 from .canvas import BLUE, GREY, ORANGE, PLAIN, new_axes, new_figure, panels, room, short
 
 BEND = 0.12  # keeps the two directions of an edge apart

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ..posterior import Posterior
-from ..summary import rounded
+from ..text import rounded
 from .canvas import LINE, label, new_axes, room
 
 NUMBERED = 10  # columns, up to which each cell has its value written in it

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from scipy.ndimage import gaussian_filter1d
 
 from ..posterior import Posterior
-from ..summary import SHOWN, rounded
+from ..text import NO_EDGE, SHOWN, rounded
 from .canvas import BLUE, GREY, LINE, ORANGE, PLAIN, label, new_axes, new_figure, panels, room, short, wrapped
 
 ACROSS = 5  # panels
@@ -42,7 +42,7 @@ def latents(post: Posterior, *, figure: Figure | None = None) -> Figure:
     return figure
 
 
-def influences(post: Posterior, env: Hashable = None, *, ax: Axes | None = None) -> Axes:
+def influence(post: Posterior, env: Hashable = None, *, ax: Axes | None = None) -> Axes:
     """:meth:`Posterior.influence` and its 90% interval, for the 50 strongest edges of probability 0.05 or more."""
     table = post.influence(env)
     table = table[table.probability >= SHOWN].nlargest(MOST_EDGES, "mean")
@@ -64,7 +64,5 @@ def influences(post: Posterior, env: Hashable = None, *, ax: Axes | None = None)
     right.set_yticks(places, [rounded(p) for p in table.probability], size=9)
     right.set_ylabel("probability")
     if table.empty:
-        ax.text(
-            0.5, 0.5, f"No edge has a probability of {SHOWN} or more.", ha="center", transform=ax.transAxes
-        )
+        ax.text(0.5, 0.5, NO_EDGE, ha="center", transform=ax.transAxes)
     return ax

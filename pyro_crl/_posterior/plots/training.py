@@ -14,9 +14,10 @@ DASHES = ("-", "--", "-.", ":")
 
 
 def training(post: Posterior, *, figure: Figure | None = None) -> Figure:
-    """A panel for each stage, with the held-out loss of each restart. In SVI it is that of the restart's best graph.
+    """A panel for each stage, with the held-out loss of each run: a start of the warm-up, or a restart's best graph.
 
-    Stages have different losses, so compare lines only within a panel. A start far above the rest is cut off.
+    The runs are not in the order of ArviZ's chains. Stages have different losses, so compare lines only within a
+    panel. A start far above the rest is cut off.
     """
     stages = defaultdict(list)
     for curve in post._record.curves:
@@ -34,5 +35,5 @@ def training(post: Posterior, *, figure: Figure | None = None) -> Figure:
         ax.set_title(name, size=10, **PLAIN)
         ax.set(xlabel="step", ylabel="held-out loss")
         if len(curves) > 1:
-            ax.legend(title="restart", ncols=2, fontsize=8, title_fontsize=8, frameon=False)
+            ax.legend(title="run", ncols=2, fontsize=8, title_fontsize=8, frameon=False)
     return figure
