@@ -31,6 +31,7 @@ def test_two_drugs_at_three_doses_are_two_latents():
     assert "(none): 0, 1" in str(post) and "Theorem 4.1" in str(post) and "linear, chosen" in str(post)
 
 
+@pytest.mark.slow
 def test_pairs_need_no_observational_rows():
     means = np.array([-2, 2, 2, -1])[:, None] * np.ones(2)
     truth = simulate(rows=1500, weights=EDGE, targets=EYE[[0, 1, 0, 1]], intervened_means=means, seed=8)

@@ -19,7 +19,7 @@ FRACTION = {mark: re.compile(rf"[+-]?\d*[{mark}]\d+([eE][+-]?\d+)?") for mark in
 
 def read_environments(paths: list[Path], decimal: str) -> dict[str, Any]:
     """A table for each file, named by its stem."""
-    if len(paths) == 1:
+    if len(paths) == 1 and paths[0].is_file():
         raise ValueError(
             "There is one file. Pass one for each environment, or name the column that gives each row's "
             "environment with --env-column."
@@ -48,6 +48,8 @@ def read_long(paths: list[Path], env_column: str, decimal: str) -> Any:
 def read_file(path: Path, decimal: str, env_column: str | None = None) -> Any:
     """A DataFrame, or an AnnData."""
     suffix = path.suffix.lower()
+    if path.is_dir():
+        raise ValueError(f"{str(path)!r} is a folder. Pass its files, as in {str(path)!r}/*.csv.")
     if not path.is_file():
         raise ValueError(f"There is no file {str(path)!r}. Check the path.")
     if suffix not in (*TEXT, ".parquet", ".pq", ".h5ad"):

@@ -82,6 +82,10 @@ def write(record: Record, path: Path) -> None:
 
 
 def read(path: Path, mechanisms: type[Mechanism] | None) -> Record:
+    if path.is_dir():
+        raise IsADirectoryError(
+            f"{str(path)!r} is a folder. Pass the file in it, such as posterior.safetensors."
+        )
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {str(path)!r}. Pass the path that was given to save().")
     damaged = f"{str(path)!r} is not a saved posterior, or is damaged. Pass a whole file written by save()."

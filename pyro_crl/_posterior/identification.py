@@ -12,13 +12,13 @@ def coverage(targets: np.ndarray, groups: Sequence[int]) -> str:
     single = targets & (targets.sum(1, keepdims=True) == 1)
     paired = np.bincount(groups)[list(groups)] > 1
     if single[paired].any(0).all():
-        return f"Theorem 4.3 of {PAPER} covers this layout: a known pair of interventions on each latent."
+        return f"Theorem 4.3 of {PAPER} applies: a known pair of interventions on each latent."
     if not single.any(0).all():
         return "No result covers this layout: some latent has no intervention of its own."
     if targets.any(1).all():
         return "No result covers this layout: it has neither a control nor a known pair on each latent."
     result = "Theorem 4.1" if targets.shape[1] <= 2 else "The conjecture of §6"
-    return f"{result} of {PAPER} covers this layout: a control, and an intervention on each latent."
+    return f"{result} of {PAPER} applies: a control, and an intervention on each latent."
 
 
 def perfection(targets: np.ndarray) -> str:
@@ -28,6 +28,6 @@ def perfection(targets: np.ndarray) -> str:
             "Assumed: at least one intervention on each latent is perfect. The others are checked against it."
         )
     return (
-        "Largely assumed: the interventions are perfect. If a latent has only one, a shift that keeps its parents "
-        "looks like a missing edge."
+        "Largely assumed: the interventions are perfect, and cut a latent off from its causes. If its only experiment "
+        "just shifts it, the edges into it are missed."
     )

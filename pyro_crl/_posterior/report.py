@@ -32,6 +32,15 @@ pre { background: #f5f5f5; padding: .8rem; white-space: pre-wrap }
 .failed { border-color: #d55e00; background: #fdeee3 }
 </style></head><body>
 """
+CHECKED = (
+    "The checks ask whether the model fits held-out rows, untargeted mechanisms stay the same, targets are cut from "
+    "their causes, restarts agree, and every latent has a strong enough experiment."
+)
+NAMING = (
+    "Each dot is a hidden variable, or latent. Unless it was given a name, it takes that of the first experiment that "
+    "targets it. It is signed so that this experiment raises it."
+)
+RIVAL = 0.01  # the least probability of a graph that is drawn
 
 
 def page(post: Posterior) -> str:
@@ -41,14 +50,12 @@ def page(post: Posterior) -> str:
     sizes = [(name, f"{len(z):,}") for name, z in zip(record.environments, record.latents, strict=True)]
     with canvas.detached():
         sections = {
-            "Checks": [markup.verdict(post), *(tag("p", line) for line in assumptions(record))],
+            "Checks": [markup.verdict(post), *(tag("p", line) for line in (CHECKED, *assumptions(record)))],
             "Graph": [
+                tag("p", NAMING),
                 _picture(diagrams.graph(post), "Edges by probability, and the experiments on each latent."),
                 markup.edges(post),
-                _picture(
-                    diagrams.graphs(post, 6 if len(post.latent_names) < 10 else 2),
-                    "The most probable graphs. Against the first, a further edge is orange and a missing one dotted.",
-                ),
+                _rivals(post),
             ],
             "Targets": [_picture(heat_maps.targets(post), "Which latent each environment intervenes on.")],
             "Latents": [
@@ -68,6 +75,16 @@ def page(post: Posterior) -> str:
     )
     body = "".join(f"<h2>{title}</h2>\n{''.join(parts)}\n" for title, parts in sections.items())
     return f"{HEAD}{top}{body}</body></html>\n"
+
+
+def _rivals(post: Posterior) -> str:
+    count = min(int((post.graph_probs >= RIVAL).sum()), 6 if len(post.latent_names) < 10 else 2)
+    if count < 2:
+        return tag("p", f"No {'other ' * count}graph has a probability of {RIVAL} or more.")
+    caption = (
+        "The most probable graphs. Against the first, a further edge is orange and a missing one dotted."
+    )
+    return _picture(diagrams.graphs(post, count), caption)
 
 
 def _picture(drawn: Axes | Figure, caption: str) -> str:

@@ -53,12 +53,14 @@ def outline(record: Record) -> list[str]:
 
 
 def _noise(record: Record) -> str:
-    verdict = f"Measurement noise: {'none' if record.reliabilities is None else 'modelled'}"
+    verdict = f"Measurement noise: {'not modelled' if record.reliabilities is None else 'modelled'}"
     if record.notes.noise_was_given:
         return f"{verdict}, as given"
     if len(record.columns.fitted) == len(record.latent_names):
-        return f"{verdict}, assumed: it can't be seen without more columns than latents"
-    return f"{verdict}, as the data show {'no sign' if record.reliabilities is None else 'signs'} of it"
+        return f"{verdict}, as it can't be seen without more columns than latents"
+    return (
+        f"{verdict}, as the data show {'little or none' if record.reliabilities is None else 'signs'} of it"
+    )
 
 
 def _columns(record: Record) -> list[str]:
@@ -84,7 +86,7 @@ def _targets(record: Record) -> list[str]:
         for candidate, p in zip(candidates, each, strict=True):
             found = hits.setdefault(tuple(np.flatnonzero(candidate)), {})
             found[env] = found.get(env, 0) + p
-    lines = ["Latents, and the environments that intervene on them"]
+    lines = ["Latents, and the environments that intervene on them (whose names they borrow)"]
     for members in sorted(hits, key=lambda members: (not members, len(members), members)):
         shown = [
             f"{env}" + (f" ({p:.2f})" if p < 1 - SHOWN else "")

@@ -94,3 +94,8 @@ def test_labels_are_text_in_every_format(tmp_path):
 def test_two_files_may_not_name_one_environment(tmp_path):
     with pytest.raises(ValueError, match="one environment twice"):
         read_environments([tmp_path / "a.csv", tmp_path / "a.parquet"], ".")
+
+
+def test_a_folder_is_named_as_one(tmp_path):
+    with pytest.raises(ValueError, match=r"is a folder.*\*\.csv"):
+        read_environments([tmp_path], ".")

@@ -130,5 +130,7 @@ def test_a_newer_format_and_missing_paths_are_named(post, tmp_path, monkeypatch)
         load(tmp_path / "fit.crl")
     with pytest.raises(FileNotFoundError, match="no file"):
         load(tmp_path / "other.crl")
+    with pytest.raises(IsADirectoryError, match="is a folder. Pass the file"):
+        load(tmp_path)
     with pytest.raises(FileNotFoundError, match="no folder"):
         post.save(tmp_path / "absent" / "fit.crl")

@@ -32,7 +32,7 @@ def test_in_a_browser_the_page_is_whole_and_names_are_text(awkward, browser, tmp
     assert not page.locator("b, script, img:not(figure img)").count()
     assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
     widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
-    assert len(widths) == 6 and min(widths) > 0
+    assert len(widths) == 5 and min(widths) > 0
     assert page.evaluate("document.documentElement.scrollWidth") <= 400
 
     graph = base64.b64decode(page.locator("img").first.get_attribute("src").split(",")[1])
@@ -51,6 +51,13 @@ def test_a_failed_check_comes_before_any_picture(post, tmp_path):
     Posterior(replace(post._record, notes=notes)).report(tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert re.search(r"A check failed.*Failed \(stability\)", page[: page.index("<img")], re.DOTALL)
+
+
+def test_rival_graphs_are_drawn_only_if_they_have_a_chance(post, wide, tmp_path):
+    for fit, drawn in ((post, False), (wide[1], True)):
+        fit.report(tmp_path / "report.html")
+        page = (tmp_path / "report.html").read_text(encoding="utf-8")
+        assert ("The most probable graphs" in page) == drawn != ("No other graph" in page)
 
 
 def test_a_missing_folder_is_named(post, tmp_path):
