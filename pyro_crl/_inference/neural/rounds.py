@@ -34,13 +34,14 @@ def compete(family: Kind, start: Start, rows: Rows, exact: Rows, effort: Effort,
         field = Field.train(
             family, start.flow, orders, start.layout, rows, stages.neural.named("SVI on orders")
         )
-    for number in range(effort.rounds):
+    for number in range(max(2, effort.rounds)):
         stage = stages.neural.named(f"SVI on graphs, round {number + 1}")
         field = Field.train(family, field.flow, *contenders(field, count, not number, stages), rows, stage)
         outcome = _conclude(field, exact, stages)
         edges = field.hypotheses.graphs.sum((1, 2))
         sparsest_won = len(edges) > 1 and 0 < outcome.hypotheses.graphs[0].sum() <= edges.min()
-        if outcome.settled and not sparsest_won:
+        # If the sparsest contender won, a still sparser graph has had no flow. That earns a second round at any effort.
+        if not sparsest_won and (outcome.settled or number + 1 >= effort.rounds):
             break
     place = [outcome.layout.labels.index(label) for label in start.layout.labels]
     graph = outcome.hypotheses.graphs[0][place][:, place]
