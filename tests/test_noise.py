@@ -125,6 +125,6 @@ def test_experiments_that_share_a_target_add_no_latent():
     truth = pyro_crl.simulate(
         n_columns=12, rows=2000, targets=targets, intervened_means=means, measurement_noise=0.3, seed=4
     )
-    post = pyro_crl.infer(truth.envs, mechanisms="linear", progress=False)
+    post = pyro_crl.infer(truth.envs, mechanisms="linear", effort="quick", progress=False)
     assert post.noise and post.latent_names == [1, 3]
     assert np.array_equal(post.target_probs > 0.5, targets)

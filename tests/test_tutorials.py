@@ -1,4 +1,4 @@
-"""Each tutorial runs with less effort, and must still show what its text says."""
+"""Each tutorial runs with shortcuts, and must still show what its text says."""
 
 import os
 import re
@@ -18,9 +18,10 @@ FOLDER = Path(__file__).parents[1] / "tutorials"
 @pytest.fixture
 def run(monkeypatch):
     infer = pyro_crl.infer
-    monkeypatch.setattr(pyro_crl, "infer", lambda envs, **given: infer(envs, **given | {"effort": "quick"}))
 
-    def names(number):
+    def names(number, **shortcuts):
+        shortcuts = shortcuts or {"effort": "quick"}
+        monkeypatch.setattr(pyro_crl, "infer", lambda envs, **given: infer(envs, **given | shortcuts))
         (path,) = FOLDER.glob(f"{number}_*.py")
         source, found = re.sub(r"(?m)^STEPS = \d+", "STEPS = 100", path.read_text(encoding="utf-8")), {}
         with pyro.get_param_store().scope(), matplotlib.rc_context():
@@ -53,7 +54,7 @@ def test_identifiability(run):
 
 @pytest.mark.skipif("PYRO_CRL_DATA" not in os.environ, reason="PYRO_CRL_DATA is not set")
 def test_the_light_tunnel(run):
-    post = run(4)["post"]
+    post = run(4, mechanisms="linear", noise=True)["post"]  # a quick fit can merge two lamps
     assert post.loadings().abs().idxmax()[["run 4", "run 5"]].tolist() == ["angle_1", "angle_2"]
     assert post.edge_probs.max() < 0.9
 

@@ -109,7 +109,7 @@ def simulate(
     scales = _numbers("noise_scales", noise_scales, rng.uniform(0.7, 1.3, n), (n,))
     usual_means = rng.choice([-1, 1], n) * rng.uniform(1.5, 2.5, n)
     one_each = np.vstack([np.zeros(n, bool), rng.permutation(np.eye(n, dtype=bool))])
-    masks = one_each if targets is None else np.array(targets, dtype=bool)
+    masks = one_each if targets is None else np.asarray(targets).astype(bool)
     if masks.shape[1:] != (n,) or not len(masks):
         raise ValueError(f"targets has shape {masks.shape}. Pass (environments, {n}) booleans.")
     means = _numbers("intervened_means", intervened_means, usual_means, masks.shape)

@@ -68,13 +68,19 @@ def test_a_dask_cluster_gives_the_same_result(split):
 
 @pytest.mark.slow
 def test_an_interrupt_leaves_no_process_behind():
-    code = "import pyro_crl as p; p.infer(p.simulate(10).envs, effort='thorough', n_jobs=2, device='cpu')"
+    code = (
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"  # a background job ignores it
+        "import pyro_crl as p; p.infer(p.simulate(10).envs, effort='thorough', n_jobs=2, device='cpu')"
+    )
     with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE) as fit:
         parent = psutil.Process(fit.pid)
         while fit.poll() is None and sum(child.cpu_times().user > 1 for child in parent.children()) < 2:
             time.sleep(0.2)
         children = parent.children(recursive=True)
         fit.send_signal(signal.SIGINT)  # to the caller alone, as a notebook does
-        assert b"KeyboardInterrupt" in fit.communicate(timeout=60)[1]
+        try:
+            assert b"KeyboardInterrupt" in fit.communicate(timeout=60)[1]
+        finally:
+            fit.kill()
     left = psutil.wait_procs(children, timeout=5)[1]
     assert [child for child in left if child.status() != psutil.STATUS_ZOMBIE] == []
