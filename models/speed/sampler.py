@@ -46,10 +46,13 @@ class Profile:
 
 @contextmanager
 def sampling() -> Iterator[Profile]:
-    profile, then, last_step = Profile(), time.perf_counter(), 0
+    profile, then, last_step, looking = Profile(), time.perf_counter(), 0, False
 
     def look(_: int, top: FrameType | None) -> None:
-        nonlocal then, last_step
+        nonlocal then, last_step, looking
+        if looking:  # on a busy machine the next signal can interrupt this handler
+            return
+        looking = True
         frames, now = [frame for frame, _ in traceback.walk_stack(top)], time.perf_counter()
         loop = next(
             (frame.f_locals for frame in frames if frame.f_code in (train.__code__, spread.__code__)), None
@@ -59,7 +62,7 @@ def sampling() -> Iterator[Profile]:
         profile.steps[stage] += step - last_step * (step >= last_step)
         profile.stages[stage] += now - then
         profile.kinds[_kind(frames)] += now - then
-        then, last_step = now, step
+        then, last_step, looking = now, step, False
 
     former = signal.signal(signal.SIGALRM, look)
     signal.setitimer(signal.ITIMER_REAL, INTERVAL, INTERVAL)
