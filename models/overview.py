@@ -13,7 +13,7 @@ STYLES = {"control": (GREY, "o"), "drug": (BLUE, "^"), "heat": (ORANGE, "s")}
 
 def draw(path: str) -> None:
     targets = [[0, 0], [1, 0], [0, 1]]
-    truth = simulate(rows=3000, weights=[[0, 1.2], [0, 0]], targets=targets, mixing="warp", seed=3)
+    truth = simulate(rows=3000, weights=[[0.0, 1.2], [0.0, 0.0]], targets=targets, mixing="warp", seed=3)
     envs = dict(zip(STYLES, truth.envs.values(), strict=True))
     post = infer(envs, observational="control")
 
