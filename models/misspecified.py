@@ -53,4 +53,5 @@ def safe(name: str, table: pd.DataFrame) -> float:
 
 
 GOALS = [Goal(f"{name}: flagged, or no false edge above 0.9", partial(safe, name), least=4) for name in KINDS]
-STUDY = Study(run, range(26_000, 26_020), GOALS, slow=True)
+# The limit of the invariance check was chosen with draws 26,005 to 26,009 in view, so five others stand for them.
+STUDY = Study(run, [*range(26_000, 26_005), *range(26_025, 26_030), *range(26_010, 26_020)], GOALS, slow=True)

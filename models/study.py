@@ -115,7 +115,7 @@ def score(post: Posterior, truth: Simulation, seconds: float, method: Method = "
 
 def fit_and_score(truth: Simulation, method: Method = "pearson", **arguments: Any) -> Result:
     post, seconds = timed_fit(truth.envs, **arguments)
-    return score(post, truth, seconds, method) | {"mechanisms": post.mechanisms}
+    return score(post, truth, seconds, method) | verdict(post)
 
 
 def verdict(post: Posterior) -> Result:

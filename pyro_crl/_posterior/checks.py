@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._environments.tables import listing
+from .._model.families import NOISES
 from .record import Record
 from .text import PAPER, describe, headline, wrap
 
 UNEXPLAINED = 0.05  # of a column's variance
 MISFIT = 0.2  # standard deviations
 VARIATION = 0.1
+NEURAL_VARIATION = 0.03  # networks and the flow absorb most of a violation between them
 DEPENDENCE = 0.1
 AGREEMENT = 0.9  # between two restarts' versions of a latent, as a rank correlation within environments
 DISPUTE, QUARREL = 0.5, 0.9  # between restarts, in an edge's probability: for a note, and for a failure
@@ -79,11 +81,12 @@ def _fit(record: Record) -> Iterator[Finding]:
 
 def _invariance(record: Record) -> Iterator[Finding]:
     sizes = np.array(record.diagnostics.variation)
-    if sizes.max() > VARIATION:
+    limit = NEURAL_VARIATION if record.program.model._mechanisms.kind in NOISES else VARIATION
+    if sizes.max() > limit:
         yield Finding(
             "invariance",
             True,
-            f"A latent follows its parents differently where it is no target ({_places(record, sizes, VARIATION)}), "
+            f"A latent follows its parents differently where it is no target ({_places(record, sizes, limit)}), "
             f"in the worst case by at least {sizes.max():.2f} standard deviations.",
             "If an experiment may hit two latents, pass max_targets=2. Otherwise look for a hidden common cause, "
             "or for instruments that changed between environments.",

@@ -43,6 +43,17 @@ def test_a_mechanism_that_changes_without_being_a_target_fails_and_leads_the_sum
     assert str(post).startswith("Failed (")
 
 
+def test_a_small_change_of_mechanism_fails_only_beside_networks(exact, hasty, truth):
+    fits = exact(system(), EDGE, TARGETS), hasty(truth.envs, mechanisms="location_scale")
+
+    def fails(post, size):
+        diagnostics = replace(post._record.diagnostics, variation=[[0, size], [0, 0], [0, 0]])
+        return "invariance" in found(Posterior(replace(post._record, diagnostics=diagnostics)))
+
+    assert [fails(post, 0.06) for post in fits] == [False, True]
+    assert not any(fails(post, 0.01) for post in fits)
+
+
 def test_noise_that_comes_to_scale_with_a_parent_fails(exact):
     latents = system()
     cause, effect = latents[1].T
