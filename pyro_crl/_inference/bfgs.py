@@ -23,12 +23,15 @@ def minimise(loss: Callable[[Tensor, Tensor], Tensor], start: Tensor, tolerance:
     inverse = torch.eye(x.shape[1]).to(x).repeat(len(x), 1, 1)
     length = torch.ones_like(value)
     for _ in range(steps):
-        direction = -(inverse @ gradient[..., None])[..., 0]
+        direction = -(gradient[:, None] @ inverse)[:, 0]
         slope = (direction * gradient).sum(-1)
         going = (-slope > tolerance) & (length > 1e-8)
-        live, value, gradient, inverse, length, direction, slope = (
-            state[going] for state in (live, value, gradient, inverse, length, direction, slope)
-        )
+        if not going.all():
+            kept = going.nonzero()[:, 0]
+            live, value, gradient, inverse, length, direction, slope = (
+                state.index_select(0, kept)
+                for state in (live, value, gradient, inverse, length, direction, slope)
+            )
         if not len(live):
             break
         length = length.minimum(0.5 / direction.norm(dim=-1))
@@ -37,11 +40,11 @@ def minimise(loss: Callable[[Tensor, Tensor], Tensor], start: Tensor, tolerance:
         accepted = new_value <= value + 1e-4 * length * slope
 
         change = new_gradient - gradient
-        curvature = (move * change).sum(-1)[:, None, None]
-        scaled, response = move[..., None] / curvature, inverse @ change[..., None]
-        half = scaled @ (scaled * (curvature + change[:, None] @ response) / 2 - response).mT
-        updated = inverse + half + half.mT
-        inverse = torch.where(accepted[:, None, None] & (curvature > 0), updated, inverse)
+        curvature = (move * change).sum(-1, keepdim=True)
+        scaled, response = move / curvature, (change[:, None] @ inverse)[:, 0]
+        other = scaled * (curvature + (change * response).sum(-1, keepdim=True)) / 2 - response
+        a, b = (torch.where(accepted[:, None] & (curvature > 0), each, 0) for each in (scaled, other))
+        inverse.addcmul_(a[..., None], b[:, None]).addcmul_(b[..., None], a[:, None])
         x[live] += move * accepted[:, None]
         value = torch.where(accepted, new_value, value)
         gradient = torch.where(accepted[:, None], new_gradient, gradient)

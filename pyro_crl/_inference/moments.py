@@ -45,10 +45,13 @@ class Moments:
     def after(self, heads: Tensor) -> "Moments":
         """The moments of z = H y + b, for (C, n, n + 1) heads."""
         last = pad(torch.zeros_like(heads[:, :1, :-1]), (0, 1), value=1.0)
-        full = torch.cat([heads, last], 1)[:, None]
+        full = torch.cat([heads, last], 1).mT
         rows = self.scatter[..., -1, -1].sum(-1)
         log_det = self.log_det + rows * torch.linalg.slogdet(heads[..., :-1])[1]
-        return Moments(full @ self.scatter @ full.mT, log_det)
+        half = (self.scatter.flatten(1, 2) @ full).unflatten(
+            1, self.scatter.shape[1:3]
+        )  # all environments at once
+        return Moments((half.mT.flatten(1, 2) @ full).view_as(half), log_det)
 
     def gaussians(self) -> tuple[Tensor, Tensor]:
         """Each environment's (C, E, n, 1) mean and (C, E, n, n) covariance."""

@@ -50,11 +50,12 @@ def fit_heads(moments: Moments, start: Tensor, graphs: Tensor, layout: Layout) -
     start = standardised(start, moments, layout)[..., :n]
     rows = moments.scatter[0, :, -1, -1].sum().item()
 
-    def heads(change: Tensor, which: Tensor) -> Tensor:
-        return standardised(start[which] + change.view(-1, n, n) @ start[which], moments[which], layout)
+    def heads(change: Tensor, first: Tensor, own: Moments) -> Tensor:
+        return standardised(first + change.view(-1, n, n) @ first, own, layout)
 
     def loss(change: Tensor, which: Tensor) -> Tensor:
-        return -elbo(moments[which], heads(change, which), graphs[which], layout) / rows
+        own = moments[which]
+        return -elbo(own, heads(change, start[which], own), graphs[which], layout) / rows
 
     best = minimise(loss, torch.zeros_like(start).flatten(1), TOLERANCE / rows, STEPS * max(n, 5))
-    return heads(best, torch.arange(len(best), device=best.device))
+    return heads(best, start, moments)

@@ -33,9 +33,11 @@ def search(
     """
     device = layout.targets.device
     dags, log_prior = layout.graph_prior.allowed()
-    bar = tqdm(flows, desc="searching graphs", unit="restart", leave=False, disable=not progress)
+    with tqdm(desc="searching graphs", bar_format="{desc}", leave=False, disable=not progress):
+        by_order = order_heads(moments[flows], starts, layout)
     screened = [
-        _screen(moments[flow[None]], starts[r], dags, layout, temperature) for r, flow in enumerate(bar)
+        _screen(moments[flow[None]], heads, dags, layout, temperature)
+        for flow, heads in zip(flows, by_order, strict=True)
     ]
     rough = torch.stack([score for score, _ in screened]) + torch.as_tensor(log_prior, device=device)
     graphs = torch.as_tensor(dags, device=device)
@@ -71,14 +73,13 @@ def contenders(found: Hypotheses, moments: Moments, layout: Layout, temperature:
 
 
 def _screen(
-    moments: Moments, start: Tensor, dags: np.ndarray, layout: Layout, temperature: float
+    moments: Moments, heads: Tensor, dags: np.ndarray, layout: Layout, temperature: float
 ) -> tuple[Tensor, Tensor]:
-    """Each DAG's best ELBO over the heads of all complete DAGs, and the linear part of that head.
+    """Each DAG's best ELBO over these heads of all complete DAGs, and the linear part of that head.
 
     Given a head the ELBO is a sum over latents, so a table of 2ⁿ parent sets serves every DAG.
     """
     n, device = dags.shape[-1], layout.targets.device
-    heads = order_heads(moments, start, layout)
     latent = moments.after(heads)
     members = (torch.arange(1 << n, device=device)[:, None] >> torch.arange(n, device=device) & 1).bool()
     parent_sets = members[:, :, None] & ~torch.eye(n, dtype=torch.bool, device=device)
@@ -89,17 +90,17 @@ def _screen(
     return best, heads[order, :, :n]
 
 
-def order_heads(moments: Moments, start: Tensor, layout: Layout) -> Tensor:
-    """A head for the complete DAG of each order: the best of several starts, as it has local optima."""
+def order_heads(moments: Moments, rough: Tensor, layout: Layout) -> Tensor:
+    """(R, n!) heads, for each flow and the complete DAG of each order. They have local optima, so several start."""
     n = layout.targets.shape[1]
     complete = torch.as_tensor(complete_dags(n), device=layout.targets.device)
-    whitening = torch.linalg.cholesky(layout.reference(moments)[1][0]).inverse()
+    whitening = torch.linalg.cholesky(layout.reference(moments)[1]).inverse()
     count = max(2, 32 // len(complete))
-    starts = torch.randn(len(complete), count, n, n).to(whitening) @ whitening
-    starts[:, 0] = start[:, :n]
+    starts = torch.randn(len(rough), len(complete), count, n, n).to(whitening) @ whitening[:, None, None]
+    starts[:, :, 0] = rough[:, None, :, :n]
 
-    graphs = complete.repeat_interleave(count, 0)
-    each = moments[torch.zeros(len(graphs), dtype=torch.long, device=graphs.device)]
-    heads = fit_heads(each, starts.flatten(0, 1), graphs, layout)
+    graphs = complete.repeat_interleave(count, 0).repeat(len(rough), 1, 1)
+    each = moments[torch.arange(len(rough), device=graphs.device).repeat_interleave(len(complete) * count)]
+    heads = fit_heads(each, starts.flatten(0, 2), graphs, layout)
     best = elbo(each, heads, graphs, layout).nan_to_num(-torch.inf).view(-1, count).argmax(1)
-    return heads.unflatten(0, (-1, count))[torch.arange(len(complete), device=best.device), best]
+    return heads[count * torch.arange(len(best), device=best.device) + best].unflatten(0, starts.shape[:2])

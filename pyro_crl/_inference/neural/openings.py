@@ -31,7 +31,7 @@ def openings(start: Start, rows: Rows, count: int) -> Hypotheses:
     else:
         graphs = torch.as_tensor(complete_dags(layout.n), device=start.heads.device)
         each = [start.moments[flow[None]] for flow in start.leading]
-        heads = torch.stack([order_heads(m, head, layout) for m, head in zip(each, start.heads, strict=True)])
+        heads = order_heads(moments, start.heads, layout)
         fits = torch.stack([elbo(m, h, graphs, layout) for m, h in zip(each, heads, strict=True)]).mean(0)
         allowed = (graphs >= torch.as_tensor(layout.graph_prior.required, device=graphs.device)).all((1, 2))
         best = fits.masked_fill(~allowed, -torch.inf).argsort(descending=True)[
