@@ -12,7 +12,7 @@ from types import FrameType
 from pyro_crl._inference.training import train
 from pyro_crl._inference.workers import spread
 
-INTERVAL = 0.005  # seconds
+INTERVAL = 0.02  # seconds
 # All that runs under the first of these on the stack is of its kind. A backward pass is one call, so the small part of
 # it that goes through Pyro's sums counts as the networks'.
 WHOLE = {
