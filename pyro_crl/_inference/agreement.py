@@ -2,7 +2,7 @@
 
 import torch
 
-from .._model.layers import affine
+from .._model.maps import affine
 from .hypotheses import Outcome
 from .rows import Rows
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._model.flow import Flow
-from .._model.layers import affine
+from .._model.maps import affine
 from .._model.mechanisms import Kind, MechanismGuide
 from .evidence import Evidence
 from .layout import Layout

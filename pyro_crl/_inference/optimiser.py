@@ -25,7 +25,7 @@ class Soap:
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         by_shape = defaultdict(list)
         for parameter in parameters:
-            by_shape[parameter.shape].append(parameter)
+            by_shape[parameter.shape[-2:]].append(parameter)
         self.stacks = [_Stack(group) for group in by_shape.values()]
         self.steps = 0
         self.usual_norm = self.stacks[0].mean.new_zeros(len(self.stacks[0].parameters[0]))
@@ -35,7 +35,7 @@ class Soap:
         """Move the parameters along their gradients, and clear those."""
         self.steps += 1
         gradients = [stack.take_gradient() for stack in self.stacks]
-        norm = vector_norm(torch.cat([vector_norm(gradient, dim=2) for gradient in gradients]), dim=0)
+        norm = vector_norm(torch.stack([vector_norm(gradient, dim=1) for gradient in gradients]), dim=0)
         usable = norm.isfinite() & (norm > 0)
         usual = torch.where(self.usual_norm > 0, self.usual_norm, norm)
         clipped = norm.minimum(CLIP * usual)
@@ -46,23 +46,24 @@ class Soap:
 
 
 class _Stack:
-    """Parameters of one shape, as one batch of matrices: at these sizes the number of operations is the cost.
+    """The matrices of one shape, as one batch: at these sizes the number of operations is the cost.
 
     The mean and the mean square are kept in the eigenbasis.
     """
 
     def __init__(self, parameters: list[Tensor]) -> None:
         self.parameters = parameters
-        self.mean = torch.zeros_like(torch.stack(parameters)).flatten(0, -3)
+        self.sizes = [p[0].numel() for p in parameters]
+        self.mean = torch.zeros_like(_joined(parameters)).view(-1, *parameters[0].shape[-2:])
         self.square = torch.zeros_like(self.mean)
         self.left, self.right = _Basis(self.mean), _Basis(self.mean.mT)
 
     def take_gradient(self) -> Tensor:
-        """(parameters, copies, entries)."""
-        gradient = torch.stack([torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters])
+        """(copies, entries)."""
+        gradient = _joined([torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters])
         for parameter in self.parameters:
             parameter.grad = None
-        return gradient.flatten(2)
+        return gradient
 
     def step(self, gradient: Tensor, rate: float, steps: int) -> None:
         gradient = gradient.view_as(self.mean)
@@ -79,10 +80,9 @@ class _Stack:
         update = _between(
             self.left.inverse, self.mean / self.square.sqrt().add_(1e-8 * bias), self.right.inverse
         )
-        for parameter, change in zip(
-            self.parameters, update.view(-1, *self.parameters[0].shape), strict=True
-        ):
-            parameter.sub_(change, alpha=rate * bias / (1 - MOMENTUM**steps))
+        changes = update.view(-1, sum(self.sizes)).split_with_sizes(self.sizes, 1)
+        for parameter, change in zip(self.parameters, changes, strict=True):
+            parameter.sub_(change.view_as(parameter), alpha=rate * bias / (1 - MOMENTUM**steps))
 
 
 class _Basis:
@@ -104,6 +104,10 @@ class _Basis:
         self.vectors = _eigenvectors(self.covariance)
         turn, self.inverse = self.inverse @ self.vectors, self.vectors.mT
         return turn
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([each.flatten(1) for each in tensors], 1)
 
 
 def _between(left: Tensor | None, matrix: Tensor, right: Tensor | None) -> Tensor:

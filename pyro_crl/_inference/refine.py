@@ -47,7 +47,7 @@ def refine(
     mixings, guides, densities = zip(*spread(tasks, stage, heads.device), strict=True)
     flow.load_state_dict(joined([mixing.flow for mixing in mixings]))
     mechanisms.load_state_dict(joined(guides))
-    return joined([mixing.head for mixing in mixings])["matrix"].double(), torch.cat(densities)
+    return torch.cat([mixing.heads.detach() for mixing in mixings]).double(), torch.cat(densities)
 
 
 def _train(

@@ -20,9 +20,9 @@ from .training import Curve, Stage
 
 Result = TypeVar("Result")
 
-# A flow's work in a step is about its layers times n². A group with less than this would spend much of each step
+# A flow's work in a step is about its blocks times n². A group with less than this would spend much of each step
 # in Python, which one batch pays for once.
-LEAST_WORK = 2500
+LEAST_WORK = 750
 IDLE_SECONDS = 20  # after which a worker process ends by itself
 _ONE_AT_A_TIME = threading.Lock()  # workers may be threads, which share Pyro's handlers and torch's generator
 
@@ -31,7 +31,7 @@ def groups(flow: Flow, restarts: int) -> tuple[Tensor, ...]:
     """All copies, or if there is work enough those of each restart. Its contenders stay together, for equal luck."""
     device = next(flow.parameters()).device
     copies = torch.arange(flow.copies, device=device)
-    large = flow.copies // restarts * len(flow.layers) * flow.n**2 >= LEAST_WORK
+    large = flow.copies // restarts * flow.blocks * flow.n**2 >= LEAST_WORK
     return copies.chunk(restarts if large and device.type == "cpu" else 1)
 
 

@@ -1,11 +1,13 @@
 """A batch of normalizing flows, each from n observed coordinates to n unmixed ones."""
 
+from itertools import chain
 from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
 
 from .layers import Affine, Coupling, Layer, QuantileSpline, Spline, Whitening
+from .maps import Map
 
 BLOCKS = 4
 SHALLOW = 5  # latents, beyond which there are twice as many blocks
@@ -13,34 +15,37 @@ ROWS_AT_ONCE = 1 << 16  # summed over copies; bounds the memory of a pass over a
 VALUES_AT_ONCE = 1 << 22  # likewise, of its output
 
 
-class Flow(Layer):
-    """A spline of each column and a whitening, then blocks of affine map, spline and coupling."""
+class Flow(nn.Module):
+    """A spline of each column and a whitening, then blocks of affine map, spline and coupling.
+
+    Values are (C, n, rows), and ``copy`` holds the C indices of the copies to apply.
+    """
 
     def __init__(self, copies: int, n: int) -> None:
         super().__init__()
-        self.copies, self.n = copies, n
-        layers: list[Layer] = [QuantileSpline(copies, n), Whitening(copies, n)]
-        for block in range(BLOCKS if n <= SHALLOW else 2 * BLOCKS):
-            linear = Affine(copies, n)
-            if block:  # reverse the coordinates, so that couplings act in both directions
-                linear.matrix.data = linear.matrix.data.flip(1)
-            layers += [linear, Spline(copies, n), *([Coupling(copies, n)] if n > 1 else [])]
-        self.layers = nn.ModuleList(layers)
+        self.copies, self.n, self.blocks = copies, n, BLOCKS if n <= SHALLOW else 2 * BLOCKS
+        self.columns, self.whitening = QuantileSpline(copies, n), Whitening(copies, n)
+        self.affine, self.spline = Affine(copies, self.blocks, n), Spline(copies, self.blocks, n)
+        if n > 1:
+            self.coupling = Coupling(copies, self.blocks, n)
 
     @torch.no_grad()
     def adapt(self, x: Tensor, strength: Tensor) -> None:
-        """Fit the first two layers to (n, rows) data. See :meth:`QuantileSpline.adapt` for ``strength``."""
-        spline, whitening = cast(tuple[QuantileSpline, Whitening], self.layers[:2])
+        """Fit the first two maps to (n, rows) data. See :meth:`QuantileSpline.adapt` for ``strength``."""
         x = x.expand(self.copies, -1, -1)
-        spline.adapt(x, strength)
-        whitening.adapt(spline(x, torch.arange(self.copies, device=x.device))[0])
+        self.columns.adapt(x, strength)
+        (spline,) = self.columns.maps(torch.arange(self.copies, device=x.device))
+        self.whitening.adapt(spline(x)[0])
 
     def forward(self, x: Tensor, copy: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """As a layer's, but (n, rows) values are shared by the copies, and no ``copy`` means all of them."""
+        """The new values and their (C, rows) log-determinants.
+
+        (n, rows) values are shared by the copies, and no ``copy`` means all of them.
+        """
         if copy is None:
             copy = torch.arange(self.copies, device=x.device)
-        x = x.expand(len(copy), -1, -1)
-        parts = [self._apply_layers(part, copy) for part in x.split(max(ROWS_AT_ONCE // len(copy), 1024), -1)]
+        x, maps = x.expand(len(copy), -1, -1), self._maps(copy)
+        parts = [_through(maps, part) for part in x.split(max(ROWS_AT_ONCE // len(copy), 1024), -1)]
         return torch.cat([y for y, _ in parts], -1), torch.cat([log_det for _, log_det in parts], -1)
 
     def batches(self, rows: int) -> tuple[Tensor, ...]:
@@ -48,20 +53,14 @@ class Flow(Layer):
         copies = torch.arange(self.copies, device=next(self.parameters()).device)
         return copies.split(max(1, VALUES_AT_ONCE // (rows * self.n)))
 
-    def _apply_layers(self, x: Tensor, copy: Tensor) -> tuple[Tensor, Tensor]:
-        total = x.new_zeros(())
-        for layer in self.layers:
-            x, log_det = layer(x, copy)
-            total = total + log_det
-        return x, total
-
     def inverse(self, y: Tensor, copy: Tensor) -> Tensor:
-        for layer in reversed(self.layers):
-            y = cast(Layer, layer).inverse(y, copy)
+        for each in reversed(self._maps(copy)):
+            y = each.inverse(y)
         return y
 
     def penalty(self) -> Tensor:
-        return cast(Tensor, sum(cast(Layer, layer).penalty() for layer in self.layers))
+        """Each copy's negative log-prior, up to a constant."""
+        return cast(Tensor, sum(cast(Layer, layer).penalty() for layer in self.children()))
 
     def select(self, copy: Tensor) -> Self:
         """A new batch made of the given copies, which may repeat."""
@@ -69,3 +68,15 @@ class Flow(Layer):
         selected = type(self)(len(copy), self.n).to(next(iter(state.values())))
         selected.load_state_dict(state)
         return selected
+
+    def _maps(self, copy: Tensor) -> list[Map]:
+        columns, whitening, *repeated = (cast(Layer, layer).maps(copy) for layer in self.children())
+        return list(chain(columns, whitening, *zip(*repeated, strict=True)))
+
+
+def _through(maps: list[Map], x: Tensor) -> tuple[Tensor, Tensor]:
+    total = x.new_zeros(())
+    for each in maps:
+        x, log_det = each(x)
+        total = total + log_det
+    return x, total

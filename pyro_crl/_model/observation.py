@@ -8,7 +8,7 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor, nn
 
 from .flow import Flow
-from .layers import Affine
+from .maps import AffineMap
 from .reduction import Reduction
 
 
@@ -67,19 +67,19 @@ class FlowMixing(Observation):
         super().__init__(flow.n)
         self.flow = flow
         self.register_buffer("flow_of", flow_of)
-        self.head = Affine(len(flow_of), flow.n)
-        if heads is not None:
-            self.head.matrix = nn.Parameter(heads.clone())
+        identities = torch.eye(flow.n, flow.n + 1).repeat(len(flow_of), 1, 1)
+        self.heads = nn.Parameter(identities if heads is None else heads.clone())
 
     def unmix(self, x: Tensor, graph: Tensor) -> tuple[Tensor, Tensor]:
         shape, values, copy = _by_copy(x, graph)
         y, flow_log_det = self.flow(values, self.flow_of[copy])
-        z, head_log_det = self.head(y, copy)
+        z, head_log_det = AffineMap.of(self.heads.index_select(0, copy))(y)
         return z.mT.reshape(shape), (flow_log_det + head_log_det).reshape(shape[:-1])
 
     def mix(self, z: Tensor, graph: Tensor) -> Tensor:
         shape, values, copy = _by_copy(z, graph)
-        return self.flow.inverse(self.head.inverse(values, copy), self.flow_of[copy]).mT.reshape(shape)
+        y = AffineMap.of(self.heads[copy]).inverse(values)
+        return self.flow.inverse(y, self.flow_of[copy]).mT.reshape(shape)
 
 
 def _by_copy(x: Tensor, graph: Tensor) -> tuple[torch.Size, Tensor, Tensor]:

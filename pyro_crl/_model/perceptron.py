@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from .layers import affine
+from .maps import affine
 
 WIDTH = 64
 ROWS_AT_ONCE = 1 << 15  # bounds the memory of the hidden layers

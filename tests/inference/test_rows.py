@@ -42,7 +42,7 @@ def test_only_tied_columns_are_spread_and_only_within_their_step():
 def test_the_temperature_is_the_standard_error_between_restarts():
     rows, flow, both = Rows.split(list(torch.randn(2, 5000, 2))), Flow(2, 2), torch.arange(2)
     assert temperature_of(flow, both, measure(flow, rows)[0], rows) == 1
-    flow.layers[3].bends.data[1].normal_(0, 0.3)
+    flow.spline.bends.data[1, 0].normal_(0, 0.3)
     moments = measure(flow, rows)[0]
     first, second = moments.log_densities(flow, rows).detach()
     expected = (first - second).std().item() * 100 / DISAGREEMENT_A_DEGREE

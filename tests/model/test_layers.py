@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -12,7 +14,7 @@ CASES.remove((Coupling, 1))
 
 def bent(kind, n):
     """A layer far from its start, and rows that reach into its tails."""
-    layer = kind(3, n).double()
+    layer = (kind(3, 2, n) if kind in (Affine, Spline, Coupling) else kind(3, n)).double()
     sample = torch.randn(3, n, 500).double().exp()
     if kind is Whitening:
         layer.adapt(sample)
@@ -23,18 +25,26 @@ def bent(kind, n):
     return layer, 3 * torch.randn(3, n, 40).double()
 
 
+def both_ways(layer):
+    if isinstance(layer, Flow):
+        return partial(layer, copy=COPY), partial(layer.inverse, copy=COPY)
+    last = layer.maps(COPY)[-1]
+    return last, last.inverse
+
+
 @pytest.mark.parametrize(("kind", "n"), CASES)
 def test_inverse(kind, n):
     layer, x = bent(kind, n)
-    y = layer(x, COPY)[0]
+    forward, inverse = both_ways(layer)
+    y = forward(x)[0]
     assert not torch.allclose(x, y, atol=0.01)
-    torch.testing.assert_close(layer.inverse(y, COPY), x, atol=1e-6, rtol=1e-6)
+    torch.testing.assert_close(inverse(y), x, atol=1e-6, rtol=1e-6)
 
 
 @pytest.mark.parametrize(("kind", "n"), CASES)
 def test_log_determinant_against_autograd(kind, n):
     layer, x = bent(kind, n)
-    y, log_det = layer(x.requires_grad_(), COPY)
+    y, log_det = both_ways(layer)[0](x.requires_grad_())
     jacobian = torch.stack([torch.autograd.grad(y[:, i].sum(), x, retain_graph=True)[0] for i in range(n)], 1)
     torch.testing.assert_close(log_det.expand(3, 40), jacobian.permute(0, 3, 1, 2).slogdet()[1])
 
@@ -59,4 +69,4 @@ def test_tied_quantiles_leave_the_spline_finite():
     spline = QuantileSpline(1, 1)
     x = torch.randint(2, (1, 1, 200)).float()
     spline.adapt(x, torch.ones(1))
-    assert all(value.isfinite().all() for value in spline(x, COPY[1:2]))
+    assert all(value.isfinite().all() for value in spline.maps(COPY[1:2])[0](x))

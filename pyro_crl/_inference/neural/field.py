@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._model.flow import Flow
-from ..._model.layers import affine
+from ..._model.maps import affine
 from ..._model.mechanisms import Kind
 from ..evidence import EXAGGERATION, find_temperature
 from ..hypotheses import Hypotheses, convention
