@@ -94,6 +94,15 @@ def test_training_has_a_falling_curve_for_each_stage_and_restart(post):
     assert all(line.get_ydata()[-1] < line.get_ydata()[0] for line in panels["warming up"])
 
 
+def test_long_names_that_differ_in_the_middle_stay_distinct(exact, rng):
+    names = tuple(f"the knockdown of the gene {j} at the highest dose" for j in (1, 2, 11, 12))
+    latents = [rng.normal(size=(100, 4)).cumsum(1) for _ in range(5)]
+    post = exact(latents, np.eye(4, k=1, dtype=bool), np.eye(5, 4, -1, dtype=bool), latent_names=names)
+    for draw, count in ((plot.influence, 3), (plot.edges, 4)):
+        labels = {text.get_text() for text in draw(post).get_yticklabels()}
+        assert len(labels) == count and all("…" in label for label in labels)
+
+
 @pytest.mark.parametrize("n", [2, 20])
 def test_long_names_neither_collide_nor_leave_the_figure(n, exact, rng):
     names = tuple(f"knock-out of a gene with a very long name, number {j}" for j in range(n))

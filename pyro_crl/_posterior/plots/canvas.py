@@ -1,6 +1,5 @@
 """What all plots share: colours, new figures, and names that stay text."""
 
-import textwrap
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -52,20 +51,22 @@ def panels(figure: Figure, count: int, columns: int, **shared: Any) -> list[Axes
     return list(grid[:count])
 
 
-def short(name: Hashable, longest: int = LONGEST) -> str:
-    """The middle of a long name goes, as names mostly differ at their ends."""
-    text = " ".join(str(name).split())
-    return text if len(text) <= longest else f"{text[: longest // 2]}…{text[1 - longest // 2 :]}"
-
-
-def wrapped(name: Hashable, width: int) -> str:
-    return textwrap.fill(short(name), width)
+def short(names: Iterable[Hashable], longest: int = LONGEST) -> list[str]:
+    """Long names lose the most central stretch that leaves them distinct. If there is none, they stay whole."""
+    texts = [" ".join(str(name).split()) for name in names]
+    for head in sorted(range(longest - 1), key=lambda head: abs(head - longest // 2)):
+        cut = [
+            text if len(text) <= longest else f"{text[:head]}…{text[head + 1 - longest :]}" for text in texts
+        ]
+        if len(set(cut)) == len(set(texts)):
+            return cut
+    return texts
 
 
 def room(names: Iterable[Hashable]) -> float:
     """The inches that the longest takes."""
-    return LETTER * max((len(short(name)) for name in names), default=0)
+    return LETTER * max(map(len, short(names)), default=0)
 
 
 def label(axis: Axis, names: list[Hashable], **style: Any) -> None:
-    axis.set_ticks(np.arange(len(names)), [short(name) for name in names], **PLAIN, **style)
+    axis.set_ticks(np.arange(len(names)), short(names), **PLAIN, **style)

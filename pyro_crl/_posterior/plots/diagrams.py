@@ -1,6 +1,5 @@
 """Graphs as dots and arrows."""
 
-from collections.abc import Hashable
 from numbers import Integral
 from typing import Any
 
@@ -34,7 +33,7 @@ def graph(post: Posterior, *, ax: Axes | None = None) -> Axes:
     margin = room([*names, *(line for note in notes for line in note.splitlines())]) + 0.3
     core, lines = _size(len(names)), max(note.count("\n") for note in notes) + 2
     ax = ax or new_axes(core + 2 * margin, max(_height(len(names), core), 0.1 * lines * len(names)) + 0.6)
-    _nodes(ax, places, [short(name) for name in names], 2 * margin / core, 10, notes)
+    _nodes(ax, places, short(names), 2 * margin / core, 10, notes)
     shown = np.argwhere(probs >= SHOWN)
     for i, j in shown:
         _arrow(ax, places[i], places[j], **_style(probs[i, j]))
@@ -57,7 +56,7 @@ def graphs(post: Posterior, count: int = 6, *, figure: Figure | None = None) -> 
     """The ``count`` most probable graphs. Against the first, a further edge is orange and a missing one dotted."""
     if not isinstance(count, Integral) or count < 1:
         raise ValueError(f"count={count!r} can't be used. Pass a whole number from 1 up.")
-    shown, places, names = post.graphs[:count], _places(post), [short(name, 24) for name in post.latent_names]
+    shown, places, names = post.graphs[:count], _places(post), short(post.latent_names, 24)
     core, margin = 0.65 * _size(len(names)), 0.85 * room(names) + 0.2
     columns = min(len(shown), 3 if core + 2 * margin < 4.5 else 2)
     figure = figure or new_figure(
@@ -88,16 +87,16 @@ def _places(post: Posterior) -> np.ndarray:
 
 
 def _experiments(post: Posterior, latent: int) -> str:
-    probs = post.target_probs[:, latent]
+    probs, names = post.target_probs[:, latent], short(post.environments, 28)
     likely = [e for e in np.argsort(-probs.round(2), kind="stable") if probs[e] >= SHOWN]
-    lines = [_experiment(post.environments[e], probs[e]) for e in likely]
+    lines = [_experiment(names[e], probs[e]) for e in likely]
     if len(lines) > LISTED:
         lines[LISTED - 1 :] = [f"and {len(lines) - LISTED + 1} more"]
     return "\n".join(lines) or "no experiment"
 
 
-def _experiment(name: Hashable, p: float) -> str:
-    return f"do: {short(name, 28)}" + (f" ({p:.2f})" if p < 1 - SHOWN else "")
+def _experiment(name: str, p: float) -> str:
+    return f"do: {name}" + (f" ({p:.2f})" if p < 1 - SHOWN else "")
 
 
 def _nodes(

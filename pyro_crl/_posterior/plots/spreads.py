@@ -1,5 +1,6 @@
 """Distributions and intervals, one to a line."""
 
+import textwrap
 from collections.abc import Hashable
 
 import numpy as np
@@ -9,7 +10,7 @@ from scipy.ndimage import gaussian_filter1d
 
 from ..posterior import Posterior
 from ..text import NO_EDGE, SHOWN, rounded
-from .canvas import BLUE, GREY, LINE, ORANGE, PLAIN, label, new_axes, new_figure, panels, room, short, wrapped
+from .canvas import BLUE, GREY, LINE, ORANGE, PLAIN, label, new_axes, new_figure, panels, room, short
 
 ACROSS = 5  # panels
 BINS = 100
@@ -18,7 +19,7 @@ MOST_EDGES = 50
 
 def latents(post: Posterior, *, figure: Figure | None = None) -> Figure:
     """A panel for each latent, with its distribution in each environment. Those that target it are starred."""
-    names, values, targeted = post.latent_names, list(post.latents.values()), post.target_probs > 0.5
+    names, values, targeted = short(post.latent_names), list(post.latents.values()), post.target_probs > 0.5
     columns = min(len(names), ACROSS)
     height = -(-len(names) // columns) * (max(1.5, (LINE if len(values) > 8 else 0.35) * len(values)) + 0.8)
     figure = figure or new_figure(max(2.1 * columns, 5) + room(post.environments) + 0.3, height)
@@ -34,7 +35,7 @@ def latents(post: Posterior, *, figure: Figure | None = None) -> Figure:
             )
             ax.plot(middle, e, "*" if targeted[e, j] else "|", color="black")
         ax.axvline(0, color=GREY, linewidth=0.5, zorder=0)
-        ax.set_title(wrapped(names[j], 22), size=10, **PLAIN)
+        ax.set_title(textwrap.fill(names[j], 22), size=10, **PLAIN)
         label(ax.yaxis, post.environments, size=9)
         ax.tick_params(labelleft=j % columns == 0)
         ax.set_ylim(len(values) - 0.4, -0.6)
@@ -46,9 +47,9 @@ def influence(post: Posterior, env: Hashable = None, *, ax: Axes | None = None) 
     """:meth:`Posterior.influence` and its 90% interval, for the 50 strongest edges of probability 0.05 or more."""
     table = post.influence(env)
     table = table[table.probability >= SHOWN].nlargest(MOST_EDGES, "mean")
+    brief = dict(zip(post.latent_names, short(post.latent_names, 24), strict=True))
     names = [
-        f"{short(cause, 24)} → {short(effect, 24)}"
-        for cause, effect in zip(table.cause, table.effect, strict=True)
+        f"{brief[cause]} → {brief[effect]}" for cause, effect in zip(table.cause, table.effect, strict=True)
     ]
     ax = ax or new_axes(5 + 1.25 * room(names), 1.2 + 0.22 * max(len(table), 3))
     places = np.arange(len(table))
