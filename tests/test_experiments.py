@@ -107,4 +107,9 @@ def test_an_order_is_pruned_to_a_graph(mechanisms):
     weights = np.zeros((3, 3))
     weights[2, 0] = 1.2
     truth = simulate(3, rows=4000, weights=weights, mechanisms="location_scale", seed=13)
-    assert_right(quick(truth.envs, mechanisms=mechanisms), truth, 0.95)
+    post = quick(truth.envs, mechanisms=mechanisms)
+    order = metrics.match(post.latents, truth.latents, method="spearman")
+    assert metrics.mcc(post.latents, truth.latents, method="spearman") > 0.95
+    # So short a training can leave one spare edge in doubt.
+    assert np.array_equal(post.edge_probs[np.ix_(order, order)] > 0.9, truth.graph)
+    assert metrics.expected_shd(post, truth.graph, order) < 1
