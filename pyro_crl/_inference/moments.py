@@ -48,9 +48,8 @@ class Moments:
         full = torch.cat([heads, last], 1).mT
         rows = self.scatter[..., -1, -1].sum(-1)
         log_det = self.log_det + rows * torch.linalg.slogdet(heads[..., :-1])[1]
-        half = (self.scatter.flatten(1, 2) @ full).unflatten(
-            1, self.scatter.shape[1:3]
-        )  # all environments at once
+        # Each product covers all environments, as many tiny ones are slow.
+        half = (self.scatter.flatten(1, 2) @ full).unflatten(1, self.scatter.shape[1:3])
         return Moments((half.mT.flatten(1, 2) @ full).view_as(half), log_det)
 
     def gaussians(self) -> tuple[Tensor, Tensor]:
