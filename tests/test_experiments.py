@@ -110,6 +110,7 @@ def test_an_order_is_pruned_to_a_graph(mechanisms):
     post = quick(truth.envs, mechanisms=mechanisms)
     order = metrics.match(post.latents, truth.latents, method="spearman")
     assert metrics.mcc(post.latents, truth.latents, method="spearman") > 0.95
+    assert post.target_probs[:, order] == pytest.approx(truth.targets * 1.0, abs=0.1)
     # So short a training can leave one spare edge in doubt.
     assert np.array_equal(post.edge_probs[np.ix_(order, order)] > 0.9, truth.graph)
     assert metrics.expected_shd(post, truth.graph, order) < 1
