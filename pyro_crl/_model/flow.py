@@ -70,6 +70,7 @@ class Flow(nn.Module):
         return selected
 
     def _maps(self, copy: Tensor) -> list[Map]:
+        """In the order of application, which within a block is the order in which the layers were assigned."""
         columns, whitening, *repeated = (cast(Layer, layer).maps(copy) for layer in self.children())
         return list(chain(columns, whitening, *zip(*repeated, strict=True)))
 
