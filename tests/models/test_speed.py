@@ -1,3 +1,7 @@
+import signal
+import sys
+from collections import Counter
+
 import numpy as np
 import pytest
 
@@ -13,9 +17,23 @@ def test_the_baseline_learns(monkeypatch):
     assert np.mean(losses[-3:]) < losses[0] - 0.3
 
 
-def test_the_sampler_tells_stages_and_kinds_of_work_apart(hasty):
+def test_the_sampler_tells_stages_and_kinds_of_work_apart(hasty, monkeypatch):
+    """It looks at each function's 1st, 2nd, 4th, … call, and not by the clock, which can miss short work."""
+    monkeypatch.setattr(sampler, "INTERVAL", 0)
+    calls = Counter()
+
+    def ring(frame, *_):
+        calls[frame.f_code] += 1
+        if calls[frame.f_code].bit_count() == 1:
+            signal.raise_signal(signal.SIGALRM)
+
+    envs, former = simulate(rows=100).envs, sys.gettrace()
     with sampler.sampling() as profile:
-        hasty(simulate(rows=100).envs, mechanisms="linear")
+        sys.settrace(ring)
+        try:
+            hasty(envs, mechanisms="linear")
+        finally:
+            sys.settrace(former)
     assert set(profile.stages) == {"between stages", "warming up", "SVI"}
     assert {"networks", "Pyro", "optimiser", "search"} <= set(profile.kinds)
     assert sum(profile.kinds.values()) == pytest.approx(sum(profile.stages.values()))
