@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from .._environments.tables import is_annotated
+from .._environments.tables import is_annotated, listing
 
 SEPARATORS = "\t;,"  # the likelier to be part of a name, the later
 TEXT = (".csv", ".tsv", ".txt")
@@ -95,6 +95,11 @@ def _read_text(path: Path, decimal: str, env_column: str | None) -> pd.DataFrame
     frame = frame.loc[~empty, kept].reset_index(drop=True)
     if index := [place for place in index if place in kept]:
         frame = frame.set_index(index).rename_axis([None] * len(index))
+    if len(nameless := [place + 1 for place in frame if not names[place]]) > 1:
+        raise ValueError(
+            f"its first line has no name for columns {listing(nameless)}. If that line is a title, delete it; "
+            "otherwise name them."
+        )
     frame = frame.rename(columns=lambda place: names[place])
     _check_decimal(frame, decimal)
     return frame

@@ -39,6 +39,7 @@ def test_an_unnamed_first_column_is_the_index(header, tmp_path):
         ("t.csv", b"a;b\n1,5;2,5\n", ".", "'1,5'.*pass --decimal"),
         ("t.csv", b"a;b\n1.5;2.5\n", ",", "'1.5'.*leave out --decimal"),
         ("t.csv", b"Run 12\na,b,c\n1,2,3\n", ".", "first line is 'Run 12'"),
+        ("t.csv", b"Run 12,May,,\na,b,c,d\n1,2,3,4\n", ".", "no name for columns 3, 4.*title"),
         ("t.csv", b"1.5,2.5\n3.5,4.5\n", ".", "names of its columns"),
         ("t.csv", b"sep=;\na;b\n1;2\n", ".", "first line is 'sep=;'"),
         ("t.csv", b"a,b\n1.5,2.5,3.5\n", ".", "names 2 columns"),
