@@ -7,6 +7,7 @@ import numpy as np
 
 from .._environments.tables import listing
 from .._model.families import NOISES
+from .._model.graphs import MAX_LISTED, MAX_PARENTS
 from .record import Record
 from .text import PAPER, describe, headline, wrap
 
@@ -54,7 +55,7 @@ class Verdict:
 
 
 def judge(record: Record) -> Verdict:
-    checks = _coverage, _fit, _invariance, _perfect_interventions, _stability, _genericity
+    checks = _coverage, _fit, _invariance, _perfect_interventions, _stability, _search, _genericity
     return Verdict(sorted((found for check in checks for found in check(record)), key=lambda f: not f.failed))
 
 
@@ -117,6 +118,27 @@ def _stability(record: Record) -> Iterator[Finding]:
     if not record.notes.settled:
         yield Finding(
             "stability", False, "The search ended before it settled on a graph.", f"{remedy} may help."
+        )
+
+
+def _search(record: Record) -> Iterator[Finding]:
+    model, names = record.program.model, record.latent_names
+    full = _above(model.graphs[0].sum(0).numpy(), MAX_PARENTS - 1, names)
+    if full and len(names) > MAX_PARENTS + 1:
+        yield Finding(
+            "search",
+            False,
+            f"The graph gives {full} {MAX_PARENTS} parents, the most that are weighed. Any more are left out, "
+            "whatever the evidence for them.",
+            "Do not take a low probability of another edge into such a latent for its absence.",
+        )
+    if len(names) > MAX_LISTED and model._mechanisms.kind != "linear":
+        yield Finding(
+            "search",
+            False,
+            f"Beyond {MAX_LISTED} latents with these mechanisms, no rival graph gets a flow of its own. So the "
+            "probabilities can be too extreme.",
+            "Compare fits with other seeds before relying on an edge.",
         )
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from pyro_crl import Posterior, infer, simulate
+from pyro_crl._posterior import checks
 from pyro_crl._posterior.departures import departures
 
 EDGE = np.array([[0, 1.0], [0, 0]])
@@ -95,6 +96,22 @@ def test_a_ratio_that_is_flat_on_many_rows_is_a_note(exact):
 def test_the_non_generic_system_gets_a_note(weight, notes, exact):
     post = exact(system(weight, means=(2, 2)), EDGE, TARGETS)
     assert post.check().ok and found(post, failed=False) == notes
+
+
+@pytest.mark.parametrize(("n", "parents", "noted"), [(8, 6, True), (8, 5, False), (7, 6, False)])
+def test_a_latent_that_may_have_lost_parents_gets_a_note(n, parents, noted, exact):
+    weights = np.zeros((n, n))
+    weights[:parents, -1] = 1
+    truth = simulate(n, rows=100, weights=weights)
+    post = exact(list(truth.latents.values()), weights, truth.targets)
+    assert ("search" in found(post, failed=False)) == noted == ("gives 'h' 6 parents" in str(post))
+
+
+def test_networks_on_many_latents_get_a_note(post, hasty, truth, monkeypatch):
+    neural = hasty(truth.envs, mechanisms="location_scale")
+    assert "search" not in found(neural, failed=False)
+    monkeypatch.setattr(checks, "MAX_LISTED", 1)
+    assert "search" in found(neural, failed=False) - found(post, failed=False)
 
 
 def test_restarts_that_find_different_latents_fail(post):
