@@ -46,7 +46,7 @@ class Mechanism(ABC):
 
         Args:
             parents: (..., n), the latents, roughly standardised, with 0 for each that is no parent.
-            weights: each by its name, as (..., *shape). The leading dimensions broadcast, and are the batch shape.
+            weights: each by its name, as ``(..., *shape)``. The leading dimensions broadcast, and are the batch shape.
         """
 
 
