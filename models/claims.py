@@ -82,6 +82,7 @@ def report(table: pd.DataFrame, folder: Path) -> None:
     axes.errorbar(bins.p, bins.true, (bins.p * (1 - bins.p) / bins["count"]) ** 0.5, fmt="o")
     for p, true, count in bins.itertuples(index=False):
         axes.annotate(str(count), (p, true), xytext=(5, -10), textcoords="offset points", fontsize=8)
-    axes.set(xlabel="probability of an edge", ylabel="share of those edges that are true", xlim=(-0.03, 1.08))
+    axes.set(xlabel="probability of an edge", ylabel="share of those edges that are true")
+    axes.set(xlim=(-0.03, 1.08), ylim=(-0.08, 1.05))
     figure.savefig(folder / "reliability.png", dpi=110)
     print(f"\nThe plot is in {folder / 'reliability.png'}")
