@@ -42,7 +42,7 @@ class Program:
 @torch.no_grad()
 def assemble(outcome: Outcome, reduction: Reduction | Variational) -> Program:
     found, layout = outcome.hypotheses, outcome.layout
-    candidates, target_logits = _likely_targets(outcome.targets)
+    candidates, target_logits = likely_targets(outcome.targets)
     used, position = found.flow_of[0].unique(return_inverse=True)
     mixing = behind(reduction, FlowMixing(outcome.flow.select(used), position, found.heads[0]))
     graphs, targets = found.graphs.cpu(), layout.candidates[candidates].cpu()
@@ -62,7 +62,7 @@ def behind(reduction: Reduction | Variational, mixing: FlowMixing) -> Reduced | 
     return Reduced(reduction, mixing) if isinstance(reduction, Reduction) else Noisy(reduction, mixing)
 
 
-def _likely_targets(log_probs: Tensor) -> tuple[Tensor, Tensor]:
+def likely_targets(log_probs: Tensor) -> tuple[Tensor, Tensor]:
     """From (R, E, T) values: each environment's likely candidates, and their log-probabilities.
 
     The model needs equally many for each, so an environment with fewer repeats its first and splits its mass.

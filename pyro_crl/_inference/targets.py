@@ -103,13 +103,20 @@ def _held(layout: Layout) -> Layout:
     )
 
 
+def to_latents(noise: Tensor, covariance: Tensor, layout: Layout) -> Tensor:
+    """The (n, n) map to the latents, from B and each environment's covariance.
+
+    A target is the part of its noise term that the other terms don't predict, in its own environment.
+    """
+    precision = (noise @ covariance @ noise.T).inverse()[layout.anchors, torch.arange(layout.n)]
+    return torch.where(layout.anchors[:, None] < 0, noise, precision @ noise)
+
+
 def _heads(means: Tensor, covariances: Tensor, rows: Tensor, layout: Layout) -> Tensor:
-    heads = []
-    for mean, covariance in zip(means, covariances, strict=True):
-        noise = _unmix(mean, covariance, rows, _held(layout))[0]
-        # A target is the part of its noise term that the other terms don't predict, in its own environment.
-        precision = (noise @ covariance @ noise.T).inverse()[layout.anchors, torch.arange(layout.n)]
-        heads.append(torch.where(layout.anchors[:, None] < 0, noise, precision @ noise))
+    heads = [
+        to_latents(_unmix(mean, covariance, rows, _held(layout))[0], covariance, layout)
+        for mean, covariance in zip(means, covariances, strict=True)
+    ]
     return pad(torch.stack(heads), (0, 1))
 
 

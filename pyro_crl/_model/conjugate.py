@@ -1,5 +1,8 @@
 """The exact evidence and posterior of linear Gaussian mechanisms, given the latents' moments.
 
+To be conjugate, it has one broad normal in place of the weights' prior. So it sets guides and compares targets, where
+that prior cancels, and never compares graphs.
+
 ``scatter`` is always (..., E, n + 1, n + 1): the sum of u uᵀ over each environment's rows, where u is the
 latents followed by a 1. Dividing it by T raises the likelihood to the power 1/T. ``targets`` is (E, n).
 """
@@ -8,8 +11,16 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from .linear import OFFSET_SCALE, RATE, SHAPE, LinearGuide, active, prior_scales
+from .linear import OFFSET_SCALE, RATE, SHAPE, LinearGuide, active
+
+WEIGHT_SCALE = 2.0
+
+
+def prior_scales(n: int, like: Tensor) -> Tensor:
+    """The prior scale of n weights and an intercept, at unit noise."""
+    return pad(like.new_full((n,), WEIGHT_SCALE), (0, 1), value=OFFSET_SCALE)
 
 
 def _base(scatter: Tensor, graphs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -1,11 +1,12 @@
-"""Linear Gaussian mechanisms: their conjugate prior, and the form of their posterior.
+"""Linear Gaussian mechanisms: their prior, and a normal-gamma guide.
 
 A latent that is left alone follows v_j = Σ_i w_ji v_i + b_j + ε_j / √λ_j, over its parents i. A target
 follows N(m, 1/λ'), whatever its parents do. The prior is
 
-    λ, λ' ~ Gamma(SHAPE, RATE)      w ~ N(0, WEIGHT_SCALE² / λ)      b, m ~ N(0, OFFSET_SCALE² / λ or λ')
+    λ, λ' ~ Gamma(SHAPE, RATE)      w_ji ~ N(0, s_ji² λ_i / λ_j)      b, m ~ N(0, OFFSET_SCALE² / λ or λ')
 
-so a weight is judged against the child's noise. :mod:`.conjugate` has the exact posterior.
+where each s_ji is one of ``WEIGHT_SCALES``. So a weight is judged in units of the two latents' noise terms, and no
+rescaling of a latent changes its prior.
 """
 
 import pyro
@@ -19,13 +20,9 @@ from .scm import SCM
 
 SHAPE = 1.0
 RATE = 0.1
-WEIGHT_SCALE = 2.0
+# Faint, ordinary and very strong edges. Without faint ones, an edge that the rows can't rule out would look ruled out.
+WEIGHT_SCALES = {0.2: 0.475, 1.0: 0.475, 5.0: 0.05}
 OFFSET_SCALE = 10.0
-
-
-def prior_scales(n: int, like: Tensor) -> Tensor:
-    """The prior scale of n weights and an intercept, at unit noise."""
-    return pad(like.new_full((n,), WEIGHT_SCALE), (0, 1), value=OFFSET_SCALE)
 
 
 def active(graph: Tensor) -> Tensor:
@@ -34,7 +31,7 @@ def active(graph: Tensor) -> Tensor:
 
 
 class LinearSCM(SCM):
-    """v = W v + offset + ε / √precision, for an acyclic W with one row for each effect."""
+    """v = W v + offset + ε / √precision, where W has one row for each effect."""
 
     def __init__(self, weights: Tensor, offset: Tensor, precision: Tensor) -> None:
         self.weights, self.offset, self.precision = weights, offset, precision
@@ -46,6 +43,9 @@ class LinearSCM(SCM):
 
     def from_noise(self, noise: Tensor, parents: Tensor) -> Tensor:
         return _times(self.weights, parents) + self.offset + noise * self.precision.rsqrt()
+
+    def feedback(self) -> Tensor:
+        return torch.linalg.slogdet(torch.eye(self.event_shape[0]).to(self.weights) - self.weights)[1]
 
     def solve(self, noise: Tensor) -> Tensor:
         return _times(self._total_effects(), self.offset + noise * self.precision.rsqrt())
@@ -71,20 +71,22 @@ class LinearGaussian(Family):
     """The prior above."""
 
     kind = "linear"
-    scales: Tensor
+    ones: Tensor
 
     def __init__(self, n: int) -> None:
         super().__init__()
-        self.register_buffer("scales", prior_scales(n, torch.empty(0)), persistent=False)
+        self.register_buffer("ones", torch.ones(n), persistent=False)
 
     def _precision(self) -> dist.TorchDistribution:
-        ones = torch.ones_like(self.scales[1:])
-        return dist.Gamma(SHAPE * ones, RATE * ones).to_event(1)
+        return dist.Gamma(SHAPE * self.ones, RATE * self.ones).to_event(1)
 
     def base(self) -> dict[str, Tensor]:
         precision = pyro.sample("precision", self._precision())
-        spread = self.scales * precision.rsqrt()[..., None]
-        coefficients = pyro.sample("coefficients", dist.Normal(0.0, spread).to_event(2))
+        scales, shares = self.ones.new_tensor(list(WEIGHT_SCALES.items())).T
+        by_cause = pad(precision.sqrt()[..., None] * scales, (0, 0, 0, 1), value=OFFSET_SCALE)
+        spread = by_cause[..., None, :, :] * precision.rsqrt()[..., None, None]
+        mixture = dist.MixtureSameFamily(dist.Categorical(shares.expand_as(spread)), dist.Normal(0.0, spread))
+        coefficients = pyro.sample("coefficients", mixture.to_event(2))
         return {"precision": precision, "coefficients": coefficients}
 
     def intervened(self) -> dict[str, Tensor]:
@@ -101,14 +103,14 @@ class LinearGaussian(Family):
         )
 
     def guide(self, copies: int, n_environments: int) -> "LinearGuide":
-        return LinearGuide(copies, n_environments, len(self.scales) - 1)
+        return LinearGuide(copies, n_environments, len(self.ones))
 
 
 class LinearGuide(MechanismGuide):
-    """A normal-gamma posterior for each mechanism, a family that holds the exact posterior.
+    """A normal-gamma posterior for each mechanism.
 
     SVI moves the locations. The spreads are buffers, which :func:`.conjugate.posterior` sets. Whatever a
-    graph or a target leaves unused keeps its prior, and so drops out of the ELBO.
+    graph or a target leaves unused stays wide.
     """
 
     shape: Tensor

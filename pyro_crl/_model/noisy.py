@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from .encoder import Encoder
 from .instruments import Instruments, Readings
-from .observation import FlowMixing, Mixed, Observation
+from .observation import Environment, Mixed, Observation
 
 DRAWS = 128  # for importance sampling
+PROPOSED = 12  # draws a row behind the evidence; a budget, as its cost is linear in them
 WIDER = 3.0  # the scale of the proposal's defensive half
 
 
@@ -39,14 +40,28 @@ class Variational(nn.Module):
         standard = self.instruments.readings(self.instruments.signal(code), environments)
         return standard.in_units(self.mean, self.scale)
 
+    def propose(self, x: Tensor, environment: int) -> tuple[Tensor, Tensor]:
+        """Draws from the guide, in mirrored pairs."""
+        guide = self.guide(x, torch.tensor(environment, device=x.device))
+        half = guide.sample(torch.Size([PROPOSED // 2]))
+        codes = torch.cat([half, 2 * guide.mean - half])
+        return codes, guide.log_prob(codes)
+
+    def log_likelihood(self, x: Tensor, codes: Tensor, environment: int) -> Tensor:
+        place = slice(environment, environment + 1)
+        return torch.cat([self.readings(code[None], place).log_prob(x) for code in codes])
+
 
 class Noisy(Observation):
     """A mixing from latents to codes, and noisy instruments. A row's latents are those of its expected code."""
 
-    def __init__(self, reduction: Variational, mixing: FlowMixing) -> None:
+    def __init__(self, reduction: Variational, mixing: Observation) -> None:
         super().__init__(len(reduction.mean))
         self.reduction = reduction
         self.mixing = mixing
+
+    def prior(self, graph: Tensor) -> None:
+        self.mixing.prior(graph)
 
     def observe(
         self, latents: dist.TorchDistribution, graph: Tensor, x: Tensor | None
@@ -58,16 +73,16 @@ class Noisy(Observation):
     def guess(self, x: Tensor) -> None:
         pyro.sample("code", self.reduction.guide(x, torch.arange(len(x), device=x.device)[:, None]))
 
-    def estimate(self, x: Tensor, graph: Tensor) -> Tensor:
-        return self.mixing.estimate(self.reduction.guide(x).mean, graph)
+    def estimate(self, x: Tensor, graph: Tensor, environment: Environment = None) -> Tensor:
+        return self.mixing.estimate(self.reduction.guide(x).mean, graph, environment)
 
-    def mix(self, z: Tensor, graph: Tensor) -> Tensor:
-        signal = self.reduction.instruments.signal(self.mixing.mix(z, graph))
+    def mix(self, z: Tensor, graph: Tensor, environment: Environment = None) -> Tensor:
+        signal = self.reduction.instruments.signal(self.mixing.mix(z, graph, environment))
         return self.reduction.mean + self.reduction.scale * signal
 
     def measure(self, z: Tensor, graph: Tensor, environment: int | None) -> Tensor:
         place = slice(0, 1) if environment is None else slice(environment, environment + 1)
-        readings = self.reduction.readings(self.mixing.mix(z, graph), place)
+        readings = self.reduction.readings(self.mixing.mix(z, graph, environment), place)
         return (readings.clamping(torch.nan) if environment is None else readings).sample()
 
     def candidates(self, x: Tensor, graph: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from pyro.poutine.runtime import effectful
 from torch import Tensor, nn
 
+from .drift import Drift, Drifted
 from .families import family
 from .flow import Flow
 from .graphs import MAX_LISTED, all_dags, is_cyclic
@@ -107,6 +108,7 @@ class Model(nn.Module):
         elif not isinstance(mixing, Observation):
             raise ValueError(f"mixing={mixing!r} is unknown. Pass 'flow' or 'identity'.")
         self._observation: Observation = mixing
+        self._drift: Drift | None = None
 
     def forward(self, x: Tensor | None = None, sizes: Tensor | None = None, *, rows: int = 1) -> Tensor:
         """Score rows, or simulate them.
@@ -123,16 +125,23 @@ class Model(nn.Module):
         index = _sample_graph(self._log_prior)
         graph = self.graphs[index]
         parameters = self._mechanisms.base()
+        self._observation.prior(index)
+        drift = None if self._drift is None else self._drift(index)
         with self._environments():
             targeted = self._sample_targets(self._target_log_prior)
             parameters |= self._mechanisms.intervened()
-            latents = self._mechanisms.latents(parameters, graph, targeted)
+            scm = self._mechanisms.latents(parameters, graph, targeted)
+            latents = scm if drift is None else Drifted(scm, drift)
             with _rows(rows, sizes, graph.device):
                 x, z = self._observation.observe(latents.expand((*latents.batch_shape[:-1], rows)), index, x)
                 # pyro.deterministic would add a float32 zero to the ELBO, which fails in a float64 model.
                 point = dist.Delta(z, event_dim=1).mask(True)
                 pyro.sample("latents", point, obs=z, infer={"_deterministic": True})
         return x
+
+    def _collapsed(self, log_evidence: Tensor) -> None:
+        """The same program, with all sites but ``graph`` integrated out of the rows' density: (K,) values."""
+        pyro.factor("x", log_evidence[_sample_graph(self._log_prior)])
 
     def _checked(self, x: Tensor | None, sizes: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
         like = self._log_prior
@@ -198,6 +207,15 @@ class Guide(nn.Module):
             if x is not None:
                 with _rows(x.shape[1], sizes, x.device):
                     model._observation.guess(x)
+
+
+def graph_marginals(model: Model, log_evidence: Tensor) -> Tensor:
+    """The posterior log-probabilities of the enumerated ``graph`` site, given each graph's log-evidence."""
+    if len(log_evidence) == 1:  # Pyro can't take the marginal of a site with one value
+        return torch.zeros_like(log_evidence)
+    elbo = pyro.infer.TraceEnum_ELBO(max_plate_nesting=0)
+    marginals = elbo.compute_marginals(model._collapsed, lambda _: None, log_evidence - log_evidence.max())
+    return marginals["graph"].logits.detach()
 
 
 def log_density(model: Model, guide: Guide, x: Tensor, environment: int, graphs: Tensor) -> Tensor:

@@ -31,6 +31,13 @@ class Reduction(nn.Module):
     def decode(self, code: Tensor) -> Tensor:
         return code @ self.up
 
+    def propose(self, x: Tensor, environment: int) -> tuple[Tensor, Tensor]:
+        """Without noise a row has one code."""
+        return self.encode(self.standardise(x))[None], x.new_zeros(1, len(x))
+
+    def log_likelihood(self, x: Tensor, codes: Tensor, environment: int) -> Tensor:
+        return x.new_zeros(codes.shape[:-1])
+
 
 class Autoencoder(Reduction):
     """Linear maps corrected by two networks, for rows that lie on a curved n-dimensional surface."""

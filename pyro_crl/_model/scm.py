@@ -42,6 +42,10 @@ class SCM(TorchDistribution, ABC):
         noise, log_slope = self.to_noise(value, parents)
         return torch.addcmul(log_slope - math.log(2 * math.pi) / 2, noise, noise, value=-0.5)
 
+    def feedback(self) -> Tensor | float:
+        """What cycles add to the log-determinant of the map to the noise terms."""
+        return 0.0
+
     def solve(self, noise: Tensor) -> Tensor:
         """The latents that have these noise terms."""
         latents = torch.zeros_like(noise)

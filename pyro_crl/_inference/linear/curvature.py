@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._model import conjugate
-from ..._model.linear import WEIGHT_SCALE, active
+from ..._model.conjugate import WEIGHT_SCALE
+from ..._model.linear import active
 
 RIDGE = 1e-6  # for the mechanism of a latent that no environment leaves alone
 HEAD_PRECISION = 1.0  # of a change in the head; it matters only where the data leave the head open

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions import Normal
 
 from ..._model import conjugate
-from ..._model.linear import WEIGHT_SCALE
+from ..._model.conjugate import WEIGHT_SCALE
 
 FAINT_SCALE = 0.25  # of half of all weights, in units of the child's noise; the rest keep the model's prior
 SPURIOUS_SCALE = 0.04

@@ -1,0 +1,124 @@
+"""The probabilities of graphs and edges, for each restart."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..._model.graphs import MAX_LISTED, is_cyclic
+from ..._model.priors import GraphPrior
+from ..._model.program import Model, graph_marginals
+from ..laplace.gaussian import Block, Quadratic
+from .evidence import log_evidence
+from .gibbs import Samples, sample_graphs
+
+DRAWS = 1000  # a restart
+PROPOSED = 300  # graphs that each restart's sampler lists; a budget, which edge probabilities don't depend on
+NEGLIGIBLE = 12.0  # nats by which a choice of scales must trail to be dropped
+
+
+@dataclass(frozen=True)
+class GraphPosterior:
+    """R restarts' posteriors over the same K graphs. Beyond five latents those need not hold all the mass.
+
+    Attributes:
+        graphs: (K, n, n).
+        log_probs: (R, K).
+        edges: (R, n, n) probabilities, over all DAGs.
+        samples: for each restart, draws from all DAGs.
+    """
+
+    graphs: Tensor
+    log_probs: Tensor
+    edges: Tensor
+    samples: list[Samples]
+
+
+def weigh_graphs(restarts: list[Quadratic], prior: GraphPrior) -> GraphPosterior:
+    """Each restart has a batch of likelihoods of the weights, which include their prior probabilities."""
+    n, device = len(prior.log_odds), restarts[0].slope.device
+    plausible = [_plausible(likelihoods, prior) for likelihoods in restarts]
+    restarts = [likelihoods[kept] for likelihoods, kept in zip(restarts, plausible, strict=True)]
+    if n <= MAX_LISTED:
+        graphs = torch.as_tensor(prior.allowed()[0], device=device)
+    else:
+        chains = [sample_graphs(each, prior, _climb(each, prior)) for each in restarts]
+        graphs = torch.cat([_propose(samples.graphs) for samples in chains]).unique(dim=0)
+    model = Model(n, graphs=graphs.cpu(), mixing="identity").to(device)
+    model._log_prior = torch.as_tensor(prior.of_graphs(graphs.cpu().numpy()), device=device)
+
+    log_probs, edges, samples = [], [], []
+    for r, likelihoods in enumerate(restarts):
+        evidence = torch.stack([log_evidence(likelihoods[k], graphs) for k in range(len(likelihoods.slope))])
+        logits = graph_marginals(model, evidence.logsumexp(0))
+        if n <= MAX_LISTED:
+            index = logits.exp().multinomial(DRAWS, replacement=True)
+            drawn = Samples(graphs[index], evidence[:, index].T.softmax(1).multinomial(1)[:, 0])
+            edges.append(torch.tensordot(logits.exp(), graphs.to(logits), 1))
+        else:
+            index = torch.randperm(len(chains[r].graphs), device=device)[:DRAWS]
+            drawn = Samples(chains[r].graphs[index], chains[r].choice[index])
+            edges.append(chains[r].graphs.to(logits).mean(0))
+            logits = logits + _log_mass(graphs, chains[r].graphs, edges[-1])
+        log_probs.append(logits)
+        samples.append(Samples(drawn.graphs, plausible[r][drawn.choice]))
+    return GraphPosterior(graphs, torch.stack(log_probs), torch.stack(edges), samples)
+
+
+def _plausible(likelihoods: Quadratic, prior: GraphPrior) -> Tensor:
+    """The likelihoods that are not negligible, either under the saturated model or under a probable graph."""
+    free = torch.as_tensor(~prior.forbidden.T).flatten().to(likelihoods.slope)
+    best = _climb(likelihoods, prior).T.flatten().to(free)
+    scores = likelihoods.constant + torch.stack(
+        [Block.of(likelihoods.slope, likelihoods.precision, scales).log_integral for scales in (free, best)]
+    )
+    return (scores > scores.amax(1, keepdim=True) - NEGLIGIBLE).any(0).nonzero()[:, 0]
+
+
+def _climb(likelihoods: Quadratic, prior: GraphPrior) -> Tensor:
+    """A probable DAG: the weights that are clearly not 0 under the saturated model, the clearest first."""
+    n, free = len(prior.log_odds), torch.as_tensor(~prior.forbidden.T).flatten().to(likelihoods.slope)
+    block = Block.of(likelihoods.slope, likelihoods.precision, free)
+    best = (likelihoods.constant + block.log_integral).argmax()
+    mean = block.given(free.new_zeros(1, 0), random=False)[0, best]
+    clarity = (mean.square() / torch.cholesky_inverse(block.factor[best]).diagonal()).cpu()
+    graph = prior.required.copy()
+    for place in clarity.argsort(descending=True)[: int((clarity > 9).sum())].tolist():
+        wider = graph.copy()
+        wider[place % n, place // n] = True
+        graph = graph if is_cyclic(wider) else wider
+    return torch.as_tensor(graph, device=free.device)
+
+
+def _propose(samples: Tensor) -> Tensor:
+    """The graphs that are most probable if edges are taken to be independent: from the samples, and the sparser."""
+    edges = samples.double().mean(0)
+    median = (edges > 0.5)[None]
+    candidates = torch.cat([samples[: len(samples) // 2], median[~torch.as_tensor(is_cyclic(median.cpu().numpy()))]])
+    candidates = candidates.unique(dim=0)
+    return candidates[_log_independent(candidates, edges).argsort(descending=True)[:PROPOSED]]
+
+
+def _log_independent(graphs: Tensor, edges: Tensor) -> Tensor:
+    """The log-probability of each graph, if pairs of latents were independent."""
+    pairs = torch.where(graphs, edges, torch.where(graphs.mT, edges.T, 1 - edges - edges.T))
+    return pairs.clamp(min=1e-6).log().triu(1).sum((1, 2))
+
+
+def _log_mass(listed: Tensor, samples: Tensor, edges: Tensor) -> Tensor:
+    """The share of the posterior that the listed graphs hold, by the samples that did not propose them.
+
+    Where few of those fall among them, it leans on what they would hold if pairs of latents were independent.
+    """
+    fresh = samples[len(samples) // 2 :]
+    hits = (positions(fresh, listed) >= 0).sum()
+    guess = _log_independent(listed, edges).logsumexp(0).clamp(max=0)
+    return (hits + 1).to(guess).log() - (-guess).logaddexp(guess.new_tensor(len(fresh)).log())
+
+
+def positions(graphs: Tensor, listed: Tensor) -> Tensor:
+    """Each graph's place among the listed ones, or −1."""
+    distinct, labels = torch.cat([listed, graphs]).flatten(1).unique(dim=0, return_inverse=True)
+    places = labels.new_full((len(distinct),), -1)
+    places[labels[: len(listed)]] = torch.arange(len(listed), device=labels.device)
+    return places[labels[len(listed) :]]

@@ -1,0 +1,180 @@
+"""The Laplace approximation of the saturated model, for each value of the scales of drift and offsets."""
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..._model.drift import DRIFT_SCALES, FACTOR_FREEDOM, entry_scales
+from ..._model.linear import OFFSET_SCALE, WEIGHT_SCALES
+from ..._model.mixing import OFFSET_SCALES
+from ..._model.residual import amplitude_scales
+from .gaussian import Block, Expansion, Marginal, Quadratic
+from .saturated import Parameters, Saturated
+
+BROAD = OFFSET_SCALE  # the prior scale of the interventions and of the mixing's affine part, which the rows pin down
+WEIGHT_SPREAD = math.sqrt(sum(share * scale**2 for scale, share in WEIGHT_SCALES.items()))
+SCALES = list(itertools.product(DRIFT_SCALES, OFFSET_SCALES))
+# Budgets and tolerances of the search for the mode. The approximation itself makes up for what is left.
+ROUNDS, STEPS, HALVINGS = 3, 4, 5
+TOLERANCE = 2.0  # nats
+FACTOR_STEPS, FACTOR_DRAWS = 3, 100
+
+
+@dataclass(frozen=True)
+class Prior:
+    """The model's prior as independent normals, given its scales.
+
+    Attributes:
+        mean: 0 but for the residual layer's affine part.
+        edges: (n, n) booleans, the weights that are free, with a row for each effect.
+        spreads, movable: as in :class:`Mixing`.
+        factors: each latent's drift, relative to ``drift``.
+    """
+
+    mean: Parameters
+    targets: Tensor
+    edges: Tensor
+    spreads: Tensor
+    movable: Tensor
+    factors: Tensor
+    drift: float = 0.0
+    offsets: float = 0.0
+
+    @cached_property
+    def scales(self) -> tuple[Tensor, Tensor]:
+        n, mean = len(self.edges), self.mean
+        return Parameters(
+            pad(amplitude_scales(self.spreads, mean.residual.shape[1] - n - 1), (n + 1, 0), value=BROAD),
+            WEIGHT_SPREAD * self.edges.to(self.spreads),
+            BROAD * self.targets[..., None].expand_as(mean.interventions).to(self.spreads),
+            entry_scales(self.drift * self.factors).expand_as(mean.drift),
+            self.offsets * self.movable[:, None].expand_as(mean.offsets).to(self.spreads),
+        ).flat()
+
+    @property
+    def log_prob_of_scales(self) -> float:
+        return math.log(DRIFT_SCALES[self.drift] * OFFSET_SCALES[self.offsets])
+
+    def deviation(self, point: Parameters) -> tuple[Tensor, ...]:
+        return tuple(x - mean for x, mean in zip(point.flat(), self.mean.flat(), strict=True))
+
+    def point(self, shared: Tensor, own: Tensor) -> Parameters:
+        return self.mean.like(shared + self.mean.flat()[0], own)
+
+    def allowing(self, point: Parameters) -> Parameters:
+        """Without whatever has a scale of 0."""
+        return self.point(*(x * (s > 0) for x, s in zip(self.deviation(point), self.scales, strict=True)))
+
+    def log_prob(self, point: Parameters) -> float:
+        pairs = zip(self.deviation(point), self.scales, strict=True)
+        return -sum(float(torch.where(s > 0, x / s, 0).square().sum()) for x, s in pairs) / 2
+
+
+@dataclass(frozen=True)
+class Laplace:
+    """The log-likelihood to second order at ``point``, as a function of the deviation from the prior's mean."""
+
+    model: Saturated
+    prior: Prior
+    point: Parameters
+    value: float
+    expansion: Expansion
+
+    @classmethod
+    def at(cls, model: Saturated, prior: Prior, point: Parameters) -> Self:
+        point = prior.allowing(point)
+        local = model.expand(point)
+        return cls(model, prior, point, float(local.value), local.moved(*(-x for x in prior.deviation(point))))
+
+    def marginal(self, prior: Prior) -> Marginal:
+        shared, own = prior.scales
+        return self.expansion.marginal(shared[: -prior.edges.numel()], own)
+
+    @cached_property
+    def priors(self) -> list[Prior]:
+        return [replace(self.prior, drift=drift, offsets=offsets) for drift, offsets in SCALES]
+
+    @cached_property
+    def likelihoods(self) -> Quadratic:
+        """Of the n² weights under each of ``priors``, times the prior probability of its scales."""
+        stack = Quadratic.stack([self.marginal(prior).likelihood for prior in self.priors])
+        log_probs = stack.constant.new_tensor([prior.log_prob_of_scales for prior in self.priors])
+        return replace(stack, constant=stack.constant + log_probs)
+
+    @property
+    def evidence(self) -> Tensor:
+        """Of the saturated model, under each of ``priors``."""
+        return self.likelihoods.constant + _weights(self.likelihoods, self.prior).log_integral
+
+    def complete(self, prior: Prior, draws: int = 0) -> Parameters:
+        """Draws of all parameters under the saturated model, or else their mean as one draw."""
+        marginal = self.marginal(prior)
+        weights = _weights(marginal.likelihood, prior).given(prior.spreads.new_zeros(draws or 1, 0), draws > 0)
+        return prior.point(*marginal.complete(weights, draws > 0))
+
+    def climbed(self, prior: Prior) -> Self:
+        """Gauss-Newton steps towards the mode under this prior."""
+        fit = replace(self, prior=prior)
+        if not all(map(torch.equal, prior.deviation(prior.allowing(self.point)), prior.deviation(self.point))):
+            fit = self.at(self.model, prior, self.point)
+        for _ in range(STEPS):
+            goal, height = _first(fit.complete(prior)), fit.value + prior.log_prob(fit.point)
+            for halvings in range(HALVINGS):
+                trial = fit.point.towards(goal, 0.5**halvings)
+                if (gain := self.model.log_likelihood(trial) + prior.log_prob(trial) - height) > 0:
+                    break
+            else:
+                break
+            fit = self.at(self.model, prior, trial)
+            if gain < TOLERANCE:
+                break
+        return fit
+
+    def with_factors(self, prior: Prior) -> Self:
+        """Share a drift out among the latents, by MacKay's fixed-point update of each one's variance."""
+        for _ in range(FACTOR_STEPS):
+            scales = prior.drift * prior.factors
+            entries, drift = entry_scales(scales), self.complete(prior, FACTOR_DRAWS).drift
+            standard = torch.where(entries > 0, drift / entries, 0)
+            variance = standard.var(0)
+            signal = (standard.mean(0).square() - variance / FACTOR_DRAWS).sum(0).clamp(min=0)
+            determined = ((1 - variance) * (entries > 0)).sum(0).clamp(min=0)
+            signal, determined = (_by_latent(x, scales) for x in (signal, determined))
+            squares = (prior.factors.square() * signal + FACTOR_FREEDOM) / (determined + FACTOR_FREEDOM)
+            prior = replace(prior, factors=squares.sqrt())
+        return replace(self, prior=replace(self.prior, factors=prior.factors))
+
+
+def approximate(model: Saturated, prior: Prior, start: Parameters) -> Laplace:
+    """Climb to the mode under the most probable scales, which are chosen again on the way."""
+    fit = Laplace.at(model, prior, start).climbed(prior)
+    for _ in range(ROUNDS):
+        best = fit.priors[int(fit.evidence.argmax())]
+        if best.drift:
+            fit = fit.with_factors(best)
+            best = replace(best, factors=fit.prior.factors)
+        elif (best.drift, best.offsets) == (fit.prior.drift, fit.prior.offsets):
+            break
+        fit = fit.climbed(best)
+    return fit
+
+
+def _weights(likelihood: Quadratic, prior: Prior) -> Block:
+    return Block.of(likelihood.slope, likelihood.precision, prior.scales[0][-prior.edges.numel() :])
+
+
+def _first(draws: Parameters) -> Parameters:
+    return Parameters(*(values[0] for values in vars(draws).values()))
+
+
+def _by_latent(values: Tensor, scales: Tensor) -> Tensor:
+    """Sum (n, n + 1) values of the drift's entries, each pair's in proportion to the variance that a latent gives it."""
+    variances, pairs = scales.square(), values[:, :-1].tril(-1)
+    shared = (pairs + pairs.T) * variances[:, None] / (variances[:, None] + variances)
+    return shared.sum(1) + values.diagonal() + values[:, -1]

@@ -1,0 +1,109 @@
+"""Integrating parameters with normal priors out of a quadratic log-likelihood.
+
+With S the diagonal of their prior scales and A = I + S F S,
+
+    ∫ exp(h·θ − ½ θ·F θ) N(θ; 0, S²) dθ = exp(½ (S h)ᵀ A⁻¹ (S h)) / √det A
+
+A scale of 0 holds a parameter at 0. Each environment's own parameters go first, so the cost is linear in their number.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.linalg import solve_triangular
+
+
+@dataclass(frozen=True)
+class Quadratic:
+    """constant + slope·w − ½ w·precision·w. Any leading dimensions are a batch."""
+
+    constant: Tensor
+    slope: Tensor
+    precision: Tensor
+
+    def __getitem__(self, which: Tensor | int) -> "Quadratic":
+        return Quadratic(self.constant[which], self.slope[which], self.precision[which])
+
+    @classmethod
+    def stack(cls, parts: list[Self]) -> Self:
+        return cls(*(torch.stack([getattr(part, name) for part in parts]) for name in cls.__annotations__))
+
+
+@dataclass(frozen=True)
+class Block:
+    """The posterior of some parameters, given the values v of the rest: S L⁻ᵀ (slope − coupling v + N(0, I))."""
+
+    scales: Tensor
+    factor: Tensor  # L, the Cholesky factor of A
+    slope: Tensor
+    coupling: Tensor
+
+    @classmethod
+    def of(cls, slope: Tensor, precision: Tensor, scales: Tensor, coupling: Tensor | None = None) -> Self:
+        inner = precision * scales[..., None] * scales[..., None, :]
+        inner.diagonal(dim1=-2, dim2=-1).add_(1)
+        factor = torch.linalg.cholesky(inner)
+        both = slope[..., None] if coupling is None else torch.cat([slope[..., None], coupling], -1)
+        whitened = solve_triangular(factor, scales[..., None] * both, upper=False)
+        return cls(scales, factor, whitened[..., 0], whitened[..., 1:])
+
+    @property
+    def log_integral(self) -> Tensor:
+        return (self.slope.square() / 2 - self.factor.diagonal(dim1=-2, dim2=-1).log()).sum(-1)
+
+    def leaving(self, rest: Quadratic) -> Quadratic:
+        """The log-likelihood of the rest, with these parameters integrated out: a Schur complement."""
+        coupling = self.coupling.flatten(0, -2)
+        return Quadratic(
+            rest.constant + self.log_integral.sum(),
+            rest.slope - self.slope.flatten() @ coupling,
+            rest.precision - coupling.T @ coupling,
+        )
+
+    def given(self, rest: Tensor, random: bool) -> Tensor:
+        """A draw, or else the mean, for each of (draws, rest) values. The draws come first."""
+        whitened = self.slope[..., None] - self.coupling @ rest.T
+        whitened = whitened + torch.randn_like(whitened) if random else whitened
+        return (self.scales[..., None] * solve_triangular(self.factor.mT, whitened, upper=True)).movedim(-1, 0)
+
+
+@dataclass(frozen=True)
+class Marginal:
+    """The likelihood of the weights alone, and the posterior of all else given them."""
+
+    likelihood: Quadratic
+    shared: Block
+    own: Block
+
+    def complete(self, weights: Tensor, random: bool) -> tuple[Tensor, Tensor]:
+        """All shared parameters and each environment's own, for (draws, m) weights."""
+        shared = torch.cat([self.shared.given(weights, random), weights], 1)
+        return shared, self.own.given(shared, random)
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """A quadratic log-likelihood in G shared parameters, the weights last, and L of each environment's own."""
+
+    value: Tensor
+    shared: Tensor  # (G,), the gradient
+    own: Tensor  # (E, L), likewise
+    among_shared: Tensor  # (G, G), the information
+    between: Tensor  # (E, L, G)
+    among_own: Tensor  # (E, L, L)
+
+    def moved(self, shared: Tensor, own: Tensor) -> "Expansion":
+        """The same function, expanded around a point this far away."""
+        in_shared = self.shared - self.among_shared @ shared - own.flatten() @ self.between.flatten(0, 1)
+        in_own = self.own - self.between @ shared - (self.among_own @ own[..., None])[..., 0]
+        rise = (self.shared + in_shared) @ shared + ((self.own + in_own) * own).sum()
+        return Expansion(self.value + rise / 2, in_shared, in_own, self.among_shared, self.between, self.among_own)
+
+    def marginal(self, shared_scales: Tensor, own_scales: Tensor) -> Marginal:
+        """Integrate out each environment's own parameters, and as many of the shared ones as have a scale."""
+        own = Block.of(self.own, self.among_own, own_scales, self.between)
+        left, k = own.leaving(Quadratic(self.value, self.shared, self.among_shared)), len(shared_scales)
+        shared = Block.of(left.slope[:k], left.precision[:k, :k], shared_scales, left.precision[:k, k:])
+        return Marginal(shared.leaving(Quadratic(left.constant, left.slope[k:], left.precision[k:, k:])), shared, own)

@@ -1,0 +1,92 @@
+"""The mixing that all graphs share: each environment's offsets, a normalizing flow, and a residual layer."""
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+
+from .drift import sample_scale
+from .flow import Flow
+from .observation import Environment, Observation, by_copy
+from .residual import Residual, amplitude_scales, invert
+
+# The prior on the scale of the offsets, in standard deviations of a column: most instruments hold steady.
+OFFSET_SCALES = {0.0: 0.8, 0.03: 0.1, 0.15: 0.1}
+VALUES_AT_ONCE = 1 << 22  # bounds the memory of the residual layer's features
+
+
+class Mixing(Observation):
+    """z = Θ φ(flow(code − offset)), for all graphs; or as C copies, one for each.
+
+    Noisy instruments have a network of their own, and so no flow. Rows of no known environment have no offset.
+
+    Attributes:
+        weights: (C, n, n + 1 + K), the residual layer's Θ.
+        spreads: (n,), the latents' standard deviations over all rows, which scale its prior.
+        offsets: (C, E, n), in units of ``offset_scale``.
+        movable: (E,) booleans, false for the one environment that the others' offsets are measured from.
+    """
+
+    frequencies: Tensor
+    spreads: Tensor
+    offset_scale: Tensor
+    movable: Tensor
+
+    def __init__(
+        self, flow: Flow | None, weights: Tensor, frequencies: Tensor, movable: Tensor
+    ) -> None:
+        copies, n, _ = weights.shape
+        super().__init__(n)
+        self.flow = flow
+        self.weights = nn.Parameter(weights.clone())
+        self.offsets = nn.Parameter(weights.new_zeros(copies, len(movable), n))
+        self.register_buffer("frequencies", frequencies)
+        self.register_buffer("movable", movable)
+        self.register_buffer("spreads", weights.new_ones(n))
+        self.register_buffer("offset_scale", weights.new_zeros(()))
+
+    @property
+    def shifts(self) -> Tensor:
+        """The offsets, in the codes' units."""
+        return self.offset_scale * self.offsets * self.movable[:, None]
+
+    @torch.no_grad()
+    def set_offsets(self, scale: float, shifts: Tensor) -> None:
+        self.offset_scale.fill_(scale)
+        self.offsets.copy_(shifts / scale if scale else torch.zeros_like(shifts))
+
+    def prior(self, graph: Tensor) -> None:
+        copy, zero = self._copy(graph), self.offset_scale.new_zeros(())
+        if self.flow is not None:
+            pyro.factor("flow", -self.flow.penalty()[copy])
+        scales = amplitude_scales(self.spreads, len(self.frequencies))
+        pyro.sample("residual", dist.Normal(zero, scales).to_event(), obs=self.weights[..., self.n_columns + 1 :][copy])
+        sample_scale("offset_scale", OFFSET_SCALES, self.offset_scale)
+        pyro.sample("offsets", dist.Normal(zero, 1).expand(self.offsets.shape[1:]).to_event(), obs=self.offsets[copy])
+
+    def unmix(self, x: Tensor, graph: Tensor, environment: Environment = None) -> tuple[Tensor, Tensor]:
+        index = self._copy(graph)
+        shape, y, copy = by_copy(x - self._offset(index, environment), index)
+        y, log_det = (y, y.new_zeros(())) if self.flow is None else self.flow(y, copy)
+        layers = (Residual(self.weights[copy], self.frequencies, part) for part in self._split(y.mT))
+        z, own = (torch.cat(parts, 1) for parts in zip(*((r.latents, r.log_det()) for r in layers), strict=True))
+        return z.reshape(shape), (log_det + own).reshape(shape[:-1])
+
+    def mix(self, z: Tensor, graph: Tensor, environment: Environment = None) -> Tensor:
+        index = self._copy(graph)
+        shape, values, copy = by_copy(z, index)
+        y = torch.cat([invert(self.weights[copy], self.frequencies, part) for part in self._split(values.mT)], 1).mT
+        codes = y if self.flow is None else self.flow.inverse(y, copy)
+        return codes.mT.reshape(shape) + self._offset(index, environment)
+
+    def _copy(self, graph: Tensor) -> Tensor:
+        """A single copy runs once, however many graphs there are."""
+        return graph if len(self.weights) > 1 else graph.new_zeros(())
+
+    def _offset(self, copy: Tensor, environment: Environment) -> Tensor | float:
+        if environment is None:
+            return 0.0
+        return self.shifts[copy, environment]
+
+    def _split(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return rows.split(max(1, VALUES_AT_ONCE // self.weights[..., 0, :].numel() // len(rows)), 1)

@@ -1,0 +1,105 @@
+"""The last layer of the mixing, which is linear in its weights so that the flow's error can be integrated out.
+
+    z = Θ φ(y),    φ(y) = (y, 1, cos(Ω y + b))
+
+y is the flow's output. The cosines are random features of a Gaussian process with a squared-exponential kernel.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+# The Gaussian process, in standard deviations of the latents over all rows. A third of this amplitude, or twice this
+# length, lets a flow's error pass for an edge.
+AMPLITUDE = 1.0
+LENGTH = 1.5  # at n = 2; it grows with the distance between rows, as √n
+FEATURES_A_LATENT, MOST_WEIGHTS = 30, 1500  # a budget: the cost is cubic in the number of weights
+NEWTON_STEPS = 20  # of the inverse
+
+
+def random_frequencies(standardising: Tensor) -> Tensor:
+    """[Ω, b] as (K, n + 1), given the (n, n + 1) affine map from y to roughly standardised latents."""
+    n = len(standardising)
+    count = min(FEATURES_A_LATENT * n, MOST_WEIGHTS // n)
+    frequencies = torch.randn(count, n).to(standardising) @ standardising / (LENGTH * math.sqrt(n / 2))
+    return frequencies + pad(2 * math.pi * torch.rand(count, 1).to(standardising), (n, 0))
+
+
+def amplitude_scales(spreads: Tensor, count: int) -> Tensor:
+    """The (..., n, K) prior scale of the cosines' weights, for latents with these standard deviations."""
+    return (spreads * AMPLITUDE * math.sqrt(2 / max(count, 1)))[..., None].expand(*spreads.shape, count)
+
+
+@dataclass(frozen=True)
+class Residual:
+    """The layer at (..., rows, n) values ``y``, for (..., n, n + 1 + K) weights and (K, n + 1) frequencies."""
+
+    weights: Tensor
+    frequencies: Tensor
+    y: Tensor
+
+    @cached_property
+    def _angles(self) -> Tensor:
+        return self.y @ self.frequencies[:, :-1].T + self.frequencies[:, -1]
+
+    @cached_property
+    def _sines(self) -> Tensor:
+        return self._angles.sin()
+
+    @cached_property
+    def features(self) -> Tensor:
+        return torch.cat([pad(self.y, (0, 1), value=1.0), self._angles.cos()], -1)
+
+    @cached_property
+    def latents(self) -> Tensor:
+        return self.features @ self.weights.mT
+
+    @cached_property
+    def jacobian(self) -> Tensor:
+        """(..., rows, n, n), or with one row if the layer is affine."""
+        n = self.y.shape[-1]
+        linear = self.weights[..., None, :, :n]
+        if not len(self.frequencies):
+            return linear
+        slopes = self.weights[..., n + 1 :].mT[..., None] * self.frequencies[:, None, :n]
+        return linear - (self._sines @ slopes.flatten(-2)).unflatten(-1, (n, n))
+
+    def log_det(self) -> Tensor:
+        return torch.linalg.slogdet(self.jacobian)[1].expand(self.latents.shape[:-1])
+
+    def scores(self, gradient: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+        """Derivatives of log p(z) + log |det J| for (S, rows, n) draws, given those of log p(z) in z.
+
+        Returns the (rows, n, n + 1 + K) derivative in the weights, g φᵀ + J⁻ᵀ ∇φᵀ, averaged over the draws with these
+        (S, rows) shares; and each draw's derivative in y.
+        """
+        n, frequencies = self.y.shape[-1], self.frequencies[:, :-1]
+        back = torch.linalg.inv_ex(self.jacobian.expand(*self.y.shape, n))[0].mT.nan_to_num(0, 0, 0)
+        projected = back @ frequencies.T
+        in_weights = torch.einsum("srj,srk->rjk", shares[..., None] * gradient, self.features)
+        in_weights[..., :n] += (shares[..., None, None] * back).sum(0)
+        in_weights[..., n + 1 :] -= (projected * (shares[..., None] * self._sines)[..., None, :]).sum(0)
+        bending = (projected * self.weights[:, n + 1 :]).sum(-2) * self.features[..., n + 1 :]
+        return in_weights, (gradient[..., None] * self.jacobian).sum(-2) - bending @ frequencies
+
+
+def invert(weights: Tensor, frequencies: Tensor, z: Tensor) -> Tensor:
+    """The y that has these latents, by Newton's method from the affine part's answer."""
+    n = z.shape[-1]
+    back = weights[..., :n].inverse().mT
+    y = (z - weights[..., None, :, n]) @ back
+    length = torch.ones_like(y[..., :1])
+    for _ in range(NEWTON_STEPS if len(frequencies) else 0):
+        layer = Residual(weights, frequencies, y)
+        error = z - layer.latents
+        trial = y + length * torch.linalg.solve_ex(layer.jacobian, error[..., None])[0][..., 0]
+        left = z - Residual(weights, frequencies, trial).latents
+        closer = left.norm(dim=-1, keepdim=True) <= error.norm(dim=-1, keepdim=True)
+        y, length = torch.where(closer, trial, y), torch.where(closer, (2 * length).clamp(max=1), length / 4)
+        if left.abs().max() < 1e3 * torch.finfo(z.dtype).eps:
+            break
+    return y
