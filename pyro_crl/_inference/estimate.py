@@ -25,10 +25,9 @@ class Estimate:
     layout: Layout
 
     @classmethod
-    def matching(cls, flow: Flow | None, moments: Moments, layout: Layout) -> Self:
-        """From the moments of the flows' output, for the layout's targets."""
-        each = (moments[r : r + 1] for r in range(len(moments.scatter)))
-        return cls(flow, [_matching(own, layout) for own in each], layout)
+    def matching(cls, flow: Flow | None, offsets: Tensor, moments: Moments, layout: Layout) -> Self:
+        """From (R, E, n) offsets and the moments of the flows' output, for the layout's targets."""
+        return cls(flow, [_matching(own, moments[r : r + 1], layout) for r, own in enumerate(offsets)], layout)
 
     def flow_of(self, restart: int) -> Flow | None:
         if self.flow is None:
@@ -41,7 +40,7 @@ class Estimate:
         return torch.arange(len(self.layout.choice), device=self.layout.choice.device) != (self.layout.observational or 0)
 
 
-def _matching(moments: Moments, layout: Layout) -> Parameters:
+def _matching(offsets: Tensor, moments: Moments, layout: Layout) -> Parameters:
     n, left_alone = layout.n, ~layout.targets
     mean, covariance = (x[0] for x in moments.gaussians())
     noise = noise_terms(moments, layout, discount(moments))
@@ -52,7 +51,8 @@ def _matching(moments: Moments, layout: Layout) -> Parameters:
     head = torch.cat([head, -(head @ torch.linalg.solve(noise, usual))[:, None]], 1)
     weights = (torch.eye(n).to(head) - noise @ head[:, :n].inverse()).fill_diagonal_(0)
     drift = head.new_zeros(len(mean), n, n + 1)
-    return Parameters(head, weights, marginals(moments.after(head[None]).scatter[0]), drift, drift[..., 0])
+    interventions = marginals(moments.after(head[None]).scatter[0])
+    return Parameters(head, head.new_zeros(n), head.new_zeros(1), weights, interventions, drift, offsets.double(), drift[:, 0, :0])
 
 
 def marginals(scatter: Tensor) -> Tensor:

@@ -75,7 +75,7 @@ class Moments:
 
 
 @torch.no_grad()
-def measure(flow: Flow, rows: Rows) -> tuple[Moments, Tensor]:
+def measure(flow: Flow, rows: Rows, offsets: Tensor | None = None) -> tuple[Moments, Tensor]:
     """The flows' moments, and a mask of the rows that they are taken over.
 
     A row that any flow sends further out than a Gaussian would is left out for all of them. It shows an
@@ -87,7 +87,8 @@ def measure(flow: Flow, rows: Rows) -> tuple[Moments, Tensor]:
     )  # one block leaves no holes in the heap
     y, log_det, kept = values[:, :-1], values[:, -1], torch.ones_like(rows.held_out)
     for copies in batches:
-        y[copies], log_det[copies] = flow(rows.values.T, copies)
+        codes = rows.values if offsets is None else rows.values - offsets[copies][:, rows.environment].to(y)
+        y[copies], log_det[copies] = flow(codes.mT, copies)
 
     def parts() -> Iterator[tuple[Tensor, Tensor, Rows]]:
         return ((y[copies][..., kept], log_det[copies][:, kept], rows[kept]) for copies in batches)

@@ -27,6 +27,7 @@ from .workers import groups, joined, spread
 
 BATCH = 768  # rows over all environments
 LEAST = 48  # rows an environment
+FIXED = ("drift_scale", "drift_precision", "offset_scale", "residual", "latents")
 
 
 class SaturatedGuide(MechanismGuide):
@@ -75,8 +76,9 @@ def _program(estimate: Estimate, prior: Prior, targets: Tensor) -> tuple[Model, 
     heads, n = torch.stack([point.residual for point in points]), layout.n
     mixing = Mixing(estimate.flow, heads, heads.new_zeros(0, n + 1), estimate.movable)
     mixing.set_offsets(prior.offsets, torch.stack([point.offsets for point in points]))
+    mixing.outliers.data = torch.stack([point.outliers for point in points])[:, None]
     drift = Drift(len(points), len(targets), n).to(heads)
-    drift.set(prior.drift, prior.factors, torch.stack([point.drift for point in points]))
+    drift.set(0.0, prior.factors, torch.stack([point.drift for point in points]), torch.stack([point.tails for point in points]))
 
     candidates, logits = likely_targets(targets[None])
     graphs = prior.edges.T.repeat(len(points), 1, 1)
@@ -92,22 +94,64 @@ def _train(estimate: Estimate, prior: Prior, targets: Tensor, rows: Rows, stage:
     training, held_out = rows[~rows.held_out], rows[rows.held_out]
     model, guide, mixing, drift, mechanisms = _program(estimate, prior, targets)
     pair, copies = nn.ModuleList([model, guide]).to(rows.values), len(estimate.points)
+    # Pyro is slow to sum over a site even if it has one value, and to score those that are held fixed.
+    sole = {"precision": rows.values.new_ones(estimate.layout.n)}
+    if model.targets.shape[1] == 1:
+        sole["target"] = torch.zeros_like(model.targets[..., 0], dtype=torch.long)
+    sites = [pyro.poutine.block(pyro.condition(part, sole), hide=[*sole, *FIXED]) for part in (model, guide)]
     elbo = pyro.infer.TraceEnum_ELBO(max_plate_nesting=2)
     total, batch = training.sizes.sum(), rows.batch_size(BATCH, LEAST)
     index = torch.arange(copies, device=total.device)[:, None, None]
 
     def loss() -> Tensor:
-        return copies * elbo.differentiable_loss(model, guide, training.batch(batch), training.sizes) / total
+        return copies * elbo.differentiable_loss(*sites, training.batch(batch), training.sizes) / total
 
     def held_out_loss() -> Tensor:
         densities = []
         for e, x in enumerate(held_out.by_environment(held_out.values.T)):
             centre = mechanisms.centre(index, index.new_full((1, 1), e))
             scm = model._mechanisms.latents(centre, model.graphs[index], model.targets[e, None, :1])
-            densities.append(mixing.log_density(Drifted(scm, drift.maps[:, e, None, None]), index, x.T, e))
+            densities.append(mixing.log_density(Drifted(scm, drift.maps[:, e, None, None], drift.tails[:, None]), index, x.T, e))
         return robust_loss(torch.cat(densities, -1), held_out, training.sizes / total)
 
     losses = train(pair, loss, held_out_loss, stage)
-    fitted = mixing.weights, mechanisms.weights, mechanisms.interventions, drift.maps, mixing.shifts
+    fitted = mixing.weights, drift.tails[:, 0], mixing.outliers[:, 0], mechanisms.weights, mechanisms.interventions, drift.maps, mixing.shifts, mixing.shifts[..., :0]
     points = [Parameters(*(values[r].detach().double() for values in fitted)) for r in range(copies)]
     return replace(estimate, points=points), losses
+
+
+def run_noisy(estimate, model_, prior, targets, given, stage):
+    from copy import deepcopy
+    from .._model.noisy import Noisy, Smoothness
+    from .noise.elbo import Problem
+    v = deepcopy(model_); rows = replace(given, values=v.standardise(given.values).float())
+    v.mean, v.scale = torch.zeros_like(v.mean), torch.ones_like(v.scale)
+    v.float().requires_grad_()
+    problem = Problem.of(v, rows)
+    training, held_out = rows[~rows.held_out], rows[rows.held_out]
+    model, guide, mixing, drift, mechanisms = _program(estimate, prior, targets)
+    with torch.no_grad():
+        codes = v.guide(training.sample(512).flatten(0, 1)).sample()
+    model._observation = Noisy(v, mixing, Smoothness(codes, problem.rates))
+    pair = nn.ModuleList([model, guide]).to(rows.values)
+    sole = {"precision": rows.values.new_ones(estimate.layout.n), "graph": torch.tensor(0)}
+    if model.targets.shape[1] == 1:
+        sole["target"] = torch.zeros_like(model.targets[..., 0], dtype=torch.long)
+    sites = [pyro.poutine.block(pyro.condition(part, sole), hide=[*sole, *FIXED]) for part in (model, guide)]
+    elbo = pyro.infer.TraceEnum_ELBO(max_plate_nesting=2)
+    total = training.sizes.sum()
+    E = torch.arange(len(targets))[:, None]
+    def loss():
+        x = training.batch(problem.batch_size)
+        extra = v.guide(x).log_prob(v.guide(x, E).sample()).mean(1) @ (training.sizes / total)
+        return elbo.differentiable_loss(*sites, x.repeat(1, 2, 1), training.sizes) / total - extra
+    check = held_out.batch(4 * problem.batch_size).repeat(1, 2, 1)
+    def held():
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            return elbo.loss(*sites, check, training.sizes) / total
+    train(pair, loss, held, stage)
+    print([round(x, 2) for x in stage.curves[-1].losses[::3]])
+    fitted = mixing.weights, drift.tails[:, 0], mixing.outliers[:, 0], mechanisms.weights, mechanisms.interventions, drift.maps, mixing.shifts, mixing.shifts[..., :0]
+    v.double().requires_grad_(False); v.mean, v.scale = model_.mean, model_.scale
+    return replace(estimate, points=[Parameters(*(values[0].detach().double() for values in fitted))]), v

@@ -1,10 +1,11 @@
-"""What the mechanisms leave out: a small drift of each environment, and a few outlying rows.
+"""What the mechanisms leave out: a small drift of each environment, and noise terms with heavy tails.
 
 In environment e, the noise terms ε of the SCM follow
 
-    (I + D_e) ε + d_e  ~  (1 − π) N(0, I) + π t_ν(0, s² I)
+    (I + D_e) ε + d_e  ~  independent Student t with ν degrees of freedom
 
-with D_e lower triangular. The entries of D_e and d_e are normal, with a scale that is itself unknown.
+with D_e lower triangular. The entries of D_e and d_e are normal, with a scale that is itself unknown. Each latent has
+its own ν.
 """
 
 import math
@@ -23,7 +24,7 @@ from .scm import SCM
 DRIFT_SCALES = {0.0: 0.5, 0.02: 0.125, 0.05: 0.125, 0.12: 0.125, 0.3: 0.125}
 # Each latent multiplies that scale by a factor, whose inverse square is χ² with this many degrees of freedom.
 FACTOR_FREEDOM = 1.0
-OUTLIER_SHARE, OUTLIER_SCALE, OUTLIER_FREEDOM = 0.002, 3.0, 4.0  # π, s and ν
+TAILS_SCALE = 0.7  # of the normal prior on the parameter of ν
 
 
 def entry_scales(scales: Tensor) -> Tensor:
@@ -35,15 +36,17 @@ def entry_scales(scales: Tensor) -> Tensor:
     return torch.cat([pairs + scales.diag(), scales[:, None]], 1)
 
 
-def noise_density(noise: Tensor) -> tuple[Tensor, Tensor]:
-    """The log-density of (..., n) drifted noise terms, and the weight ρ for which its gradient is −ρ ε."""
-    n, square = noise.shape[-1], noise.square().sum(-1)
-    width, power = OUTLIER_FREEDOM * OUTLIER_SCALE**2, (OUTLIER_FREEDOM + n) / 2
-    constant = math.lgamma(power) - math.lgamma(OUTLIER_FREEDOM / 2) - n / 2 * math.log(math.pi * width)
-    usual = math.log1p(-OUTLIER_SHARE) - n / 2 * math.log(2 * math.pi) - square / 2
-    outlying = math.log(OUTLIER_SHARE) + constant - power * (square / width).log1p()
-    share = (outlying - usual).sigmoid()
-    return usual.logaddexp(outlying), 1 - share + share * 2 * power / (width + square)
+def freedom_of(tails: Tensor) -> Tensor:
+    """ν, from its parameter. At 0 a noise term is nearly normal, and at 1.1 it is t₃."""
+    return 2 + 30 * (-3 * tails.clamp(min=-4)).exp()
+
+
+def noise_density(noise: Tensor, tails: Tensor) -> Tensor:
+    """The log-density of (..., n) drifted noise terms."""
+    freedom = freedom_of(tails)
+    wide = freedom.double()  # the difference of two large log-gammas
+    constant = (((wide + 1) / 2).lgamma() - (wide / 2).lgamma() - (math.pi * wide).log() / 2).to(noise)
+    return (constant - (freedom + 1) / 2 * (noise.square() / freedom).log1p()).sum(-1)
 
 
 def sample_scale(name: str, prior: dict[float, float], value: Tensor) -> None:
@@ -61,25 +64,28 @@ class Drift(nn.Module):
     def __init__(self, copies: int, n_environments: int, n: int) -> None:
         super().__init__()
         self.standard = nn.Parameter(torch.zeros(copies, n_environments, n, n + 1))
+        self.tails = nn.Parameter(torch.zeros(copies, 1, n))
         self.register_buffer("scale", torch.zeros(()))
         self.register_buffer("factors", torch.ones(n))
 
-    def forward(self, graph: Tensor) -> Tensor:
-        """The sites of the prior. Returns [D_e, d_e], with the environments at the place of their plate."""
+    def forward(self, graph: Tensor) -> tuple[Tensor, Tensor]:
+        """The sites of the prior. Returns [D_e, d_e], with the environments at the place of their plate, and the tails."""
         copy = graph if len(self.standard) > 1 else graph.new_zeros(())
         sample_scale("drift_scale", DRIFT_SCALES, self.scale)
         half = torch.full_like(self.factors, FACTOR_FREEDOM / 2)
         pyro.sample("drift_precision", dist.Gamma(half, half).to_event(1), obs=self.factors**-2)
         pyro.sample("drift", dist.Normal(self.scale.new_zeros(()), 1).expand(self.standard.shape[1:]).to_event(), obs=self.standard[copy])
         environment = torch.arange(self.standard.shape[1], device=copy.device)[:, None]
-        return self.maps[copy, environment]
+        tails = dist.Normal(torch.zeros_like(self.factors), TAILS_SCALE).to_event()
+        return self.maps[copy, environment], pyro.sample("tails", tails, obs=self.tails[copy, 0])
 
     @property
     def maps(self) -> Tensor:
         return self.standard * entry_scales(self.scale * self.factors)
 
     @torch.no_grad()
-    def set(self, scale: float, factors: Tensor, maps: Tensor) -> None:
+    def set(self, scale: float, factors: Tensor, maps: Tensor, tails: Tensor) -> None:
+        self.tails.copy_(tails[:, None])
         self.scale.fill_(scale)
         self.factors.copy_(factors)
         entries = entry_scales(scale * factors)
@@ -92,8 +98,8 @@ class Drifted(dist.TorchDistribution):
     arg_constraints: dict[str, dist.constraints.Constraint] = {}
     support = dist.constraints.real_vector
 
-    def __init__(self, scm: SCM, drift: Tensor) -> None:
-        self.scm, self.shift = scm, drift[..., -1]
+    def __init__(self, scm: SCM, drift: Tensor, tails: Tensor) -> None:
+        self.scm, self.shift, self.tails = scm, drift[..., -1], tails
         self.linear = (drift[..., :-1] + torch.eye(drift.shape[-2]).to(drift)).squeeze(-3)
         super().__init__(torch.broadcast_shapes(scm.batch_shape, drift.shape[:-2]), scm.event_shape, False)
 
@@ -101,13 +107,10 @@ class Drifted(dist.TorchDistribution):
         noise, log_slope = self.scm.to_noise(value, value)
         stretch = self.linear.diagonal(dim1=-2, dim2=-1).abs().log().sum(-1, keepdim=True)
         log_det = log_slope.sum(-1) + self.scm.feedback() + stretch
-        return noise_density(noise @ self.linear.mT + self.shift)[0] + log_det
+        return noise_density(noise @ self.linear.mT + self.shift, self.tails) + log_det
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        noise = self.shift.new_empty(self.shape(torch.Size(sample_shape))).normal_()
-        freedom = torch.full_like(noise[..., :1], OUTLIER_FREEDOM)
-        spread = OUTLIER_SCALE * (freedom / dist.Chi2(freedom).sample()).sqrt()
-        noise = torch.where(torch.rand_like(spread) < OUTLIER_SHARE, spread * noise, noise)
+        noise = dist.StudentT(freedom_of(self.tails).expand(self.shape(torch.Size(sample_shape)))).sample()
         return self.scm.solve((noise - self.shift) @ self.linear.inverse().mT)
 
     def expand(self, batch_shape: Sequence[int], _instance: None = None) -> Self:

@@ -1,9 +1,12 @@
 """The mixing that all graphs share: each environment's offsets, a normalizing flow, and a residual layer."""
 
+import math
+
 import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import logsigmoid
 
 from .drift import sample_scale
 from .flow import Flow
@@ -12,7 +15,22 @@ from .residual import Residual, amplitude_scales, invert
 
 # The prior on the scale of the offsets, in standard deviations of a column: most instruments hold steady.
 OFFSET_SCALES = {0.0: 0.8, 0.03: 0.1, 0.15: 0.1}
+# The log-odds of a row being an outlier are normal, so that their share is likely to be from 0.005% to 10%.
+OUTLIER_MEAN, OUTLIER_SCALE = -6.0, 2.0
+OUTLIER_WIDTH = 2.0  # of the t₄ law of an outlier's code, in standard deviations over all rows
 VALUES_AT_ONCE = 1 << 22  # bounds the memory of the residual layer's features
+
+
+def with_outliers(log_density: Tensor, codes: Tensor, standard: Tensor) -> tuple[Tensor, Tensor]:
+    """The log of a row's density times its chance of being ordinary, and of the same for an outlier.
+
+    ``standard`` is the log-odds of an outlier, in units of their prior.
+    """
+    n, log_odds = codes.shape[-1], OUTLIER_MEAN + OUTLIER_SCALE * standard
+    width = 4 * OUTLIER_WIDTH**2
+    constant = math.lgamma(2 + n / 2) - n / 2 * math.log(math.pi * width)
+    outlying = constant - (2 + n / 2) * (codes.square().sum(-1) / width).log1p()
+    return log_density + logsigmoid(-log_odds), outlying + logsigmoid(log_odds)
 
 
 class Mixing(Observation):
@@ -40,6 +58,7 @@ class Mixing(Observation):
         self.flow = flow
         self.weights = nn.Parameter(weights.clone())
         self.offsets = nn.Parameter(weights.new_zeros(copies, len(movable), n))
+        self.outliers = nn.Parameter(weights.new_zeros(copies, 1, 1))
         self.register_buffer("frequencies", frequencies)
         self.register_buffer("movable", movable)
         self.register_buffer("spreads", weights.new_ones(n))
@@ -63,6 +82,10 @@ class Mixing(Observation):
         pyro.sample("residual", dist.Normal(zero, scales).to_event(), obs=self.weights[..., self.n_columns + 1 :][copy])
         sample_scale("offset_scale", OFFSET_SCALES, self.offset_scale)
         pyro.sample("offsets", dist.Normal(zero, 1).expand(self.offsets.shape[1:]).to_event(), obs=self.offsets[copy])
+        pyro.sample("outliers", dist.Normal(zero, 1), obs=self.outliers[copy, 0, 0])
+
+    def contaminated(self, log_density: Tensor, x: Tensor, graph: Tensor) -> Tensor:
+        return torch.logaddexp(*with_outliers(log_density, x, self.outliers[self._copy(graph), 0, 0]))
 
     def unmix(self, x: Tensor, graph: Tensor, environment: Environment = None) -> tuple[Tensor, Tensor]:
         index = self._copy(graph)

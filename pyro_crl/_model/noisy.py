@@ -1,6 +1,7 @@
 """Measurements with noise: the latents give a code, which the instruments read."""
 
 import math
+from collections.abc import Sequence
 
 import pyro
 import pyro.distributions as dist
@@ -13,6 +14,8 @@ from .observation import Environment, Mixed, Observation
 
 DRAWS = 128  # for importance sampling
 PROPOSED = 12  # draws a row behind the evidence; a budget, as its cost is linear in them
+NOISE_DRIFT = 0.1  # the prior scale of the logarithm of a column's noise in one environment, over its usual noise
+NOISE_GROUPS = 16  # a budget: further columns share those parameters, as many columns pin them down
 WIDER = 3.0  # the scale of the proposal's defensive half
 
 
@@ -41,27 +44,69 @@ class Variational(nn.Module):
         return standard.in_units(self.mean, self.scale)
 
     def propose(self, x: Tensor, environment: int) -> tuple[Tensor, Tensor]:
-        """Draws from the guide, in mirrored pairs."""
+        """Draws that have exactly the guide's mean and covariance, as their own noise would pass for information."""
         guide = self.guide(x, torch.tensor(environment, device=x.device))
-        half = guide.sample(torch.Size([PROPOSED // 2]))
-        codes = torch.cat([half, 2 * guide.mean - half])
+        pairs = max(PROPOSED // 2, self.encoder.n + 1)
+        normal = torch.linalg.qr(x.new_empty(len(x), pairs, self.encoder.n).normal_()).Q * pairs**0.5
+        steps = (normal @ guide.scale_tril.mT).transpose(0, 1)
+        codes = guide.mean + torch.cat([steps, -steps])
         return codes, guide.log_prob(codes)
 
-    def log_likelihood(self, x: Tensor, codes: Tensor, environment: int) -> Tensor:
-        place = slice(environment, environment + 1)
-        return torch.cat([self.readings(code[None], place).log_prob(x) for code in codes])
+    def log_likelihood(self, x: Tensor, codes: Tensor, environment: int) -> tuple[Tensor, Tensor]:
+        """What may drift is each column's level of noise, in units of its prior."""
+        groups, values, scores = min(x.shape[1], NOISE_GROUPS), [], []
+        group = torch.arange(x.shape[1], device=x.device) % groups
+        for code in codes:
+            law = self.readings(code[None], slice(environment, environment + 1))
+            with torch.enable_grad():
+                levels = x.new_zeros(len(x), groups).requires_grad_()
+                law.scale = law.scale * (NOISE_DRIFT * levels[:, group]).exp()
+                value = law.log_prob(x)[0]
+                scores += torch.autograd.grad(value.sum(), levels)
+            values.append(value.detach())
+        return torch.stack(values), torch.stack(scores)
+
+
+class Smoothness(nn.Module):
+    """The prior of the instruments: a group lasso on how far each column bends at some codes, and normal weights."""
+
+    codes: Tensor
+    rates: Tensor
+
+    def __init__(self, codes: Tensor, rates: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("codes", codes)
+        self.register_buffer("rates", rates)
+
+    def forward(self, instruments: Instruments) -> Tensor:
+        return -instruments.penalty(instruments.network(self.codes), self.rates)
+
+
+class Mirrored(dist.MultivariateNormal):
+    """The second half of the rows get the first half's draws, mirrored. If they are the same rows, most noise cancels."""
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        normal = torch.randn_like(self.loc.expand(*sample_shape, *self.loc.shape)).tensor_split(2, -2)[0]
+        normal = torch.cat([normal, -normal], -2)[..., : self.loc.shape[-2], :]
+        return self.loc + (self.scale_tril * normal[..., None, :]).sum(-1)
+
+    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "Mirrored":
+        return Mirrored(self.loc.expand(*batch_shape, -1), scale_tril=self.scale_tril)
 
 
 class Noisy(Observation):
     """A mixing from latents to codes, and noisy instruments. A row's latents are those of its expected code."""
 
-    def __init__(self, reduction: Variational, mixing: Observation) -> None:
+    def __init__(self, reduction: Variational, mixing: Observation, smoothness: Smoothness | None = None) -> None:
         super().__init__(len(reduction.mean))
         self.reduction = reduction
         self.mixing = mixing
+        self.smoothness = smoothness
 
     def prior(self, graph: Tensor) -> None:
         self.mixing.prior(graph)
+        if self.smoothness is not None:
+            pyro.factor("instruments", self.smoothness(self.reduction.instruments))
 
     def observe(
         self, latents: dist.TorchDistribution, graph: Tensor, x: Tensor | None
@@ -71,7 +116,8 @@ class Noisy(Observation):
         return pyro.sample("x", self.reduction.readings(code), obs=x), codes.unmix(code)[0]
 
     def guess(self, x: Tensor) -> None:
-        pyro.sample("code", self.reduction.guide(x, torch.arange(len(x), device=x.device)[:, None]))
+        guide = self.reduction.guide(x, torch.arange(len(x), device=x.device)[:, None])
+        pyro.sample("code", Mirrored(guide.loc, scale_tril=guide.scale_tril))
 
     def estimate(self, x: Tensor, graph: Tensor, environment: Environment = None) -> Tensor:
         return self.mixing.estimate(self.reduction.guide(x).mean, graph, environment)

@@ -28,6 +28,10 @@ class Observation(nn.Module):
     def prior(self, graph: Tensor) -> None:
         """The model's sites for the parameters that all rows share."""
 
+    def contaminated(self, log_density: Tensor, x: Tensor, graph: Tensor) -> Tensor:
+        """The log-density of rows that may be outliers, from that of ordinary ones."""
+        return log_density
+
     def unmix(self, x: Tensor, graph: Tensor, environment: Environment = None) -> tuple[Tensor, Tensor]:
         """The rows' latents, and what to add to the latents' log-density to get that of the rows."""
         return x, x.new_zeros(())
@@ -109,6 +113,10 @@ class Reduced(Observation):
     def prior(self, graph: Tensor) -> None:
         self.mixing.prior(graph)
 
+    def contaminated(self, log_density: Tensor, x: Tensor, graph: Tensor) -> Tensor:
+        codes, volume = self.reduction.encode(self.reduction.standardise(x)), self.reduction.scale.log().sum()
+        return self.mixing.contaminated(log_density + volume, codes, graph) - volume
+
     def unmix(self, x: Tensor, graph: Tensor, environment: Environment = None) -> tuple[Tensor, Tensor]:
         z, log_det = self.mixing.unmix(self.reduction.encode(self.reduction.standardise(x)), graph, environment)
         return z, log_det - self.reduction.scale.log().sum()
@@ -118,7 +126,7 @@ class Reduced(Observation):
 
 
 class Mixed(TorchDistribution):
-    """The distribution of rows whose latents follow ``latents``."""
+    """The distribution of rows whose latents follow ``latents``. Its draws are never outliers."""
 
     arg_constraints: dict[str, constraints.Constraint] = {}
     support = constraints.real_vector
@@ -141,4 +149,4 @@ class Mixed(TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         z, log_det = self.unmix(value)
-        return self.latents.log_prob(z) + log_det
+        return self.observation.contaminated(self.latents.log_prob(z) + log_det, value, self.graph)

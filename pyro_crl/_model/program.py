@@ -131,7 +131,7 @@ class Model(nn.Module):
             targeted = self._sample_targets(self._target_log_prior)
             parameters |= self._mechanisms.intervened()
             scm = self._mechanisms.latents(parameters, graph, targeted)
-            latents = scm if drift is None else Drifted(scm, drift)
+            latents = scm if drift is None else Drifted(scm, *drift)
             with _rows(rows, sizes, graph.device):
                 x, z = self._observation.observe(latents.expand((*latents.batch_shape[:-1], rows)), index, x)
                 # pyro.deterministic would add a float32 zero to the ELBO, which fails in a float64 model.

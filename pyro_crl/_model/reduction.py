@@ -35,8 +35,8 @@ class Reduction(nn.Module):
         """Without noise a row has one code."""
         return self.encode(self.standardise(x))[None], x.new_zeros(1, len(x))
 
-    def log_likelihood(self, x: Tensor, codes: Tensor, environment: int) -> Tensor:
-        return x.new_zeros(codes.shape[:-1])
+    def log_likelihood(self, x: Tensor, codes: Tensor, environment: int) -> tuple[Tensor, Tensor]:
+        return x.new_zeros(codes.shape[:-1]), x.new_zeros(*codes.shape[:-1], 0)
 
 
 class Autoencoder(Reduction):

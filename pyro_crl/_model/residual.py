@@ -72,17 +72,18 @@ class Residual:
         return torch.linalg.slogdet(self.jacobian)[1].expand(self.latents.shape[:-1])
 
     def scores(self, gradient: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-        """Derivatives of log p(z) + log |det J| for (S, rows, n) draws, given those of log p(z) in z.
+        """Derivatives of log p(z) + log |det J| for (S, rows, n) draws, each times its (S, rows) share.
 
-        Returns the (rows, n, n + 1 + K) derivative in the weights, g φᵀ + J⁻ᵀ ∇φᵀ, averaged over the draws with these
-        (S, rows) shares; and each draw's derivative in y.
+        ``gradient`` is g, that of the first term in z. Returns the (rows, n, n + 1 + K) derivative in the weights,
+        g φᵀ + J⁻ᵀ ∇φᵀ summed over the draws; and each draw's derivative in y.
         """
         n, frequencies = self.y.shape[-1], self.frequencies[:, :-1]
         back = torch.linalg.inv_ex(self.jacobian.expand(*self.y.shape, n))[0].mT.nan_to_num(0, 0, 0)
+        back = shares[..., None, None] * back
         projected = back @ frequencies.T
-        in_weights = torch.einsum("srj,srk->rjk", shares[..., None] * gradient, self.features)
-        in_weights[..., :n] += (shares[..., None, None] * back).sum(0)
-        in_weights[..., n + 1 :] -= (projected * (shares[..., None] * self._sines)[..., None, :]).sum(0)
+        in_weights = torch.einsum("srj,srk->rjk", gradient, self.features)
+        in_weights[..., :n] += back.sum(0)
+        in_weights[..., n + 1 :] -= (projected * self._sines[..., None, :]).sum(0)
         bending = (projected * self.weights[:, n + 1 :]).sum(-2) * self.features[..., n + 1 :]
         return in_weights, (gradient[..., None] * self.jacobian).sum(-2) - bending @ frequencies
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._model.drift import DRIFT_SCALES, FACTOR_FREEDOM, entry_scales
+from ..._model.drift import DRIFT_SCALES, FACTOR_FREEDOM, TAILS_SCALE, entry_scales
 from ..._model.linear import OFFSET_SCALE, WEIGHT_SCALES
 from ..._model.mixing import OFFSET_SCALES
 from ..._model.residual import amplitude_scales
@@ -51,10 +51,13 @@ class Prior:
         n, mean = len(self.edges), self.mean
         return Parameters(
             pad(amplitude_scales(self.spreads, mean.residual.shape[1] - n - 1), (n + 1, 0), value=BROAD),
+            torch.full_like(mean.tails, TAILS_SCALE),
+            torch.ones_like(mean.outliers),
             WEIGHT_SPREAD * self.edges.to(self.spreads),
             BROAD * self.targets[..., None].expand_as(mean.interventions).to(self.spreads),
             entry_scales(self.drift * self.factors).expand_as(mean.drift),
             self.offsets * self.movable[:, None].expand_as(mean.offsets).to(self.spreads),
+            torch.ones_like(mean.instruments),
         ).flat()
 
     @property
@@ -121,20 +124,39 @@ class Laplace:
     def climbed(self, prior: Prior) -> Self:
         """Gauss-Newton steps towards the mode under this prior."""
         fit = replace(self, prior=prior)
-        if not all(map(torch.equal, prior.deviation(prior.allowing(self.point)), prior.deviation(self.point))):
+        if not prior.offsets and self.point.offsets.any():
             fit = self.at(self.model, prior, self.point)
         for _ in range(STEPS):
-            goal, height = _first(fit.complete(prior)), fit.value + prior.log_prob(fit.point)
-            for halvings in range(HALVINGS):
-                trial = fit.point.towards(goal, 0.5**halvings)
-                if (gain := self.model.log_likelihood(trial) + prior.log_prob(trial) - height) > 0:
-                    break
-            else:
-                break
-            fit = self.at(self.model, prior, trial)
+            trial, gain = fit._step()
+            if gain > 0:
+                fit = self.at(self.model, prior, trial)
             if gain < TOLERANCE:
                 break
         return fit
+
+    def _step(self) -> tuple[Parameters, float]:
+        """A line search towards the approximation's mean. The drift stays at 0, and acts through its linear term."""
+        mean = _first(self.complete(self.prior))
+        goal = replace(mean, drift=self.point.drift)
+        drift = mean.flat()[1] - goal.flat()[1]
+        shared, own = (end - start for end, start in zip(goal.flat(), self.point.flat(), strict=True))
+        coupled = self.expansion.between @ shared + (self.expansion.among_own @ own[..., None])[..., 0]
+        height, pull = self.value + self.prior.log_prob(self.point), float((drift * coupled).sum())
+        for share in (0.5**k for k in range(HALVINGS)):
+            trial = self.point.towards(goal, share)
+            if (gain := self.model.log_likelihood(trial) + self.prior.log_prob(trial) - share * pull - height) > 0:
+                break
+        return trial, gain
+
+    def with_best_scales(self) -> Self:
+        fit = replace(self, prior=replace(self.prior, factors=torch.ones_like(self.prior.factors)))
+        best = fit.priors[int(fit.evidence.argmax())]
+        if best.drift:
+            fit = fit.with_factors(best)
+            best = fit.priors[int(fit.evidence.argmax())]
+        chosen = replace(fit, prior=best)
+        vars(chosen)["likelihoods"] = fit.likelihoods
+        return chosen
 
     def with_factors(self, prior: Prior) -> Self:
         """Share a drift out among the latents, by MacKay's fixed-point update of each one's variance."""
@@ -153,15 +175,11 @@ class Laplace:
 
 def approximate(model: Saturated, prior: Prior, start: Parameters) -> Laplace:
     """Climb to the mode under the most probable scales, which are chosen again on the way."""
-    fit = Laplace.at(model, prior, start).climbed(prior)
+    fit = Laplace.at(model, prior, start).with_best_scales()
     for _ in range(ROUNDS):
-        best = fit.priors[int(fit.evidence.argmax())]
-        if best.drift:
-            fit = fit.with_factors(best)
-            best = replace(best, factors=fit.prior.factors)
-        elif (best.drift, best.offsets) == (fit.prior.drift, fit.prior.offsets):
+        former, fit = fit.prior, fit.climbed(fit.prior).with_best_scales()
+        if (former.drift, former.offsets) == (fit.prior.drift, fit.prior.offsets):
             break
-        fit = fit.climbed(best)
     return fit
 
 

@@ -16,12 +16,13 @@ from ..targets import weigh_targets
 from .approximation import Laplace, Prior, approximate
 from .saturated import Saturated
 
-FIRST_SCALES = {"drift": 0.05, "offsets": 0.0}  # under which the search for the mode sets out
+FIRST_SCALES = {"drift": 0.05, "offsets": 0.15}  # under which the search for the mode sets out
 
 
 def at_restart(estimate: Estimate, restart: int, draws: Draws, former: Prior | None) -> Laplace:
     """Give the restart's mixing a residual layer, and climb from the scales of a ``former`` approximation."""
     point, layout = estimate.points[restart], estimate.layout
+    point = replace(point, instruments=point.offsets.new_zeros(len(point.offsets), draws.scores.shape[-1]))
     head, n = point.residual, layout.n
     affine = Saturated(draws, estimate.flow_of(restart), head.new_zeros(0, n + 1), layout.targets)
     pooled = Moments(affine.scatter(point).sum(0), head.new_zeros(()))

@@ -1,7 +1,8 @@
 """The log-likelihood of the saturated model, which has a weight for every ordered pair of latents, and its scores.
 
 Scaling or shifting a latent changes nothing that can be observed. Here each usual noise term has mean 0 and variance
-1, so ε = (I − W) z, and a target's row is replaced by ε = exp(a) z − b.
+1, so ε = (I − W) z, and a target's row is replaced by ε = exp(a) z − b. The drift is small, and is only ever expanded
+around 0.
 """
 
 from collections.abc import Iterator
@@ -14,39 +15,44 @@ from torch.nn.functional import pad
 
 from ..._model.drift import noise_density
 from ..._model.flow import Flow
+from ..._model.mixing import OUTLIER_MEAN, OUTLIER_SCALE, with_outliers
 from ..._model.residual import Residual
 from ..draws import Draws
 from .gaussian import Expansion
 
 VALUES_AT_ONCE = 1 << 21  # bounds the memory of the rows' scores
 INFORMATION_ROWS = 24_000  # a budget: enough for ten times the most parameters. The gradient takes all rows
+LEAST_RELIABILITY = 0.02
 FOLD = 30.0  # nats that a row loses where the residual layer is not invertible
 
 
 @dataclass(frozen=True)
 class Parameters:
-    """A value of each parameter, or of its prior scale, in float64. The first two are shared by the environments."""
+    """A value of each parameter, or of its prior scale, in float64. The first four are shared by the environments."""
 
     residual: Tensor  # (n, n + 1 + K): Θ
+    tails: Tensor  # (n,)
+    outliers: Tensor  # (1,): their log-odds, in units of the prior
     weights: Tensor  # (n, n): W, with a row for each effect
     interventions: Tensor  # (E, n, 2): a and b
     drift: Tensor  # (E, n, n + 1)
     offsets: Tensor  # (E, n)
+    instruments: Tensor  # (E, k), as in :class:`Draws`
 
     def flat(self) -> tuple[Tensor, Tensor]:
         """The shared parameters, with the weights last; and a row of each environment's own."""
-        shared = torch.cat([self.residual.flatten(), self.weights.flatten()])
-        return shared, _own(self.interventions, self.drift, self.offsets)
+        shared = torch.cat([self.residual.flatten(), self.tails, self.outliers, self.weights.flatten()])
+        return shared, _own(self.interventions, self.drift, self.offsets, self.instruments)
 
     def like(self, shared: Tensor, own: Tensor) -> Self:
         """The inverse of :meth:`flat`. Any leading dimensions are kept."""
         n, (i, j) = len(self.weights), _drift_entries(self.drift)
-        residual, weights = shared.tensor_split([self.residual.numel()], -1)
-        interventions, entries, offsets = own.split([2 * n, len(i), n], -1)
+        residual, tails, outliers, weights = shared.split([self.residual.numel(), n, 1, n * n], -1)
+        interventions, entries, offsets, instruments = own.split([2 * n, len(i), n, self.instruments.shape[1]], -1)
         drift = own.new_zeros(*own.shape[:-1], n, n + 1)
         drift[..., i, j] = entries
         return type(self)(
-            residual.unflatten(-1, (n, -1)), weights.unflatten(-1, (n, n)), interventions.unflatten(-1, (n, 2)), drift, offsets
+            residual.unflatten(-1, (n, -1)), tails, outliers, weights.unflatten(-1, (n, n)), interventions.unflatten(-1, (n, 2)), drift, offsets, instruments
         )
 
     def towards(self, other: Self, share: float) -> Self:
@@ -60,9 +66,9 @@ def _drift_entries(drift: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat([i, i[-1] - j[-n:]]), pad(j, (0, n), value=n)
 
 
-def _own(interventions: Tensor, drift: Tensor, offsets: Tensor) -> Tensor:
+def _own(interventions: Tensor, drift: Tensor, offsets: Tensor, instruments: Tensor) -> Tensor:
     i, j = _drift_entries(drift)
-    return torch.cat([interventions.flatten(-2), drift[..., i, j], offsets], -1)
+    return torch.cat([interventions.flatten(-2), drift[..., i, j], offsets, instruments], -1)
 
 
 @dataclass(frozen=True)
@@ -86,14 +92,18 @@ class Saturated:
         gradient = own.new_zeros(len(own), size + len(shared))
         among_shared, with_own = own.new_zeros(len(shared), len(shared)), own.new_zeros(*own.shape, gradient.shape[1])
         strides = (self.draws.sizes * len(own) / INFORMATION_ROWS).round().clamp(min=1).long().tolist()
+        resolution = self.reliability(at).inverse()
         for batch in self._batches(at, True):
-            scores, e = batch.scores(), batch.environment
+            scores, e = batch.scores(resolution), batch.environment
             value, gradient[e] = value + batch.log_likelihood, gradient[e] + scores.sum(0)
             some = scores[:: strides[e]].double()
             with_own[e].addmm_(some[:, :size].T, some, alpha=len(scores) / len(some))
             among_shared.addmm_(some[:, size:].T, some[:, size:], alpha=len(scores) / len(some))
+        # Tails and outliers act through an exponential, whose curvature the outer products miss where it is near 0.
+        in_shared, exponents = gradient[:, size:].sum(0), slice(at.residual.numel(), -at.weights.numel())
+        among_shared.diagonal()[exponents] += 3 * in_shared[exponents].abs()
         return Expansion(
-            value, gradient[:, size:].sum(0), gradient[:, :size], among_shared, with_own[..., size:], with_own[..., :size]
+            value, in_shared, gradient[:, :size], among_shared, with_own[..., size:], with_own[..., :size]
         )
 
     @torch.no_grad()
@@ -102,22 +112,43 @@ class Saturated:
         total = at.drift.new_zeros(len(self.targets), *[len(at.weights) + 1] * 2)
         for batch in self._batches(at, False):
             u = pad(batch.layer.latents.double(), (0, 1), value=1.0).flatten(0, 1)
-            total[batch.environment] += (u * (batch.shares * batch.weight).view(-1, 1)).T @ u
+            total[batch.environment] += (u * batch.shares.view(-1, 1)).T @ u
         return total
+
+    def reliability(self, at: Parameters) -> Tensor:
+        """(n, n): the share of the noise terms' covariance that a row reveals, which is I without noise.
+
+        An error in a row's posterior moments counts as a drift of its inverse times as much. So the drift is measured
+        in those units, or a direction that is barely measured would turn small errors into edges.
+        """
+        eye = torch.eye(len(at.weights)).to(self.draws.codes)
+        if len(self.draws.codes) == 1:
+            return eye
+        doubt = torch.zeros_like(eye)
+        for e, rows in self.draws.batches(INFORMATION_ROWS):
+            batch = _Batch(self, at, e, slice(rows.start, rows.stop, 16), False)
+            shares = (batch.shares / batch.shares.sum(0).clamp(min=1e-9))[..., None]
+            centred = (batch.noise - (shares * batch.noise).sum(0)) * shares.sqrt()
+            doubt += torch.einsum("sri,srj->ij", centred, centred) * (rows.stop - rows.start) / centred.shape[1]
+        shares, axes = torch.linalg.eigh(eye - doubt / len(self.draws.environment))
+        return axes * shares.clamp(min=LEAST_RELIABILITY) @ axes.T
 
     def _batches(self, at: Parameters, differentiable: bool) -> Iterator["_Batch"]:
         size = max(64, VALUES_AT_ONCE // (at.residual.numel() * len(self.draws.codes)))
-        for e, codes, log_weights in self.draws.batches(size):
-            yield _Batch(self, at, e, codes, log_weights, differentiable)
+        for e, rows in self.draws.batches(size):
+            yield _Batch(self, at, e, rows, differentiable)
 
 
 class _Batch:
     """Some rows of one environment, as (S, rows, n) draws of their codes."""
 
     def __init__(
-        self, model: Saturated, at: Parameters, e: int, codes: Tensor, log_weights: Tensor, differentiable: bool
+        self, model: Saturated, at: Parameters, e: int, rows: slice, differentiable: bool
     ) -> None:
-        n = codes.shape[-1]
+        codes, n = model.draws.codes[:, rows], len(at.weights)
+        change, scores = at.instruments[e].to(codes), model.draws.scores[:, rows]
+        self.instruments = scores - model.draws.information[e] @ change
+        log_weights = model.draws.log_weights[:, rows] + (scores + self.instruments) @ change / 2
         self.environment, self.targeted = e, model.targets[e, :, None]
         with torch.set_grad_enabled(differentiable):
             self.codes = (codes - at.offsets[e].to(codes)).requires_grad_(differentiable)
@@ -126,37 +157,42 @@ class _Batch:
 
         eye, (log_slope, self.mean) = torch.eye(n).to(codes), at.interventions[e].to(codes).T
         self.map = torch.where(self.targeted, log_slope.exp().diag(), eye - at.weights.to(codes))
-        self.stretch = eye + at.drift[e, :, :n].to(codes)
-        self.noise = self.layer.latents @ self.map.T - self.mean * self.targeted[:, 0]
-        self.drifted = self.noise @ self.stretch.T + at.drift[e, :, n].to(codes)
-        density, self.weight = noise_density(self.drifted)
+        self.noise = (self.layer.latents @ self.map.T - self.mean * self.targeted[:, 0]).requires_grad_(differentiable)
+        self.tails = at.tails.to(codes).expand(codes.shape[1:]).requires_grad_(differentiable)
+        with torch.set_grad_enabled(differentiable):
+            self.density = noise_density(self.noise, self.tails if differentiable else self.tails[0])
 
         sign, log_det = torch.linalg.slogdet(self.layer.jacobian)
         log_det = torch.where(sign == at.residual[:, :n].det().sign(), log_det, -FOLD)
-        joint = log_weights + density + log_det + self.flow_log_det.detach()
-        self.shares = joint.softmax(0)
-        constant = torch.linalg.slogdet((self.stretch @ self.map).double())[1]
-        self.log_likelihood = joint.logsumexp(0).double().sum() + codes.shape[1] * constant
+        log_det = log_det + self.flow_log_det + torch.linalg.slogdet(self.map)[1]
+        self.outliers = at.outliers.to(codes)
+        joint = log_weights + torch.stack(with_outliers(self.density + log_det, codes, self.outliers))
+        each = joint.logsumexp((0, 1))
+        self.instruments = ((joint - each).exp().sum(0)[..., None] * self.instruments).sum(0)
+        self.shares, self.log_likelihood = (joint[0] - each).exp(), each.double().sum()
 
-    def scores(self) -> Tensor:
+    def scores(self, resolution: Tensor) -> Tensor:
         """(rows, own + shared). A row's score is the weighted mean of its draws' scores, by Fisher's identity."""
 
-        def mean_outer(a: Tensor, b: Tensor) -> Tensor:
-            return torch.einsum("sri,srj->rij", self.shares[..., None] * a, pad(b, (0, 1), value=1.0))
+        def in_affine(matrix: Tensor, inputs: Tensor, gradient: Tensor) -> Tensor:
+            outer = torch.einsum("sri,srj->rij", gradient, pad(inputs, (0, 1), value=1.0))
+            return outer + ordinary[..., None] * pad(matrix.inverse().T, (0, 1))
 
-        in_drifted = -self.weight[..., None] * self.drifted
-        in_noise = in_drifted @ self.stretch
-        drift = mean_outer(in_drifted, self.noise) + pad(self.stretch.inverse().T, (0, 1))
-        in_map = mean_outer(in_noise, self.layer.latents) + pad(self.map.inverse().T, (0, 1))
+        in_noise, tails = torch.autograd.grad(self.density, [self.noise, self.tails], self.shares)
+        ordinary = self.shares.sum(0)[:, None]
+        outliers = OUTLIER_SCALE * (1 - ordinary - (OUTLIER_MEAN + OUTLIER_SCALE * self.outliers).sigmoid())
+        drift = resolution @ in_affine(torch.eye(len(self.map)).to(self.map), self.noise, in_noise)
+        drift[..., :-1] = drift[..., :-1] @ resolution
+        in_map = in_affine(self.map, self.layer.latents, in_noise)
         slope = in_map.diagonal(dim1=1, dim2=2) * self.map.diagonal()
         interventions = torch.stack([slope, -in_map[..., -1]], -1) * self.targeted
         weights = -in_map[..., :-1] * ~self.targeted
 
         residual, in_y = self.layer.scores(in_noise @ self.map, self.shares)
         with torch.enable_grad():
-            total = (self.shares * ((self.y * in_y).sum(-1) + self.flow_log_det)).sum()
+            total = ((self.y * in_y).sum(-1) + self.shares * self.flow_log_det).sum()
         offsets = -torch.autograd.grad(total, self.codes)[0].sum(0)
-        return torch.cat([_own(interventions, drift, offsets), residual.flatten(1), weights.flatten(1)], 1)
+        return torch.cat([_own(interventions, drift, offsets, self.instruments), residual.flatten(1), tails, outliers, weights.flatten(1)], 1)
 
 
 def through(flow: Flow | None, codes: Tensor) -> tuple[Tensor, Tensor]:
