@@ -11,7 +11,8 @@ from ._environments.knowledge import read_knowledge
 from ._environments.limits import check_limits
 from ._environments.read import read
 from ._inference.effort import EFFORTS
-from ._inference.fit import Request, fit
+from ._inference.fit import fit
+from ._inference.request import Request
 from ._isolation import exclusive
 from ._model import custom
 from ._model.families import check_kind
@@ -44,7 +45,7 @@ def infer(
     """Find the hidden causal variables behind several experiments, and a posterior over their graph.
 
     Each environment is a perfect intervention on unknown latents, or on none. The mixing is nonlinear, and
-    may be noisy. There may be up to 20 latents with up to 6 parents each, 100 environments and 5,000 columns.
+    may be noisy. There may be up to 20 latents, 100 environments and 5,000 columns.
 
     Args:
         envs: a mapping from names to (rows, d) arrays, tensors or DataFrames; or a sequence of them, whose
@@ -87,7 +88,8 @@ def infer(
     most = min(int(n_latents), MAX_LATENTS) if isinstance(n_latents, Integral) else MAX_LATENTS
     data = read(envs, observational, columns, env_column, most)
     pairs = list(pairs) if isinstance(pairs, Iterator) else pairs
-    knowledge = read_knowledge(data, n_latents, max_targets, targets, pairs, edge_prior, MAX_PARENTS)
+    parents = MAX_LATENTS if mechanisms == "linear" else MAX_PARENTS
+    knowledge = read_knowledge(data, n_latents, max_targets, targets, pairs, edge_prior, parents)
     room = check_limits(data, knowledge, MAX_LATENTS)
     request = Request(data, knowledge, room, mechanisms, noise, EFFORTS[effort], n_jobs and int(n_jobs))
     provenance = Provenance.of(

@@ -18,7 +18,7 @@ INTERVAL = 0.02  # seconds
 WHOLE = {
     "torch._tensor.backward": "networks",
     "pyro_crl._inference.optimiser": "optimiser",
-    "pyro_crl._inference.bfgs": "search",
+    "pyro_crl._inference.initialise.bfgs": "search",
     "pyro_crl._inference.linear.search": "search",
     "pyro_crl._inference.linear.climb": "search",
     "joblib": "workers",
@@ -30,8 +30,8 @@ INNERMOST = {
     "pyro.primitives": "Pyro",
     "pyro_crl._model.program": "Pyro",
     "pyro_crl._model": "networks",
-    "pyro_crl._inference.warmup.loss": "networks",
-    "pyro_crl._inference.reduce.log_error": "networks",
+    "pyro_crl._inference.initialise.warmup.loss": "networks",
+    "pyro_crl._inference.initialise.reduce.log_error": "networks",
 }
 
 

@@ -158,6 +158,7 @@ def _edge_prior(
     for name, parents in required.items():
         if len(parents) > most_parents:
             raise ValueError(
-                f"edge_prior requires {len(parents)} parents of {name!r}. Require at most {most_parents}."
+                f"edge_prior requires {len(parents)} parents of {name!r}. Require at most {most_parents}, "
+                'or pass mechanisms="linear".'
             )
     return {(names.index(cause), names.index(effect)): float(p) for (cause, effect), p in edge_prior.items()}

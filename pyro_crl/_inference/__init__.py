@@ -1,1 +1,1 @@
-"""Fitting: preparation, warm-up, search, SVI and evidence, in that order."""
+"""Fitting: initialise, SVI, Laplace and graphs, in that order. :mod:`.fit` runs them."""

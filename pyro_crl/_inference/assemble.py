@@ -1,76 +1,130 @@
-"""From the outcome of the rounds to the Pyro model and guides that a posterior keeps."""
+"""From the approximations and the graphs' posterior to the Pyro model and guides that a posterior keeps."""
 
-from dataclasses import dataclass
+from copy import deepcopy
 
 import torch
 from torch import Tensor
 
-from .._model.noisy import Noisy, Variational
-from .._model.observation import FlowMixing, Reduced
+from .._model import conjugate
+from .._model.drift import Drift
+from .._model.graphs import MAX_LISTED
+from .._model.mixing import Mixing
 from .._model.program import Guide, Model
-from .._model.reduction import Reduction
-from .evidence import NEGLIGIBLE, pool
-from .hypotheses import Outcome
-from .training import Diverged
+from .._model.residual import Residual
+from .estimate import Estimate
+from .graphs.draws import draw_mechanisms
+from .graphs.posterior import GraphPosterior, prior_links
+from .initialise.coding import expected_codes
+from .laplace.approximation import Approximation, Laplace
+from .laplace.restarts import expand, under_graph
+from .laplace.saturated import through
+from .layout import Layout
+from .moments import Moments
+from .program import NEGLIGIBLE, MechanismDraws, Program, behind, likely_targets, pool
+from .proposals import Draws
+from .request import Result
+from .rows import Rows
 
-
-@dataclass(frozen=True)
-class Program:
-    """A fitted program, on the CPU in float64. Graphs and candidate targets are sorted, the most probable first.
-
-    The model has the mixing of the first restart, which fits best. The guides' logits are log-probabilities.
-
-    Attributes:
-        guide: that restart's mechanisms, under the weights of all.
-        restarts: each restart's own guide.
-        edges: (R, n, n), each restart's edge marginals, over the graphs listed and those not.
-    """
-
-    model: Model
-    guide: Guide
-    restarts: tuple[Guide, ...]
-    edges: Tensor
-
-    @classmethod
-    def of(cls, model: Model, restarts: tuple[Guide, ...], edges: Tensor) -> "Program":
-        guide = Guide(model, restarts[0]._mechanisms)
-        guide.graph_logits = pool(torch.stack([restart.graph_logits for restart in restarts]))
-        guide.target_logits = pool(torch.stack([restart.target_logits for restart in restarts]))
-        return cls(model, guide, restarts, edges)
+FAR = 10.0  # standard deviations beyond which a row does not count towards the latents' scale
+COMPARED_ROWS = 8192  # on which the restarts' latents are compared
 
 
 @torch.no_grad()
-def assemble(outcome: Outcome, reduction: Reduction | Variational) -> Program:
-    found, layout = outcome.hypotheses, outcome.layout
-    candidates, target_logits = likely_targets(outcome.targets)
-    used, position = found.flow_of[0].unique(return_inverse=True)
-    mixing = behind(reduction, FlowMixing(outcome.flow.select(used), position, found.heads[0]))
-    graphs, targets = found.graphs.cpu(), layout.candidates[candidates].cpu()
-    model = Model(layout.n, graphs=graphs, targets=targets, mechanisms=outcome.family, mixing=mixing)
+def assemble(
+    estimate: Estimate, restarts: list[Approximation], found: GraphPosterior, targets: Tensor, rows: Rows
+) -> Result:
+    """All graphs share the first restart's mixing, at its mode under the most probable graph."""
+    layout, codes = estimate.layout, expected_codes(estimate.reduction, rows)
+    graphs, log_probs, edges = _worth_keeping(found)
+    mode = _mode(estimate, restarts[0], graphs[0])
+    mixing, drift, head = _standardised(mode, restarts[0], codes, layout)
+    latents = Moments(mode.model.scatter(mode.point)[None], head.new_zeros(1)).after(head[None])
+
+    candidates, target_logits = likely_targets(targets)
+    observation = behind(estimate.reduction, mixing, estimate.smoothness)
+    model = Model(
+        layout.n, graphs=graphs.cpu(), targets=layout.candidates[candidates].cpu(), mixing=observation
+    )
+    model._drift = drift
     model.to("cpu", torch.float64)
-    model._log_prior = torch.as_tensor(layout.graph_prior.of_graphs(graphs.numpy()))
+    model._log_prior = torch.as_tensor(layout.graph_prior.of_graphs(graphs.cpu().numpy()))
+    mechanisms = conjugate.posterior(
+        latents.scatter.expand(len(graphs), -1, -1, -1), graphs, layout.targets
+    ).cpu()
+    guides = tuple(Guide(model, mechanisms) for _ in restarts)
+    for guide, own_graphs, own_targets in zip(guides, log_probs, target_logits, strict=True):
+        guide.graph_logits, guide.target_logits = own_graphs.cpu(), own_targets.cpu()
 
-    restarts = tuple(Guide(model, mechanisms).to("cpu", torch.float64) for mechanisms in outcome.mechanisms)
-    for guide, graph_logits, logits in zip(restarts, outcome.evidence.by_restart, target_logits, strict=True):
-        guide.graph_logits, guide.target_logits = graph_logits.cpu(), logits.cpu()
-    if not all(value.isfinite().all() for part in (model, *restarts) for value in part.state_dict().values()):
-        raise Diverged("a fitted parameter was not finite")
-    return Program.of(model, restarts, outcome.evidence.edges.cpu())
+    sample = codes.sample(COMPARED_ROWS)
+    kept, each = _ranks(mode, sample), torch.stack([_ranks(own.laplace, sample) for own in restarts])
+    signs = torch.where((each * kept).sum((1, 2)) < 0, -1, 1) * head.diagonal().sign()
+    mean, covariance = layout.reference(latents)
+    spreads = signs * covariance[0].diagonal().sqrt()
+    draws = [
+        draw_mechanisms(own, samples, layout, mean[0, :, 0], spread)
+        for own, samples, spread in zip(restarts, found.samples, spreads, strict=True)
+    ]
+    joined = MechanismDraws(
+        *(torch.stack(parts).cpu() for parts in zip(*(vars(d).values() for d in draws), strict=True))
+    )
+    program = Program.of(model, guides, edges.cpu(), prior_links(layout.graph_prior), joined)
+    agreement = torch.cosine_similarity(each[:1], each[1:], 2).mean(1).abs().amin(0).tolist()
+    settled = torch.equal(pool(targets).argmax(1), layout.choice)
+    return Result(program, layout, mode.model.count_outliers(mode.point), settled, agreement)
 
 
-def behind(reduction: Reduction | Variational, mixing: FlowMixing) -> Reduced | Noisy:
-    return Reduced(reduction, mixing) if isinstance(reduction, Reduction) else Noisy(reduction, mixing)
+def _worth_keeping(found: GraphPosterior) -> tuple[Tensor, Tensor, Tensor]:
+    """The graphs, the most probable first; and each restart's log-probabilities of them, and edge probabilities."""
+    pooled, order = pool(found.log_probs).sort(descending=True, stable=True)
+    order = order[(pooled - pooled[0]).exp() > NEGLIGIBLE]
+    graphs, log_probs = (
+        found.graphs[order],
+        found.log_probs[:, order].clamp(min=torch.finfo(pooled.dtype).min),
+    )
+    if graphs.shape[-1] > MAX_LISTED:
+        return graphs, log_probs, found.edges
+    return graphs, log_probs.log_softmax(1), torch.tensordot(log_probs.softmax(1), graphs.to(log_probs), 1)
 
 
-def likely_targets(log_probs: Tensor) -> tuple[Tensor, Tensor]:
-    """From (R, E, T) values: each environment's likely candidates, and their log-probabilities.
+def _mode(estimate: Estimate, best: Approximation, graph: Tensor) -> Laplace:
+    """Under noise only the affine part moves, as the instruments' own prior decides how they bend."""
+    laplace, draws = best.laplace, best.laplace.model.draws
+    if not draws.exact:
+        laplace = expand(
+            estimate, 0, Draws(draws.codes[:1], draws.scores[:, :0], draws.environment), bends=False
+        )
+    return under_graph(laplace, graph, best.best.offsets)
 
-    The model needs equally many for each, so an environment with fewer repeats its first and splits its mass.
+
+def _standardised(
+    mode: Laplace, best: Approximation, codes: Rows, layout: Layout
+) -> tuple[Mixing, Drift, Tensor]:
+    """The mixing and the drift, for latents that follow the convention; and the (n, n + 1) map to those latents.
+
+    Each has mean 0 and variance 1 in the reference rows, and is signed so that its anchor raises it.
     """
-    pooled, candidates = pool(log_probs).sort(descending=True, stable=True)
-    likely = pooled.exp() > NEGLIGIBLE
-    candidates = torch.where(likely, candidates, candidates[:, :1])[:, : int(likely.sum(1).max())]
-    repeats = (candidates[:, None] == candidates[..., None]).sum(-1)
-    return candidates, (
-        log_probs.gather(2, candidates.expand(len(log_probs), -1, -1)) - repeats.log()
-    ).log_softmax(-1)
+    point, n = mode.point, layout.n
+    mixing = Mixing(deepcopy(mode.model.flow), point.residual[None], mode.model.frequencies, layout.movable).double()
+    mixing.set(mode.prior.offsets, point.offsets[None], point.outliers[None])
+    z = mixing.unmix(codes.values[None].double(), codes.environment.new_zeros(()), codes.environment)[0][0]
+    usable = ((z - z.median(0).values).abs() < FAR * mode.prior.spreads).all(1)
+    z, environment = z[usable], codes.environment[usable]
+    reference = z if layout.observational is None else z[environment == layout.observational]
+    mean, spread = reference.mean(0), reference.std(0, correction=0)
+    signs = torch.where(((z - mean) * (environment[:, None] == layout.anchors)).sum(0) < 0, -1, 1).to(z)
+    scale = signs / spread
+    mixing.weights *= scale[:, None]
+    mixing.weights[0, :, n] -= scale * mean
+    mixing.spreads = mode.prior.spreads / spread
+
+    drift, maps = Drift(1, len(layout.targets), n).to(z), best.laplace.mean(best.best).drift
+    maps = signs[:, None] * maps * torch.cat([signs, signs.new_ones(1)])
+    drift.set(best.best.drift, best.best.factors, maps[None], point.tails[None])
+    return mixing, drift, torch.cat([scale.diag(), -(scale * mean)[:, None]], 1)
+
+
+def _ranks(laplace: Laplace, codes: Tensor) -> Tensor:
+    """Centred ranks of the latents of (E, rows, n) codes, within environments: any two fits agree on how those differ."""
+    y = through(laplace.model.flow, (codes - laplace.point.offsets[:, None]).to(codes))[0]
+    z = Residual(laplace.point.residual.to(y), laplace.model.frequencies.to(y), y).latents
+    return z.argsort(1).argsort(1).double() - (z.shape[1] - 1) / 2

@@ -1,62 +1,33 @@
-"""The stages in order, from checked environments to a fitted model and guide."""
+"""The steps in order, from checked environments to a fitted model and guide."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import torch
+from torch import Tensor
 
-from .._environments.knowledge import Knowledge
-from .._environments.records import Environments
-from .._model.mechanisms import Kind
-from .._model.noisy import Variational
+from .._model.drift import DRIFT_SCALES
 from .._model.reduction import Reduction
-from .agreement import agreement
-from .assemble import Program, assemble
-from .clean import tame
-from .coding import encode
-from .dimension import Count, count_latents
-from .effort import Effort, Stages
+from .assemble import assemble
+from .estimate import Estimate, stacked
+from .graphs.posterior import clear_edges, weigh_graphs
+from .initialise.clean import dequantised, tame
+from .initialise.dimension import Count, count_latents
+from .initialise.matching import match, moments_of
+from .initialise.reduce import unexplained
+from .initialise.start import Start, initialise
+from .laplace.approximation import Approximation, Prior
+from .laplace.restarts import approximate, target_posterior
 from .layout import Layout
-from .linear import rounds as linear
-from .misfit import overdispersion
-from .neural import rounds as neural
-from .neural.choice import choose
-from .pairs import find_pairs
-from .reduce import unexplained
+from .neural.route import fit_neural
+from .program import Program, pool
+from .proposals import Draws
+from .request import Notes, Request, Result
 from .rows import Rows
-from .start import Start
-from .training import Curve, Diverged, Stage
-from .warmup import warm_up
+from .svi import run_svi
+from .training import Curve, Diverged, Stage, announced
 
 RATES = (0.005, 0.0015, 0.0005)  # of learning, tried in turn if a fit diverges
-RECOUNTS = 2  # times that the warm-up is repeated because there are fewer distinct targets than latents
-
-
-@dataclass(frozen=True)
-class Request:
-    """The checked arguments of ``infer``. ``room`` is the most latents that the data leave room for."""
-
-    data: Environments
-    knowledge: Knowledge
-    room: int
-    mechanisms: Kind | Literal["auto"]
-    noise: bool | Literal["auto"]
-    effort: Effort
-    n_jobs: int | None
-
-
-@dataclass(frozen=True)
-class Notes:
-    """What a user should know of how the fit went, as plain values."""
-
-    temperature: float
-    rows_left_out: int
-    unexplained: list[float]  # the share of each column's variance that n coordinates miss; empty under noise
-    settled: bool  # whether SVI refined the most probable graph, or one much like it
-    runner_up: int | None  # the next most likely n, if it is close
-    gain: float | None  # over linear mechanisms, in nats a held-out row; None if the kind was given
-    noise_was_given: bool
-    agreement: list[float]  # between restarts, on each latent
+RETARGETS = 2  # times that an approximation is repeated because it calls for other targets
 
 
 @dataclass(frozen=True)
@@ -69,7 +40,7 @@ class Fit:
 
 
 def fit(request: Request, device: torch.device, progress: bool) -> Fit:
-    """Run all stages, drawing on torch's global generator."""
+    """Run all steps, drawing on torch's global generator."""
     knowledge = request.knowledge
     rows = Rows.split([torch.as_tensor(x, device=device) for x in request.data.values])
     rows = rows[tame(rows, knowledge.n_latents or min(request.room, knowledge.experiments))]
@@ -80,7 +51,7 @@ def fit(request: Request, device: torch.device, progress: bool) -> Fit:
         count = count_latents(rows, knowledge.experiments, least, request.room, request.noise is True)
     for rate in RATES:
         try:
-            return _attempt(request, rows, count, rate, progress)
+            return _attempt(request, rows, count, Stage("", rate, 0, 0, progress, n_jobs=request.n_jobs))
         except (Diverged, torch.linalg.LinAlgError) as error:
             cause = error
     raise RuntimeError(
@@ -89,38 +60,85 @@ def fit(request: Request, device: torch.device, progress: bool) -> Fit:
     ) from cause
 
 
-def _attempt(request: Request, given: Rows, count: Count, rate: float, progress: bool) -> Fit:
-    for recounts_left in range(RECOUNTS, -1, -1):
-        effort = request.effort.given(count.n)
-        base = Stage("", rate, 0, 0, progress, n_jobs=request.n_jobs)
-        stages = Stages.of(effort, given, count.n, base)
-        layout = Layout.of(request.knowledge, count.n, request.data.observational, given.values.device)
-        coding = encode(given, request.noise, layout, request.knowledge.n_latents is not None, stages)
-        reduction, rows, exact = coding.reduction, coding.rows, coding.exact
-        flow = warm_up(rows, find_pairs(layout.groups), effort.starts, effort.restarts, stages.warm_up)
-        start = Start.of(flow, rows, layout)
-        revised = count.given_targets(min(int(start.layout.targets.any(0).sum()), coding.measured))
-        if revised == count or not recounts_left:
-            break
-        count = revised
-
-    if isinstance(reduction, Variational):
-        rows = replace(rows, temperature=rows.temperature * overdispersion(start.moments, start.layout))
-        start = replace(start, temperature=max(start.temperature, rows.temperature))
-        stages = Stages.of(effort, rows, count.n, base)
-    choice = choose(request.mechanisms, start, rows, stages)
-    if choice.family == "linear":
-        outcome = linear.compete(choice.start, rows, exact, effort, stages.linear)
-    else:
-        outcome = neural.compete(choice.family, choice.start, rows, exact, effort, stages)
+def _attempt(request: Request, rows: Rows, count: Count, base: Stage) -> Fit:
+    start, runner_up = initialise(request, rows, count, base)
+    result, gain = fit_neural(request.mechanisms, start, rows, base)
+    result = result or fit_linear(start, rows)
+    if not result.program.is_finite():
+        raise Diverged("a fitted parameter was not finite")
+    reduction = start.coding.reduction
     notes = Notes(
-        temperature=outcome.evidence.temperature,
-        rows_left_out=sum(len(x) for x in request.data.values) - int(outcome.kept.sum()),
-        unexplained=unexplained(reduction, given[given.held_out]) if isinstance(reduction, Reduction) else [],
-        settled=outcome.settled,
-        runner_up=count.runner_up if revised == count else revised.n,
-        gain=choice.gain,
+        temperature=result.temperature,
+        rows_left_out=sum(len(x) for x in request.data.values) - len(rows.values) + result.outliers,
+        unexplained=unexplained(reduction, rows[rows.held_out]) if isinstance(reduction, Reduction) else [],
+        settled=result.settled,
+        runner_up=runner_up,
+        gain=gain,
         noise_was_given=request.noise != "auto",
-        agreement=agreement(outcome, exact),
+        agreement=result.agreement,
     )
-    return Fit(assemble(outcome, reduction), outcome.layout, notes, given, base.curves)
+    return Fit(result.program, result.layout, notes, rows, base.curves)
+
+
+def fit_linear(start: Start, rows: Rows) -> Result:
+    """SVI and the Laplace approximation in turn, until the latter calls for no change; then graphs."""
+    state = _State.of(start.estimate(), start, rows, 1)
+    if start.flow is not None and (state.scales.offsets or state.misfits):
+        # Offsets bend a flow that was trained without them too far for SVI to straighten it.
+        other = _State.of(start.with_offsets().estimate(), start, rows, 1)
+        state = max(state, other, key=lambda each: each.approximations[0].evidence.logsumexp(0).item())
+
+    for _ in range(start.effort.rounds):
+        before = state.for_svi()
+        trained = run_svi(before, pool(state.targets), rows, start.coding.codes, start.stages)
+        state = _State.of(trained, start, rows, start.effort.restarts)
+        if state.estimate is trained and state.scales.offsets <= before.offset_scale and not state.misfits:
+            break
+
+    layout = state.estimate.layout
+    with announced("weighing graphs", start.stages.linear):
+        graphs = weigh_graphs([each.likelihoods for each in state.approximations], layout.graph_prior)
+        return assemble(state.estimate, state.approximations, graphs, state.targets, rows)
+
+
+@dataclass(frozen=True)
+class _State:
+    """An estimate, its restarts' approximations, and their (restarts, E, T) log-probabilities of the targets."""
+
+    estimate: Estimate
+    approximations: list[Approximation]
+    targets: Tensor
+
+    @classmethod
+    def of(cls, estimate: Estimate, start: Start, rows: Rows, restarts: int) -> "_State":
+        """Noisy rows have one estimate, and their restarts differ in the residual layer's random features."""
+        with announced("Laplace approximation", start.stages.linear):
+            draws = Draws.of(estimate.reduction, rows if estimate.flow is None else dequantised(rows))
+            for retargets_left in range(RETARGETS, -1, -1):
+                layout = estimate.layout
+                found = [approximate(estimate, r % len(estimate.points), draws) for r in range(restarts)]
+                graphs = (clear_edges(each.likelihoods, layout.graph_prior) for each in found)
+                targets = torch.stack(
+                    [target_posterior(*each, layout) for each in zip(found, graphs, strict=True)]
+                )
+                choice = pool(targets).argmax(1)
+                if torch.equal(choice, layout.choice) or not retargets_left:
+                    break
+                layout, offsets = layout.choosing(choice)[0], stacked(estimate.points, "offsets")
+                codes = replace(rows, values=draws.codes[0])
+                points = match(moments_of(estimate.flow, offsets, codes), offsets, layout)
+                estimate = replace(estimate, points=points, layout=layout)
+        return cls(estimate, found, targets)
+
+    @property
+    def scales(self) -> Prior:
+        return self.approximations[0].best
+
+    @property
+    def misfits(self) -> bool:
+        """Whether a restart's flow leaves the largest drift that the prior has."""
+        drift = max(each.best.drift for each in self.approximations)
+        return self.estimate.flow is not None and drift == max(DRIFT_SCALES)
+
+    def for_svi(self) -> Estimate:
+        return replace(self.estimate, offset_scale=self.scales.offsets)

@@ -66,6 +66,11 @@ class Layout:
         return self.candidates[self.choice]
 
     @property
+    def movable(self) -> Tensor:
+        """The environments that may have offsets: all but the one that those are measured from."""
+        return torch.arange(len(self.choice), device=self.choice.device) != (self.observational or 0)
+
+    @property
     def anchors(self) -> Tensor:
         """For each latent, the first environment that targets it alone; or else with another; or else −1."""
         targets = self.targets

@@ -17,7 +17,7 @@ BATCH_SHARE = 0.15  # of the rows. A step that is more exact than the data are g
 class Rows:
     """(N, d) values, with the environment of each row, in rising order, and whether it is held out.
 
-    ``temperature`` is the least by which their evidence is tempered.
+    ``temperature`` is the least by which neural mechanisms temper their evidence.
     """
 
     values: Tensor

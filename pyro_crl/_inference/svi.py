@@ -4,6 +4,8 @@ The saturated model has a weight for every ordered pair of latents, cycles allow
 not bent towards any one of them. Its ``graph`` site has that one graph once for each restart.
 """
 
+from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
@@ -13,21 +15,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from .._isolation import isolated
 from .._model.drift import Drift, Drifted
+from .._model.flow import Flow
 from .._model.mechanisms import MechanismGuide, by_environment
 from .._model.mixing import Mixing
+from .._model.noisy import Noisy, Smoothness, Variational
 from .._model.program import Guide, Model
-from .assemble import likely_targets
-from .estimate import Estimate
-from .laplace.approximation import Prior
+from .effort import Stages
+from .estimate import Estimate, stacked
+from .initialise.noise.elbo import CHECKED, Problem
 from .laplace.saturated import Parameters
+from .program import likely_targets
 from .rows import Rows
 from .training import Stage, robust_loss, train
 from .workers import groups, joined, spread
 
 BATCH = 768  # rows over all environments
 LEAST = 48  # rows an environment
-FIXED = ("drift_scale", "drift_precision", "offset_scale", "residual", "latents")
+FIXED = ("drift", "drift_scale", "drift_precision", "offset_scale", "residual", "latents")
 
 
 class SaturatedGuide(MechanismGuide):
@@ -35,8 +41,8 @@ class SaturatedGuide(MechanismGuide):
 
     def __init__(self, points: list[Parameters]) -> None:
         super().__init__()
-        self.weights = nn.Parameter(torch.stack([point.weights for point in points]))
-        self.interventions = nn.Parameter(torch.stack([point.interventions for point in points]))
+        self.weights = nn.Parameter(stacked(points, "weights"))
+        self.interventions = nn.Parameter(stacked(points, "interventions"))
 
     def centre(self, copy: Tensor, environment: Tensor) -> dict[str, Tensor]:
         return self._shared(copy) | self._own(self.interventions[copy, environment])
@@ -58,100 +64,126 @@ class SaturatedGuide(MechanismGuide):
         return {"intervened_precision": slope.square(), "intervened_mean": interventions[..., 1] / slope}
 
 
-def run_svi(estimate: Estimate, prior: Prior, targets: Tensor, rows: Rows, stage: Stage) -> Estimate:
-    """Train every restart, at the prior's scales. ``targets`` holds the guide's (E, T) log-probabilities."""
+def run_svi(estimate: Estimate, targets: Tensor, given: Rows, codes: Rows, stages: Stages) -> Estimate:
+    """Train every restart. ``targets`` holds the guide's (E, T) log-probabilities of the candidates."""
+    if isinstance(estimate.reduction, Variational):
+        return _train_instruments(estimate, estimate.reduction, targets, given, stages.joint)
     assert estimate.flow is not None
-    flow, tasks = estimate.flow.select(torch.arange(estimate.flow.copies, device=targets.device)), []
+    flow, tasks = deepcopy(estimate.flow), []
     for group in groups(flow, flow.copies):
-        part = Estimate(flow.select(group), [estimate.points[r] for r in group], estimate.layout)
-        tasks.append(partial(_train, part, prior, targets, rows))
-    parts, losses = zip(*spread(tasks, stage, targets.device), strict=True)
-    flow.load_state_dict(joined([part.flow for part in parts]))
-    points, order = [point for part in parts for point in part.points], torch.cat(losses).argsort()
-    return Estimate(flow.select(order), [points[r] for r in order], estimate.layout)
+        part = replace(estimate, flow=flow.select(group), points=[estimate.points[r] for r in group.tolist()])
+        tasks.append(partial(_train_flows, part, targets, codes))
+    flows, parts, losses = zip(*spread(tasks, stages.linear, targets.device), strict=True)
+    flow.load_state_dict(joined(flows))
+    points, order = [point for part in parts for point in part], torch.cat(losses).argsort()
+    return replace(estimate, flow=flow.select(order), points=[points[r] for r in order.tolist()])
 
 
-def _program(estimate: Estimate, prior: Prior, targets: Tensor) -> tuple[Model, Guide, Mixing, Drift, SaturatedGuide]:
-    points, layout = estimate.points, estimate.layout
-    heads, n = torch.stack([point.residual for point in points]), layout.n
-    mixing = Mixing(estimate.flow, heads, heads.new_zeros(0, n + 1), estimate.movable)
-    mixing.set_offsets(prior.offsets, torch.stack([point.offsets for point in points]))
-    mixing.outliers.data = torch.stack([point.outliers for point in points])[:, None]
-    drift = Drift(len(points), len(targets), n).to(heads)
-    drift.set(0.0, prior.factors, torch.stack([point.drift for point in points]), torch.stack([point.tails for point in points]))
+class SaturatedProgram(nn.Module):
+    """The model and its guide, with the drift held at 0."""
 
-    candidates, logits = likely_targets(targets[None])
-    graphs = prior.edges.T.repeat(len(points), 1, 1)
-    model = Model(n, graphs=torch.zeros_like(graphs).cpu(), targets=layout.candidates[candidates].cpu(), mixing=mixing)
-    model.graphs, model._drift = graphs, drift
-    mechanisms = SaturatedGuide(points)
-    guide = Guide(model, mechanisms)
-    guide.target_logits = logits[0]
-    return model, guide, mixing, drift, mechanisms
+    def __init__(self, estimate: Estimate, targets: Tensor) -> None:
+        super().__init__()
+        points, layout, n = estimate.points, estimate.layout, estimate.layout.n
+        heads = stacked(points, "residual")
+        self.mixing = Mixing(estimate.flow, heads, heads.new_zeros(0, n + 1), layout.movable)
+        self.mixing.set(estimate.offset_scale, stacked(points, "offsets"), stacked(points, "outliers"))
+        self.drift = Drift(len(points), len(targets), n).to(heads)
+        self.drift.set(0.0, heads.new_ones(n), stacked(points, "drift"), stacked(points, "tails"))
+        self.drift.standard.requires_grad_(False)
+
+        candidates, logits = likely_targets(targets[None])
+        graphs = torch.as_tensor(~layout.graph_prior.forbidden).repeat(len(points), 1, 1)
+        self.model = Model(
+            n, graphs=graphs & False, targets=layout.candidates[candidates].cpu(), mixing=self.mixing
+        )
+        self.model.graphs, self.model._drift = graphs, self.drift  # past the check for cycles
+        self.mechanisms = SaturatedGuide(points)
+        self.guide = Guide(self.model, self.mechanisms)
+        self.guide.target_logits = logits[0]
+
+    def sites(self) -> list[Callable[..., object]]:
+        """The model and the guide. Pyro is slow to sum over a site that has one value, and to score fixed ones."""
+        first = torch.zeros_like(self.model.targets[:, :1, 0], dtype=torch.long)
+        sole = {"precision": torch.ones_like(self.drift.factors)}
+        sole |= {"target": first} if self.model.targets.shape[1] == 1 else {}
+        sole |= {"graph": first[0, 0]} if len(self.model.graphs) == 1 else {}
+        return [
+            pyro.poutine.block(pyro.condition(part, sole), hide=[*sole, *FIXED])
+            for part in (self.model, self.guide)
+        ]
+
+    def log_density(self, codes: Tensor, environment: int) -> Tensor:
+        """(restarts, rows), under the environment's most probable targets."""
+        index = torch.arange(len(self.model.graphs), device=codes.device)[:, None, None]
+        centre = self.mechanisms.centre(index, index.new_full((1, 1), environment))
+        scm = self.model._mechanisms.latents(
+            centre, self.model.graphs[index], self.model.targets[environment, None, :1]
+        )
+        latents = Drifted(scm, self.drift.maps[:, environment, None, None], self.drift.tails[:, None])
+        return self.mixing.log_density(latents, index, codes, environment)
+
+    def points(self) -> list[Parameters]:
+        mixing, drift, mechanisms = self.mixing, self.drift, self.mechanisms
+        shared = mixing.weights, drift.tails[:, 0], mixing.outliers[:, 0], mechanisms.weights
+        own = mechanisms.interventions, drift.maps, mixing.shifts, mixing.shifts[..., :0]
+        return [
+            Parameters(*each) for each in zip(*(x.detach().double() for x in (*shared, *own)), strict=True)
+        ]
 
 
-def _train(estimate: Estimate, prior: Prior, targets: Tensor, rows: Rows, stage: Stage) -> tuple[Estimate, Tensor]:
-    training, held_out = rows[~rows.held_out], rows[rows.held_out]
-    model, guide, mixing, drift, mechanisms = _program(estimate, prior, targets)
-    pair, copies = nn.ModuleList([model, guide]).to(rows.values), len(estimate.points)
-    # Pyro is slow to sum over a site even if it has one value, and to score those that are held fixed.
-    sole = {"precision": rows.values.new_ones(estimate.layout.n)}
-    if model.targets.shape[1] == 1:
-        sole["target"] = torch.zeros_like(model.targets[..., 0], dtype=torch.long)
-    sites = [pyro.poutine.block(pyro.condition(part, sole), hide=[*sole, *FIXED]) for part in (model, guide)]
-    elbo = pyro.infer.TraceEnum_ELBO(max_plate_nesting=2)
-    total, batch = training.sizes.sum(), rows.batch_size(BATCH, LEAST)
-    index = torch.arange(copies, device=total.device)[:, None, None]
+def _train_flows(
+    estimate: Estimate, targets: Tensor, codes: Rows, stage: Stage
+) -> tuple[Flow | None, list[Parameters], Tensor]:
+    training, held_out = codes[~codes.held_out], codes[codes.held_out]
+    program = SaturatedProgram(estimate, targets).to(codes.values)
+    sites, elbo = program.sites(), pyro.infer.TraceEnum_ELBO(max_plate_nesting=2)
+    total, batch = training.sizes.sum(), codes.batch_size(BATCH, LEAST)
 
     def loss() -> Tensor:
-        return copies * elbo.differentiable_loss(*sites, training.batch(batch), training.sizes) / total
+        return (
+            len(estimate.points)
+            * elbo.differentiable_loss(*sites, training.batch(batch), training.sizes)
+            / total
+        )
 
     def held_out_loss() -> Tensor:
-        densities = []
-        for e, x in enumerate(held_out.by_environment(held_out.values.T)):
-            centre = mechanisms.centre(index, index.new_full((1, 1), e))
-            scm = model._mechanisms.latents(centre, model.graphs[index], model.targets[e, None, :1])
-            densities.append(mixing.log_density(Drifted(scm, drift.maps[:, e, None, None], drift.tails[:, None]), index, x.T, e))
-        return robust_loss(torch.cat(densities, -1), held_out, training.sizes / total)
+        parts = enumerate(held_out.by_environment(held_out.values.T))
+        densities = torch.cat([program.log_density(x.T, e) for e, x in parts], -1)
+        return robust_loss(densities, held_out, training.sizes / total)
 
-    losses = train(pair, loss, held_out_loss, stage)
-    fitted = mixing.weights, drift.tails[:, 0], mixing.outliers[:, 0], mechanisms.weights, mechanisms.interventions, drift.maps, mixing.shifts, mixing.shifts[..., :0]
-    points = [Parameters(*(values[r].detach().double() for values in fitted)) for r in range(copies)]
-    return replace(estimate, points=points), losses
+    losses = train(program, loss, held_out_loss, stage)
+    return estimate.flow, program.points(), losses
 
 
-def run_noisy(estimate, model_, prior, targets, given, stage):
-    from copy import deepcopy
-    from .._model.noisy import Noisy, Smoothness
-    from .noise.elbo import Problem
-    v = deepcopy(model_); rows = replace(given, values=v.standardise(given.values).float())
-    v.mean, v.scale = torch.zeros_like(v.mean), torch.ones_like(v.scale)
-    v.float().requires_grad_()
-    problem = Problem.of(v, rows)
+def _train_instruments(
+    estimate: Estimate, start: Variational, targets: Tensor, given: Rows, stage: Stage
+) -> Estimate:
+    """It works on standardised rows, in float32."""
+    rows, instruments = replace(given, values=start.standardise(given.values).float()), deepcopy(start)
+    instruments.mean, instruments.scale = torch.zeros_like(start.mean), torch.ones_like(start.scale)
+    problem = Problem.of(instruments.float().requires_grad_(), rows)
     training, held_out = rows[~rows.held_out], rows[rows.held_out]
-    model, guide, mixing, drift, mechanisms = _program(estimate, prior, targets)
-    with torch.no_grad():
-        codes = v.guide(training.sample(512).flatten(0, 1)).sample()
-    model._observation = Noisy(v, mixing, Smoothness(codes, problem.rates))
-    pair = nn.ModuleList([model, guide]).to(rows.values)
-    sole = {"precision": rows.values.new_ones(estimate.layout.n), "graph": torch.tensor(0)}
-    if model.targets.shape[1] == 1:
-        sole["target"] = torch.zeros_like(model.targets[..., 0], dtype=torch.long)
-    sites = [pyro.poutine.block(pyro.condition(part, sole), hide=[*sole, *FIXED]) for part in (model, guide)]
-    elbo = pyro.infer.TraceEnum_ELBO(max_plate_nesting=2)
-    total = training.sizes.sum()
-    E = torch.arange(len(targets))[:, None]
-    def loss():
+    smoothness = Smoothness(instruments.guide(training.sample(BATCH).flatten(0, 1)).sample(), problem.rates)
+    program = SaturatedProgram(estimate, targets)
+    program.model._observation = Noisy(instruments, program.mixing, smoothness)
+    sites, elbo = program.to(rows.values).sites(), pyro.infer.TraceEnum_ELBO(max_plate_nesting=2)
+    total, labels = training.sizes.sum(), torch.arange(len(targets), device=targets.device)[:, None]
+    checked = held_out.batch(CHECKED * problem.batch_size).repeat(1, 2, 1)
+
+    def loss() -> Tensor:
         x = training.batch(problem.batch_size)
-        extra = v.guide(x).log_prob(v.guide(x, E).sample()).mean(1) @ (training.sizes / total)
-        return elbo.differentiable_loss(*sites, x.repeat(1, 2, 1), training.sizes) / total - extra
-    check = held_out.batch(4 * problem.batch_size).repeat(1, 2, 1)
-    def held():
-        with torch.random.fork_rng():
-            torch.manual_seed(0)
-            return elbo.loss(*sites, check, training.sizes) / total
-    train(pair, loss, held, stage)
-    print([round(x, 2) for x in stage.curves[-1].losses[::3]])
-    fitted = mixing.weights, drift.tails[:, 0], mixing.outliers[:, 0], mechanisms.weights, mechanisms.interventions, drift.maps, mixing.shifts, mixing.shifts[..., :0]
-    v.double().requires_grad_(False); v.mean, v.scale = model_.mean, model_.scale
-    return replace(estimate, points=[Parameters(*(values[0].detach().double() for values in fitted))]), v
+        # The guide for an unknown environment learns the mixture of those for the known ones.
+        imitation = instruments.guide(x).log_prob(instruments.guide(x, labels).sample()).mean(
+            1
+        ) @ training.sizes.to(x)
+        return (elbo.differentiable_loss(*sites, x.repeat(1, 2, 1), training.sizes) - imitation) / total
+
+    def held_out_loss() -> Tensor:
+        with isolated(0, total.device):
+            return elbo.loss(*sites, checked, training.sizes) / total
+
+    train(program, loss, held_out_loss, stage)
+    instruments.double().requires_grad_(False)
+    instruments.mean, instruments.scale = start.mean, start.scale
+    return replace(estimate, reduction=instruments, points=program.points(), smoothness=smoothness)

@@ -1,6 +1,7 @@
 """The loop that every stochastic stage shares: descend until held-out rows stop gaining, then cool down."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -103,3 +104,8 @@ def floored(log_densities: Tensor, rows: Rows) -> Tensor:
     """Raise (..., N) values that fall far short of their environment's median."""
     parts = rows.by_environment(log_densities)
     return torch.cat([part.maximum(part.median(-1, keepdim=True).values - ROW_LIMIT) for part in parts], -1)
+
+
+def announced(name: str, stage: Stage) -> AbstractContextManager[object]:
+    """Show the name of a step that has no progress to count."""
+    return tqdm(desc=name, bar_format="{desc}", leave=False, disable=not stage.progress)

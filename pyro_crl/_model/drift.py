@@ -20,8 +20,9 @@ from torch import Tensor, nn
 
 from .scm import SCM
 
-# The prior on the drift's scale, in standard deviations of a noise term: half of its mass is on no drift at all.
-DRIFT_SCALES = {0.0: 0.5, 0.02: 0.125, 0.05: 0.125, 0.12: 0.125, 0.3: 0.125}
+# The prior on the drift's scale, in standard deviations of a noise term: half of its mass is on next to none.
+# That is not 0, as a flow also errs in finer ways than the residual layer's, which more rows hardly shrink.
+DRIFT_SCALES = {0.01: 0.5, 0.025: 0.125, 0.05: 0.125, 0.12: 0.125, 0.3: 0.125}
 # Each latent multiplies that scale by a factor, whose inverse square is χ² with this many degrees of freedom.
 FACTOR_FREEDOM = 1.0
 TAILS_SCALE = 0.7  # of the normal prior on the parameter of ν
@@ -74,7 +75,11 @@ class Drift(nn.Module):
         sample_scale("drift_scale", DRIFT_SCALES, self.scale)
         half = torch.full_like(self.factors, FACTOR_FREEDOM / 2)
         pyro.sample("drift_precision", dist.Gamma(half, half).to_event(1), obs=self.factors**-2)
-        pyro.sample("drift", dist.Normal(self.scale.new_zeros(()), 1).expand(self.standard.shape[1:]).to_event(), obs=self.standard[copy])
+        pyro.sample(
+            "drift",
+            dist.Normal(self.scale.new_zeros(()), 1).expand(self.standard.shape[1:]).to_event(),
+            obs=self.standard[copy],
+        )
         environment = torch.arange(self.standard.shape[1], device=copy.device)[:, None]
         tails = dist.Normal(torch.zeros_like(self.factors), TAILS_SCALE).to_event()
         return self.maps[copy, environment], pyro.sample("tails", tails, obs=self.tails[copy, 0])

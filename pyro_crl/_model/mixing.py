@@ -50,9 +50,7 @@ class Mixing(Observation):
     offset_scale: Tensor
     movable: Tensor
 
-    def __init__(
-        self, flow: Flow | None, weights: Tensor, frequencies: Tensor, movable: Tensor
-    ) -> None:
+    def __init__(self, flow: Flow | None, weights: Tensor, frequencies: Tensor, movable: Tensor) -> None:
         copies, n, _ = weights.shape
         super().__init__(n)
         self.flow = flow
@@ -70,7 +68,8 @@ class Mixing(Observation):
         return self.offset_scale * self.offsets * self.movable[:, None]
 
     @torch.no_grad()
-    def set_offsets(self, scale: float, shifts: Tensor) -> None:
+    def set(self, scale: float, shifts: Tensor, outliers: Tensor) -> None:
+        self.outliers.copy_(outliers[:, None])
         self.offset_scale.fill_(scale)
         self.offsets.copy_(shifts / scale if scale else torch.zeros_like(shifts))
 
@@ -79,9 +78,15 @@ class Mixing(Observation):
         if self.flow is not None:
             pyro.factor("flow", -self.flow.penalty()[copy])
         scales = amplitude_scales(self.spreads, len(self.frequencies))
-        pyro.sample("residual", dist.Normal(zero, scales).to_event(), obs=self.weights[..., self.n_columns + 1 :][copy])
+        pyro.sample(
+            "residual",
+            dist.Normal(zero, scales).to_event(),
+            obs=self.weights[..., self.n_columns + 1 :][copy],
+        )
         sample_scale("offset_scale", OFFSET_SCALES, self.offset_scale)
-        pyro.sample("offsets", dist.Normal(zero, 1).expand(self.offsets.shape[1:]).to_event(), obs=self.offsets[copy])
+        pyro.sample(
+            "offsets", dist.Normal(zero, 1).expand(self.offsets.shape[1:]).to_event(), obs=self.offsets[copy]
+        )
         pyro.sample("outliers", dist.Normal(zero, 1), obs=self.outliers[copy, 0, 0])
 
     def contaminated(self, log_density: Tensor, x: Tensor, graph: Tensor) -> Tensor:
@@ -92,13 +97,17 @@ class Mixing(Observation):
         shape, y, copy = by_copy(x - self._offset(index, environment), index)
         y, log_det = (y, y.new_zeros(())) if self.flow is None else self.flow(y, copy)
         layers = (Residual(self.weights[copy], self.frequencies, part) for part in self._split(y.mT))
-        z, own = (torch.cat(parts, 1) for parts in zip(*((r.latents, r.log_det()) for r in layers), strict=True))
+        z, own = (
+            torch.cat(parts, 1) for parts in zip(*((r.latents, r.log_det()) for r in layers), strict=True)
+        )
         return z.reshape(shape), (log_det + own).reshape(shape[:-1])
 
     def mix(self, z: Tensor, graph: Tensor, environment: Environment = None) -> Tensor:
         index = self._copy(graph)
         shape, values, copy = by_copy(z, index)
-        y = torch.cat([invert(self.weights[copy], self.frequencies, part) for part in self._split(values.mT)], 1).mT
+        y = torch.cat(
+            [invert(self.weights[copy], self.frequencies, part) for part in self._split(values.mT)], 1
+        ).mT
         codes = y if self.flow is None else self.flow.inverse(y, copy)
         return codes.mT.reshape(shape) + self._offset(index, environment)
 

@@ -118,11 +118,15 @@ class Reduced(Observation):
         return self.mixing.contaminated(log_density + volume, codes, graph) - volume
 
     def unmix(self, x: Tensor, graph: Tensor, environment: Environment = None) -> tuple[Tensor, Tensor]:
-        z, log_det = self.mixing.unmix(self.reduction.encode(self.reduction.standardise(x)), graph, environment)
+        z, log_det = self.mixing.unmix(
+            self.reduction.encode(self.reduction.standardise(x)), graph, environment
+        )
         return z, log_det - self.reduction.scale.log().sum()
 
     def mix(self, z: Tensor, graph: Tensor, environment: Environment = None) -> Tensor:
-        return self.reduction.mean + self.reduction.scale * self.reduction.decode(self.mixing.mix(z, graph, environment))
+        return self.reduction.mean + self.reduction.scale * self.reduction.decode(
+            self.mixing.mix(z, graph, environment)
+        )
 
 
 class Mixed(TorchDistribution):
@@ -145,7 +149,9 @@ class Mixed(TorchDistribution):
 
     @torch.no_grad()
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return self.observation.mix(self.latents.sample(torch.Size(sample_shape)), self.graph, self.environments)
+        return self.observation.mix(
+            self.latents.sample(torch.Size(sample_shape)), self.graph, self.environments
+        )
 
     def log_prob(self, value: Tensor) -> Tensor:
         z, log_det = self.unmix(value)

@@ -124,6 +124,8 @@ def _stability(record: Record) -> Iterator[Finding]:
 def _search(record: Record) -> Iterator[Finding]:
     model, names = record.program.model, record.latent_names
     full = _above(model.graphs[0].sum(0).numpy(), MAX_PARENTS - 1, names)
+    if model._mechanisms.kind == "linear":
+        return
     if full and len(names) > MAX_PARENTS + 1:
         yield Finding(
             "search",
@@ -132,7 +134,7 @@ def _search(record: Record) -> Iterator[Finding]:
             "whatever the evidence for them.",
             "Do not take a low probability of another edge into such a latent for its absence.",
         )
-    if len(names) > MAX_LISTED and model._mechanisms.kind != "linear":
+    if len(names) > MAX_LISTED:
         yield Finding(
             "search",
             False,

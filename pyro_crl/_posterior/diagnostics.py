@@ -73,7 +73,7 @@ class _View:
 
     @classmethod
     def of(cls, fitted: Fitted, x: Tensor, environment: int) -> Self:
-        z = fitted.estimate(x)
+        z = fitted.estimate(x, environment)
         noise = fitted.scm(environment).to_noise(z, z)[0]
         finite = torch.cat([x, noise], 1).isfinite().all(1)  # one NaN would hide every violation
         return cls(x[finite], z[finite], noise[finite])

@@ -1,4 +1,4 @@
-"""Draws of linear mechanisms that allow for the doubt about the mixing.
+"""Draws of linear mechanisms for fits that keep none: those of neural mechanisms, and those saved in format 1.
 
 A guide holds the mixing at its estimate, and so is too sure. Here the latents' affine head is drawn first, from its
 Laplace approximation, and then the mechanisms from their exact posterior under that head. For other kinds of
@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._inference.linear.curvature import HeadDoubt
 from .._inference.moments import Moments
 from .._model import conjugate
 from .._model.graphs import MAX_LISTED
 from .._model.linear import LinearGaussian, LinearGuide, LinearSCM
 from .._model.program import Guide
+from .curvature import HeadDoubt
 from .fitted import Fitted
 from .record import Record
 

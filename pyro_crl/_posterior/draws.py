@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical
 
+from .._inference.graphs.posterior import DRAWS, positions
+from .._inference.program import MechanismDraws
 from .._model.linear import LinearGaussian
 from .._model.program import Guide
 from .doubt import Doubt
 from .predictive import predict
 from .record import Record
 
-DRAWS = 1000  # a chain
 PREDICTIVE_DRAWS = 50  # the first of them, as each needs a pass through the mixing
 BY_EDGE, BY_TARGET = ["cause", "effect"], ["environment", "latent"]
 
@@ -25,16 +26,16 @@ def to_arviz(record: Record) -> Any:
     """The chains need no further alignment: all restarts name, sign and scale the latents by one rule."""
     import arviz  # slow to import, and needed here alone
 
-    chains = [_chain(record, guide) for guide in record.program.restarts]
+    chains = [_chain(record, restart) for restart in range(len(record.program.restarts))]
     groups = {"posterior": {name: np.stack([chain[name][1] for chain in chains]) for name in chains[0]}}
     dims = {name: dims for name, (dims, _) in chains[0].items()} | {"x": ["environment", "row", "column"]}
     coords = dict.fromkeys(("cause", "effect", "latent"), _labels(record.latent_names))
     coords |= {"environment": _labels(record.environments), "column": _labels(record.columns.fitted)}
 
-    first = (
+    graphs, targets = (
         torch.from_numpy(groups["posterior"][name][:, :PREDICTIVE_DRAWS]) for name in ("graph", "targets")
     )
-    rows, log_densities = predict(record, *first)
+    rows, log_densities = predict(record, graphs.clamp(min=0), targets)
     groups |= {"observed_data": {"x": record.held_out.copy()}, "posterior_predictive": {"x": rows}}
     data = _from_dict(arviz, groups, coords, dims)
     # The same variable has no columns here.
@@ -49,12 +50,13 @@ def _from_dict(arviz: Any, groups: dict[str, Any], coords: dict[str, Any], dims:
     return arviz.from_dict(groups, coords=coords, dims=dims)
 
 
-def _chain(record: Record, guide: Guide) -> Draws:
-    model = record.program.model
-    graph, choice = (
-        Categorical(logits=x).sample((DRAWS,)) for x in (guide.graph_logits, guide.target_logits)
-    )
+def _chain(record: Record, restart: int) -> Draws:
+    model, guide, kept = record.program.model, record.program.restarts[restart], record.program.draws
+    choice = Categorical(logits=guide.target_logits).sample((DRAWS,))
     targets = model.targets[torch.arange(len(model.targets)), choice]
+    if kept is not None:
+        return _kept(record, MechanismDraws(*(values[restart] for values in vars(kept).values())), targets)
+    graph = Categorical(logits=guide.graph_logits).sample((DRAWS,))
     draws: Draws = {
         "graph": ([], graph),
         "edges": (BY_EDGE, model.graphs[graph].long()),
@@ -66,6 +68,25 @@ def _chain(record: Record, guide: Guide) -> Draws:
         if isinstance(model._mechanisms, LinearGaussian)
         else draws
     )
+
+
+def _kept(record: Record, draws: MechanismDraws, targets: Tensor) -> Draws:
+    """A target that is not the most probable one takes its law from the guide."""
+    model, first = record.program.model, torch.zeros(len(targets), 1, 1, dtype=torch.long)
+    sites = record.program.guide._mechanisms.draw(first, model.graphs[first], targets[:, :, None])
+    means, scales = sites["intervened_mean"][:, :, 0], sites["intervened_precision"][:, :, 0].rsqrt()
+    means[:, model.targets[:, 0]] = draws.intervened_mean.to(means)
+    scales[:, model.targets[:, 0]] = draws.intervened_scale.to(scales)
+    return {
+        "graph": ([], positions(draws.edges, model.graphs)),
+        "edges": (BY_EDGE, draws.edges.long()),
+        "targets": (BY_TARGET, targets.long()),
+        "weights": (BY_EDGE, draws.weights.double()),
+        "intercept": (["latent"], draws.intercept.double()),
+        "noise_scale": (["latent"], draws.noise_scale.double()),
+        "intervened_mean": (BY_TARGET, means.where(targets, 0)),
+        "intervened_scale": (BY_TARGET, scales.where(targets, 0)),
+    }
 
 
 def _linear(record: Record, guide: Guide, graph: Tensor, targets: Tensor) -> Draws:

@@ -22,8 +22,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from .._environments.records import Columns
-from .._inference.assemble import Program, behind
-from .._inference.fit import Notes
+from .._inference.program import Program, behind
+from .._inference.request import Notes
 from .._inference.training import Curve
 from .._isolation import exclusive
 from .._model.custom import Custom, absent

@@ -40,12 +40,12 @@ class Fitted:
     def measure(self, z: Tensor, environment: int | None) -> Tensor:
         return self.model._observation.measure(z[None], torch.tensor(self.index), environment)[0]
 
-    def estimate(self, x: Tensor) -> Tensor:
-        return self.model._observation.estimate(x[None], torch.tensor(self.index))[0]
+    def estimate(self, x: Tensor, environment: int | None = None) -> Tensor:
+        return self.model._observation.estimate(x[None], torch.tensor(self.index), environment)[0]
 
     @torch.no_grad()
-    def unmix(self, x: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(self.estimate(torch.from_numpy(x)).numpy())
+    def unmix(self, x: np.ndarray, environment: int | None) -> np.ndarray:
+        return np.ascontiguousarray(self.estimate(torch.from_numpy(x), environment).numpy())
 
     def candidates(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.model._observation.candidates(x, torch.tensor(self.index))

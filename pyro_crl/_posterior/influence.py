@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._model.linear import LinearGaussian
+from .._inference.program import MechanismDraws
+from .._model.linear import LinearGaussian, LinearSCM
 from .doubt import Doubt
 from .record import Record
 
@@ -16,15 +17,32 @@ INTERVAL = (0.05, 0.95)
 
 def influences(record: Record, environment: int | None) -> dict[str, np.ndarray]:
     """The (n, n) mean and the ends of the interval, in nats."""
+    drawn = record.program.draws
+    draws = (
+        _from_guides(record, environment) if drawn is None else _linear(record, drawn, environment)
+    ).numpy()
+    low, high = np.quantile(draws, INTERVAL, axis=0)
+    return {"mean": draws.mean(0), "low": low, "high": high}
+
+
+def _linear(record: Record, draws: MechanismDraws, environment: int | None) -> Tensor:
+    targets = record.program.model.targets[:, 0]
+    weights, scales = draws.weights.flatten(0, 1).double(), draws.noise_scale.flatten(0, 1).double()
+    if environment is not None:
+        own = targets.nonzero()[:, 0] == environment
+        weights = weights * ~targets[environment]
+        scales[:, targets[environment]] = draws.intervened_scale.flatten(0, 1)[:, own].double()
+    return LinearSCM(weights.mT, torch.zeros_like(scales), scales**-2).influences(weights)
+
+
+def _from_guides(record: Record, environment: int | None) -> Tensor:
     parts = []
     lots = LOTS if isinstance(record.program.model._mechanisms, LinearGaussian) else COSTLY_LOTS
     for guide in record.program.restarts:
         shares = _shares(guide.graph_logits, lots)
         for doubt in Doubt.each(record, guide, shares.nonzero()[:, 0].tolist()):
             parts.append(_draws(doubt, environment, int(shares[doubt.fitted.index]) * DRAWS // lots))
-    draws = torch.cat(parts).numpy()
-    low, high = np.quantile(draws, INTERVAL, axis=0)
-    return {"mean": draws.mean(0), "low": low, "high": high}
+    return torch.cat(parts)
 
 
 def _shares(logits: Tensor, total: int) -> Tensor:

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from typing import TYPE_CHECKING
 
-from .text import NO_EDGE, SHOWN, headline, rounded, strongest
+from .links import learned_nothing
+from .text import NO_EDGE, NOTHING_LEARNED, SHOWN, headline, rounded, strongest
 
 if TYPE_CHECKING:
     from .posterior import Posterior
@@ -22,7 +23,7 @@ def table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
 
 
 def overview(post: "Posterior") -> str:
-    return f"<div>{verdict(post)}{latents(post)}{edges(post)}</div>"
+    return f"<div>{verdict(post)}{links(post)}{latents(post)}{edges(post)}</div>"
 
 
 def verdict(post: "Posterior") -> str:
@@ -41,6 +42,15 @@ def latents(post: "Posterior") -> str:
         ]
         rows.append((name, ", ".join(hits) or "none", strongest(responses, list(loadings.index))))
     return table(["latent", "targeted by (probability)", "columns that respond most"], rows)
+
+
+def links(post: "Posterior") -> str:
+    found = post.links()
+    rows = [
+        (a, b, rounded(p), rounded(prior), verdict)
+        for a, b, p, prior, verdict in found.itertuples(index=False)
+    ]
+    return tag("p", NOTHING_LEARNED) * learned_nothing(found) + table(list(found.columns), rows) * bool(rows)
 
 
 def edges(post: "Posterior") -> str:

@@ -22,6 +22,7 @@ from .checks import Verdict, judge
 from .draws import to_arviz
 from .fitted import Fitted
 from .influence import influences
+from .links import links
 from .markup import overview
 from .record import Record
 from .sampling import Interventions, sample
@@ -102,12 +103,24 @@ class Posterior:
 
     @property
     def latents(self) -> dict[Hashable, np.ndarray]:
-        """Each environment's (rows, n) latents, under the most probable graph."""
+        """Each environment's (rows, n) latents, under the most probable graph and without its offsets."""
         return {name: z.copy() for name, z in zip(self.environments, self._record.latents, strict=True)}
 
     def edges(self) -> pd.DataFrame:
         """A row for each ordered pair of latents, the most probable first: cause, effect, probability."""
         return self._pairs(probability=self.edge_probs)
+
+    def links(self) -> pd.DataFrame:
+        """A row for each pair of latents, the most probable first.
+
+        After ``first`` and ``second`` come the ``probability`` of an edge either way, its ``prior``, and a ``verdict``:
+
+        - ``"linked"``: the probability is 0.9 or more.
+        - ``"unlinked"``: the data rule out all but a faint link, one by which a standard deviation of the cause's noise
+          term moves the effect by less than 0.2 of its own.
+        - ``"undecided"``: neither.
+        """
+        return links(self._record)
 
     def influence(self, env: Hashable = None) -> pd.DataFrame:
         """Each latent's causal influence on each other, in nats (Definition 5.1 of von Kügelgen et al., 2023).
@@ -196,13 +209,15 @@ class Posterior:
         frame.insert(0, label, pd.Series(self.environments).repeat(sizes).to_numpy())
         return frame.iloc[self._record.order]
 
-    def transform(self, x: Any) -> np.ndarray:
+    def transform(self, x: Any, env: Hashable = None) -> np.ndarray:
         """The (rows, n) latents of new rows, from any environment, under the most probable graph.
 
         The columns of a DataFrame or an AnnData are matched by name. An array holds all the columns that were
-        given, in their order, or just the fitted ones.
+        given, in their order, or just the fitted ones. If the rows are from a fitted environment, name it as
+        ``env`` to take away any offsets that were found in its columns.
         """
-        return Fitted(self.model, self.guide).unmix(new_rows(x, self._record.columns))
+        place = None if env is None else self._position(env)
+        return Fitted(self.model, self.guide).unmix(new_rows(x, self._record.columns), place)
 
     def log_prob(self, x: Any, env: Hashable) -> np.ndarray:
         """Each row's log-density in the environment named ``env``, in the data's own units.

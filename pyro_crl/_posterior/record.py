@@ -8,8 +8,9 @@ import pandas as pd
 import torch
 
 from .._environments.records import Columns
-from .._inference.assemble import Program
-from .._inference.fit import Fit, Notes, Request
+from .._inference.fit import Fit
+from .._inference.program import Program
+from .._inference.request import Notes, Request
 from .._inference.rows import Rows
 from .._inference.training import Curve
 from .diagnostics import Diagnostics
@@ -46,7 +47,7 @@ class Record:
     @torch.no_grad()
     def of(cls, request: Request, fit: Fit, effort: str, seed: int, provenance: Provenance) -> "Record":
         data, best = request.data, Fitted(fit.program.model, fit.program.guide)
-        latents = tuple(best.unmix(x) for x in data.values)
+        latents = tuple(best.unmix(x, e) for e, x in enumerate(data.values))
         reference = reference_rows(data.values, data.observational)
         return cls(
             program=fit.program,

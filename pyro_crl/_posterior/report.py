@@ -54,6 +54,7 @@ def page(post: Posterior) -> str:
             "Graph": [
                 tag("p", NAMING),
                 _picture(diagrams.graph(post), "Edges by probability, and the experiments on each latent."),
+                markup.links(post),
                 markup.edges(post),
                 _rivals(post),
             ],

@@ -6,10 +6,14 @@ import numpy as np
 import pandas as pd
 
 from .._model.mechanisms import name_of
+from .._model.mixing import Mixing
 from .checks import judge
 from .identification import coverage, perfection
+from .links import learned_nothing, links
 from .record import Record
-from .text import SHOWN, describe, headline, rounded, strongest, wrap
+from .text import NOTHING_LEARNED, SHOWN, describe, headline, rounded, strongest, wrap
+
+LISTED = 10  # undecided pairs, and unlinked ones
 
 
 def summarise(record: Record, graphs: np.ndarray, probs: np.ndarray, edges: pd.DataFrame) -> str:
@@ -18,6 +22,7 @@ def summarise(record: Record, graphs: np.ndarray, probs: np.ndarray, edges: pd.D
     notes = [headline(True)] * verdict.ok + [str(found) for found in verdict.findings if not found.failed]
     paragraphs = [
         [*failures, headline(False)] if failures else [],
+        _links(record),
         outline(record),
         _targets(record),
         _columns(record),
@@ -35,6 +40,24 @@ def summarise(record: Record, graphs: np.ndarray, probs: np.ndarray, edges: pd.D
     return "\n\n".join("\n".join(map(wrap, lines)) for lines in paragraphs if lines)
 
 
+def _links(record: Record) -> list[str]:
+    """Every linked pair, and the first few of the others."""
+    table = links(record)
+    lines = [NOTHING_LEARNED] * learned_nothing(table) + [
+        "Links between latents (probability of an edge either way)"
+    ]
+    for verdict in ("linked", "undecided", "unlinked"):
+        rows = table[table.verdict == verdict]
+        shown = rows if verdict == "linked" else rows.head(LISTED)
+        lines += [
+            f"  {verdict:<9}  {rounded(row.probability):>5}  {row.first} -- {row.second} (prior {row.prior:.2f})"
+            for row in shown.itertuples()
+        ]
+        if len(rows) > len(shown):
+            lines.append(f"  {verdict:<9}  {_count(len(rows) - len(shown), 'more pair')}")
+    return lines if len(table) else []
+
+
 def outline(record: Record) -> list[str]:
     notes, n = record.notes, len(record.latent_names)
     sizes = f"{sum(len(z) for z in record.latents):,} rows, {_count(len(record.columns.fitted), 'column')}"
@@ -49,7 +72,12 @@ def outline(record: Record) -> list[str]:
         reason = "chosen on held-out rows" + (
             f" ({notes.gain:.2f} nats a row above linear)" if notes.gain else ""
         )
-    return [*lines, f"Mechanisms: {name_of(record.program.model._mechanisms.kind)}, {reason}", _noise(record)]
+    return [
+        *lines,
+        f"Mechanisms: {name_of(record.program.model._mechanisms.kind)}, {reason}",
+        _noise(record),
+        *_drift(record),
+    ]
 
 
 def _noise(record: Record) -> str:
@@ -57,10 +85,28 @@ def _noise(record: Record) -> str:
     if record.notes.noise_was_given:
         return f"{verdict}, as given"
     if len(record.columns.fitted) == len(record.latent_names):
-        return f"{verdict}, as it can't be seen without more columns than latents"
+        return f"{verdict}, as it can't be told from drift without more columns than latents"
     return (
         f"{verdict}, as the data show {'little or none' if record.reliabilities is None else 'signs'} of it"
     )
+
+
+def _drift(record: Record) -> list[str]:
+    model = record.program.model
+    if model._drift is None:
+        return []
+    lines, sizes = [], model._drift.scale * model._drift.factors
+    if sizes.max() > SHOWN:
+        worst = record.latent_names[int(sizes.argmax())]
+        lines.append(
+            f"Environments drift in ways that no graph explains, latent {worst} the most (by about {sizes.max():.2f} "
+            "standard deviations). The probabilities allow for that."
+        )
+    if any(isinstance(part, Mixing) and part.offset_scale > 0 for part in model.modules()):
+        lines.append(
+            "Each environment's measurements have offsets of their own, which its latents are corrected for."
+        )
+    return lines
 
 
 def _columns(record: Record) -> list[str]:

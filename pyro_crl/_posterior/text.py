@@ -9,6 +9,9 @@ WIDTH = 100
 SHOWN = 0.05  # the least probability of an edge, a target or a rival graph that is worth showing
 TOP = 3  # columns named for each latent
 NO_EDGE = f"No edge has a probability of {SHOWN} or more."
+NOTHING_LEARNED = (
+    "The data say next to nothing about the graph: the probabilities below are close to the prior."
+)
 PAPER = "von Kügelgen et al. (2023)"
 
 

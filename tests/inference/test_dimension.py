@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from pyro_crl import simulate
-from pyro_crl._inference.dimension import Count, count_latents
+from pyro_crl._inference.initialise.dimension import Count, count_latents
 from pyro_crl._inference.rows import Rows
 
 

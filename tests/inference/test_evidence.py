@@ -1,6 +1,6 @@
 import torch
 
-from pyro_crl._inference.evidence import discount_luck
+from pyro_crl._inference.neural.evidence import discount_luck
 
 REFINED = torch.tensor([2, 0])
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pyro_crl._inference.bfgs import minimise
+from pyro_crl._inference.initialise.bfgs import minimise
 from pyro_crl._inference.optimiser import Soap
 from pyro_crl._inference.training import Diverged, Stage, train
 

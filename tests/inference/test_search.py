@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from pyro_crl import simulate
-from pyro_crl._inference.evidence import Evidence
+from pyro_crl._inference.neural.evidence import Evidence
 from pyro_crl._inference.linear.climb import search_large
-from pyro_crl._inference.linear.heads import scores
+from pyro_crl._inference.neural.heads import scores
 from pyro_crl._inference.linear.search import contenders, search
 
 FLOW = torch.tensor([0])

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from pyro_crl import simulate
-from pyro_crl._inference.evidence import Evidence
+from pyro_crl._inference.neural.evidence import Evidence
 from pyro_crl._inference.linear.climb import search_large
-from pyro_crl._inference.linear.heads import scores
+from pyro_crl._inference.neural.heads import scores
 from pyro_crl._inference.linear.search import search
-from pyro_crl._inference.survey import survey
+from pyro_crl._inference.neural.survey import survey
 from pyro_crl._model import conjugate
 from pyro_crl._model.priors import GraphPrior
 
@@ -45,7 +45,7 @@ def test_on_the_same_scores_the_large_route_is_exact_enumeration(n, edge_prior):
 def test_the_curvature_stands_in_for_a_head_fitted_to_each_graph(n, seed, linearly_mixed, monkeypatch):
     """It also integrates over the head, where the listing takes the best one. That is worth about a nat an edge."""
     monkeypatch.setattr(
-        "pyro_crl._inference.linear.heads.allowance", lambda *_: 0
+        "pyro_crl._inference.neural.heads.allowance", lambda *_: 0
     )  # the large route makes none
     problem, flow = linearly_mixed(weak(n, seed, 2000, first=0.1)), torch.tensor([0])
     found = search(problem.moments, flow, problem.heads, problem.layout, 1, (), False)

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from pyro_crl import simulate
-from pyro_crl._inference.pairs import paired_heads
-from pyro_crl._inference.targets import cover_targets, weigh_targets
+from pyro_crl._inference.initialise.pairs import paired_heads
+from pyro_crl._inference.initialise.targets import cover_targets, weigh_targets
 
 EYE = np.eye(4, 3, dtype=bool)  # row 3 targets nothing
 

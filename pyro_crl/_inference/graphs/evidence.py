@@ -31,7 +31,9 @@ def log_evidence(likelihood: Quadratic, graphs: Tensor) -> Tensor:
     for count in counts[counts > 0].unique().tolist():
         for which in (counts == count).nonzero()[:, 0].split(VALUES_AT_ONCE // count**2):
             edges = present[which].nonzero()[:, 1].view(-1, count)
-            result[which] += _integral(likelihood.slope[edges], likelihood.precision[edges[..., None], edges[:, None]])
+            result[which] += _integral(
+                likelihood.slope[edges], likelihood.precision[edges[..., None], edges[:, None]]
+            )
     return result
 
 
@@ -45,7 +47,10 @@ def _integral(slope: Tensor, precision: Tensor) -> Tensor:
         # What each weight's marginal gains if another normal prior takes the place of its present one.
         change = 1 / variances - 1 / current[..., None]
         ratio = 1 + variance[..., None] * change
-        gains = log_shares - ((ratio * variances / current[..., None]).log() + mean[..., None] ** 2 * change / ratio) / 2
+        gains = (
+            log_shares
+            - ((ratio * variances / current[..., None]).log() + mean[..., None] ** 2 * change / ratio) / 2
+        )
         current = 1 / (gains.softmax(-1) @ (1 / variances))
     return block.log_integral + gains.logsumexp(-1).sum(-1)
 
@@ -56,7 +61,9 @@ class Present:
     def __init__(self, likelihoods: Quadratic, choice: Tensor, present: Tensor) -> None:
         self.edges = present.double().topk(max(1, int(present.sum(1).max()))).indices
         self.slope = likelihoods.slope[choice[:, None], self.edges]
-        self.precision = likelihoods.precision[choice[:, None, None], self.edges[..., None], self.edges[:, None]]
+        self.precision = likelihoods.precision[
+            choice[:, None, None], self.edges[..., None], self.edges[:, None]
+        ]
 
     def block(self, scales: Tensor) -> Block:
         """Their posterior under (C, n²) prior scales, which are 0 for absent edges."""

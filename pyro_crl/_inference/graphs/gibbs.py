@@ -14,7 +14,11 @@ from ..._model.priors import GraphPrior
 from ..laplace.gaussian import Quadratic
 from .evidence import Present, mixture, pick
 
-CHAINS, BURN_IN, SWEEPS = 200, 40, 60  # a budget, for a Monte Carlo error of about 0.01 in an edge's probability
+CHAINS, BURN_IN, SWEEPS = (
+    200,
+    40,
+    60,
+)  # a budget, for a Monte Carlo error of about 0.01 in an edge's probability
 
 
 @dataclass(frozen=True)
@@ -56,8 +60,14 @@ class _Chains:
 
     def draw_weights(self) -> None:
         """The choice of likelihood, with the weights integrated out; and then all weights at once."""
-        scales, options = self.scales.flatten(1), torch.arange(len(self.likelihoods.slope), device=self.scales.device)
-        evidence = [Present(self.likelihoods, k.expand(CHAINS), scales > 0).block(scales).log_integral for k in options]
+        scales, options = (
+            self.scales.flatten(1),
+            torch.arange(len(self.likelihoods.slope), device=self.scales.device),
+        )
+        evidence = [
+            Present(self.likelihoods, k.expand(CHAINS), scales > 0).block(scales).log_integral
+            for k in options
+        ]
         self.choice = pick(self.likelihoods.constant + torch.stack(evidence, 1))
         self.weights = Present(self.likelihoods, self.choice, scales > 0).draw(scales).view_as(self.scales)
 
@@ -81,7 +91,9 @@ class _Chains:
         chosen = pick(logits.flatten(1))[:, None]
         after, variance = chosen // len(variances), posterior.flatten(1).gather(1, chosen)
         weight = variance * slope.gather(1, after) + variance.sqrt() * torch.randn_like(variance)
-        places[:, i] = bounds.gather(1, after).lerp(bounds.gather(1, after + 1), torch.rand_like(weight))[:, 0]
+        places[:, i] = bounds.gather(1, after).lerp(bounds.gather(1, after + 1), torch.rand_like(weight))[
+            :, 0
+        ]
         edge = both[1][after]
         self.weights.view(CHAINS, -1).scatter_(1, edge, weight)
         self.scales.view(CHAINS, -1).scatter_(1, edge, variances[chosen % len(variances)].sqrt())

@@ -42,7 +42,7 @@ def weigh_graphs(restarts: list[Quadratic], prior: GraphPrior) -> GraphPosterior
     if n <= MAX_LISTED:
         graphs = torch.as_tensor(prior.allowed()[0], device=device)
     else:
-        chains = [sample_graphs(each, prior, _climb(each, prior)) for each in restarts]
+        chains = [sample_graphs(each, prior, clear_edges(each, prior)) for each in restarts]
         graphs = torch.cat([_propose(samples.graphs) for samples in chains]).unique(dim=0)
     model = Model(n, graphs=graphs.cpu(), mixing="identity").to(device)
     model._log_prior = torch.as_tensor(prior.of_graphs(graphs.cpu().numpy()), device=device)
@@ -65,17 +65,26 @@ def weigh_graphs(restarts: list[Quadratic], prior: GraphPrior) -> GraphPosterior
     return GraphPosterior(graphs, torch.stack(log_probs), torch.stack(edges), samples)
 
 
+def prior_links(prior: GraphPrior) -> Tensor:
+    """(n, n): the prior probability of an edge either way."""
+    if (prior.log_odds == prior.log_odds.T).all():
+        return torch.as_tensor(prior.log_odds).sigmoid()
+    flat = torch.zeros(1, *[prior.log_odds.size] * 2, dtype=torch.float64)
+    edges = weigh_graphs([Quadratic(flat[:, 0, 0], flat[:, 0], flat)], prior).edges[0]
+    return edges + edges.T
+
+
 def _plausible(likelihoods: Quadratic, prior: GraphPrior) -> Tensor:
     """The likelihoods that are not negligible, either under the saturated model or under a probable graph."""
     free = torch.as_tensor(~prior.forbidden.T).flatten().to(likelihoods.slope)
-    best = _climb(likelihoods, prior).T.flatten().to(free)
+    best = clear_edges(likelihoods, prior).T.flatten().to(free)
     scores = likelihoods.constant + torch.stack(
         [Block.of(likelihoods.slope, likelihoods.precision, scales).log_integral for scales in (free, best)]
     )
     return (scores > scores.amax(1, keepdim=True) - NEGLIGIBLE).any(0).nonzero()[:, 0]
 
 
-def _climb(likelihoods: Quadratic, prior: GraphPrior) -> Tensor:
+def clear_edges(likelihoods: Quadratic, prior: GraphPrior) -> Tensor:
     """A probable DAG: the weights that are clearly not 0 under the saturated model, the clearest first."""
     n, free = len(prior.log_odds), torch.as_tensor(~prior.forbidden.T).flatten().to(likelihoods.slope)
     block = Block.of(likelihoods.slope, likelihoods.precision, free)
@@ -94,7 +103,9 @@ def _propose(samples: Tensor) -> Tensor:
     """The graphs that are most probable if edges are taken to be independent: from the samples, and the sparser."""
     edges = samples.double().mean(0)
     median = (edges > 0.5)[None]
-    candidates = torch.cat([samples[: len(samples) // 2], median[~torch.as_tensor(is_cyclic(median.cpu().numpy()))]])
+    candidates = torch.cat(
+        [samples[: len(samples) // 2], median[~torch.as_tensor(is_cyclic(median.cpu().numpy()))]]
+    )
     candidates = candidates.unique(dim=0)
     return candidates[_log_independent(candidates, edges).argsort(descending=True)[:PROPOSED]]
 

@@ -21,7 +21,7 @@ BROAD = OFFSET_SCALE  # the prior scale of the interventions and of the mixing's
 WEIGHT_SPREAD = math.sqrt(sum(share * scale**2 for scale, share in WEIGHT_SCALES.items()))
 SCALES = list(itertools.product(DRIFT_SCALES, OFFSET_SCALES))
 # Budgets and tolerances of the search for the mode. The approximation itself makes up for what is left.
-ROUNDS, STEPS, HALVINGS = 3, 4, 5
+STEPS, HALVINGS = 6, 5
 TOLERANCE = 2.0  # nats
 FACTOR_STEPS, FACTOR_DRAWS = 3, 100
 
@@ -93,76 +93,44 @@ class Laplace:
     def at(cls, model: Saturated, prior: Prior, point: Parameters) -> Self:
         point = prior.allowing(point)
         local = model.expand(point)
-        return cls(model, prior, point, float(local.value), local.moved(*(-x for x in prior.deviation(point))))
+        return cls(
+            model, prior, point, float(local.value), local.moved(*(-x for x in prior.deviation(point)))
+        )
 
     def marginal(self, prior: Prior) -> Marginal:
         shared, own = prior.scales
         return self.expansion.marginal(shared[: -prior.edges.numel()], own)
 
-    @cached_property
-    def priors(self) -> list[Prior]:
-        return [replace(self.prior, drift=drift, offsets=offsets) for drift, offsets in SCALES]
+    def mean(self, prior: Prior) -> Parameters:
+        return Parameters(*(values[0] for values in vars(self._complete(prior, 0)).values()))
 
-    @cached_property
-    def likelihoods(self) -> Quadratic:
-        """Of the n² weights under each of ``priors``, times the prior probability of its scales."""
-        stack = Quadratic.stack([self.marginal(prior).likelihood for prior in self.priors])
-        log_probs = stack.constant.new_tensor([prior.log_prob_of_scales for prior in self.priors])
-        return replace(stack, constant=stack.constant + log_probs)
-
-    @property
-    def evidence(self) -> Tensor:
-        """Of the saturated model, under each of ``priors``."""
-        return self.likelihoods.constant + _weights(self.likelihoods, self.prior).log_integral
-
-    def complete(self, prior: Prior, draws: int = 0) -> Parameters:
+    def _complete(self, prior: Prior, draws: int) -> Parameters:
         """Draws of all parameters under the saturated model, or else their mean as one draw."""
         marginal = self.marginal(prior)
-        weights = _weights(marginal.likelihood, prior).given(prior.spreads.new_zeros(draws or 1, 0), draws > 0)
+        weights = _weights(marginal.likelihood, prior).given(
+            prior.spreads.new_zeros(draws or 1, 0), draws > 0
+        )
         return prior.point(*marginal.complete(weights, draws > 0))
 
-    def climbed(self, prior: Prior) -> Self:
-        """Gauss-Newton steps towards the mode under this prior."""
-        fit = replace(self, prior=prior)
-        if not prior.offsets and self.point.offsets.any():
-            fit = self.at(self.model, prior, self.point)
+    def climbed(self) -> Self:
+        """Gauss-Newton steps towards the mode. The prior must have no drift."""
+        fit, prior = self, self.prior
         for _ in range(STEPS):
-            trial, gain = fit._step()
-            if gain > 0:
-                fit = self.at(self.model, prior, trial)
-            if gain < TOLERANCE:
+            goal, height = fit.mean(prior), fit.value + prior.log_prob(fit.point)
+            for share in (0.5**k for k in range(HALVINGS)):
+                trial = fit.point.towards(goal, share)
+                if (gain := self.model.log_likelihood(trial) + prior.log_prob(trial) - height) > 0:
+                    fit = self.at(self.model, prior, trial)
+                    break
+            if not gain > TOLERANCE:
                 break
         return fit
 
-    def _step(self) -> tuple[Parameters, float]:
-        """A line search towards the approximation's mean. The drift stays at 0, and acts through its linear term."""
-        mean = _first(self.complete(self.prior))
-        goal = replace(mean, drift=self.point.drift)
-        drift = mean.flat()[1] - goal.flat()[1]
-        shared, own = (end - start for end, start in zip(goal.flat(), self.point.flat(), strict=True))
-        coupled = self.expansion.between @ shared + (self.expansion.among_own @ own[..., None])[..., 0]
-        height, pull = self.value + self.prior.log_prob(self.point), float((drift * coupled).sum())
-        for share in (0.5**k for k in range(HALVINGS)):
-            trial = self.point.towards(goal, share)
-            if (gain := self.model.log_likelihood(trial) + self.prior.log_prob(trial) - share * pull - height) > 0:
-                break
-        return trial, gain
-
-    def with_best_scales(self) -> Self:
-        fit = replace(self, prior=replace(self.prior, factors=torch.ones_like(self.prior.factors)))
-        best = fit.priors[int(fit.evidence.argmax())]
-        if best.drift:
-            fit = fit.with_factors(best)
-            best = fit.priors[int(fit.evidence.argmax())]
-        chosen = replace(fit, prior=best)
-        vars(chosen)["likelihoods"] = fit.likelihoods
-        return chosen
-
-    def with_factors(self, prior: Prior) -> Self:
+    def factors(self, prior: Prior) -> Tensor:
         """Share a drift out among the latents, by MacKay's fixed-point update of each one's variance."""
         for _ in range(FACTOR_STEPS):
             scales = prior.drift * prior.factors
-            entries, drift = entry_scales(scales), self.complete(prior, FACTOR_DRAWS).drift
+            entries, drift = entry_scales(scales), self._complete(prior, FACTOR_DRAWS).drift
             standard = torch.where(entries > 0, drift / entries, 0)
             variance = standard.var(0)
             signal = (standard.mean(0).square() - variance / FACTOR_DRAWS).sum(0).clamp(min=0)
@@ -170,25 +138,45 @@ class Laplace:
             signal, determined = (_by_latent(x, scales) for x in (signal, determined))
             squares = (prior.factors.square() * signal + FACTOR_FREEDOM) / (determined + FACTOR_FREEDOM)
             prior = replace(prior, factors=squares.sqrt())
-        return replace(self, prior=replace(self.prior, factors=prior.factors))
+        return prior.factors
 
 
-def approximate(model: Saturated, prior: Prior, start: Parameters) -> Laplace:
-    """Climb to the mode under the most probable scales, which are chosen again on the way."""
-    fit = Laplace.at(model, prior, start).with_best_scales()
-    for _ in range(ROUNDS):
-        former, fit = fit.prior, fit.climbed(fit.prior).with_best_scales()
-        if (former.drift, former.offsets) == (fit.prior.drift, fit.prior.offsets):
-            break
-    return fit
+@dataclass(frozen=True)
+class Approximation:
+    """The likelihood of the n² weights under each choice of scales, times that choice's prior probability."""
+
+    laplace: Laplace
+    priors: list[Prior]
+    likelihoods: Quadratic
+
+    @classmethod
+    def of(cls, laplace: Laplace) -> Self:
+        even = cls._over_scales(laplace, torch.ones_like(laplace.prior.factors))
+        if even.best.drift == min(DRIFT_SCALES):
+            return even
+        return cls._over_scales(laplace, laplace.factors(even.best))
+
+    @classmethod
+    def _over_scales(cls, laplace: Laplace, factors: Tensor) -> Self:
+        priors = [
+            replace(laplace.prior, factors=factors, drift=drift, offsets=offsets) for drift, offsets in SCALES
+        ]
+        stack = Quadratic.stack([laplace.marginal(prior).likelihood for prior in priors])
+        log_probs = stack.constant.new_tensor([prior.log_prob_of_scales for prior in priors])
+        return cls(laplace, priors, replace(stack, constant=stack.constant + log_probs))
+
+    @cached_property
+    def evidence(self) -> Tensor:
+        """Of the saturated model, under each of ``priors``."""
+        return self.likelihoods.constant + _weights(self.likelihoods, self.laplace.prior).log_integral
+
+    @property
+    def best(self) -> Prior:
+        return self.priors[int(self.evidence.argmax())]
 
 
 def _weights(likelihood: Quadratic, prior: Prior) -> Block:
     return Block.of(likelihood.slope, likelihood.precision, prior.scales[0][-prior.edges.numel() :])
-
-
-def _first(draws: Parameters) -> Parameters:
-    return Parameters(*(values[0] for values in vars(draws).values()))
 
 
 def _by_latent(values: Tensor, scales: Tensor) -> Tensor:

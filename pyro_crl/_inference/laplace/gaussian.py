@@ -66,7 +66,9 @@ class Block:
         """A draw, or else the mean, for each of (draws, rest) values. The draws come first."""
         whitened = self.slope[..., None] - self.coupling @ rest.T
         whitened = whitened + torch.randn_like(whitened) if random else whitened
-        return (self.scales[..., None] * solve_triangular(self.factor.mT, whitened, upper=True)).movedim(-1, 0)
+        return (self.scales[..., None] * solve_triangular(self.factor.mT, whitened, upper=True)).movedim(
+            -1, 0
+        )
 
 
 @dataclass(frozen=True)
@@ -99,11 +101,15 @@ class Expansion:
         in_shared = self.shared - self.among_shared @ shared - own.flatten() @ self.between.flatten(0, 1)
         in_own = self.own - self.between @ shared - (self.among_own @ own[..., None])[..., 0]
         rise = (self.shared + in_shared) @ shared + ((self.own + in_own) * own).sum()
-        return Expansion(self.value + rise / 2, in_shared, in_own, self.among_shared, self.between, self.among_own)
+        return Expansion(
+            self.value + rise / 2, in_shared, in_own, self.among_shared, self.between, self.among_own
+        )
 
     def marginal(self, shared_scales: Tensor, own_scales: Tensor) -> Marginal:
         """Integrate out each environment's own parameters, and as many of the shared ones as have a scale."""
         own = Block.of(self.own, self.among_own, own_scales, self.between)
         left, k = own.leaving(Quadratic(self.value, self.shared, self.among_shared)), len(shared_scales)
         shared = Block.of(left.slope[:k], left.precision[:k, :k], shared_scales, left.precision[:k, k:])
-        return Marginal(shared.leaving(Quadratic(left.constant, left.slope[k:], left.precision[k:, k:])), shared, own)
+        return Marginal(
+            shared.leaving(Quadratic(left.constant, left.slope[k:], left.precision[k:, k:])), shared, own
+        )

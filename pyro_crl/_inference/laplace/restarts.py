@@ -8,44 +8,64 @@ from torch.nn.functional import pad
 
 from ..._model import conjugate
 from ..._model.residual import random_frequencies
-from ..draws import Draws
 from ..estimate import Estimate
+from ..initialise.targets import weigh_targets
 from ..layout import Layout
 from ..moments import Moments
-from ..targets import weigh_targets
-from .approximation import Laplace, Prior, approximate
+from ..proposals import Draws
+from .approximation import Approximation, Laplace, Prior
 from .saturated import Saturated
 
-FIRST_SCALES = {"drift": 0.05, "offsets": 0.15}  # under which the search for the mode sets out
+
+def approximate(estimate: Estimate, restart: int, draws: Draws) -> Approximation:
+    """Give the restart's mixing a residual layer, and expand around the mode.
+
+    Draws of noisy rows hold only near the estimate that they were drawn for, so there the expansion stays.
+    """
+    laplace = expand(estimate, restart, draws)
+    if not draws.exact:
+        return Approximation.of(laplace)
+    found = Approximation.of(laplace.climbed())
+    if found.best.offsets > estimate.offset_scale:
+        laplace = found.laplace
+        return Approximation.of(
+            replace(laplace, prior=replace(laplace.prior, offsets=found.best.offsets)).climbed()
+        )
+    return found
 
 
-def at_restart(estimate: Estimate, restart: int, draws: Draws, former: Prior | None) -> Laplace:
-    """Give the restart's mixing a residual layer, and climb from the scales of a ``former`` approximation."""
-    point, layout = estimate.points[restart], estimate.layout
-    point = replace(point, instruments=point.offsets.new_zeros(len(point.offsets), draws.scores.shape[-1]))
-    head, n = point.residual, layout.n
+def expand(estimate: Estimate, restart: int, draws: Draws, bends: bool = True) -> Laplace:
+    """At the estimate itself. Unless it ``bends``, the residual layer is affine."""
+    point, layout, n = estimate.points[restart], estimate.layout, estimate.layout.n
+    head = point.residual
     affine = Saturated(draws, estimate.flow_of(restart), head.new_zeros(0, n + 1), layout.targets)
-    pooled = Moments(affine.scatter(point).sum(0), head.new_zeros(()))
-    spreads = pooled.gaussians()[1].diagonal().sqrt()
-    frequencies = random_frequencies(head / spreads[:, None])
-    point = replace(point, residual=pad(head, (0, len(frequencies))))
+    spreads = Moments(affine.scatter(point).sum(0), head.new_zeros(())).gaussians()[1].diagonal().sqrt()
+    frequencies = random_frequencies(head / spreads[:, None]) if bends else affine.frequencies
+    instruments = head.new_zeros(len(layout.targets), draws.scores.shape[1])
+    point = replace(point, residual=pad(head, (0, len(frequencies))), instruments=instruments)
 
-    mean = point.like(*map(torch.zeros_like, point.flat()))
+    mean = replace(point.like(*map(torch.zeros_like, point.flat())), residual=point.residual)
     edges = torch.as_tensor(~layout.graph_prior.forbidden.T, device=head.device)
-    fixed = replace(mean, residual=point.residual), layout.targets, edges, spreads, estimate.movable
-    if former is None:
-        prior = Prior(*fixed, head.new_ones(n), **FIRST_SCALES)
-    else:
-        prior = Prior(*fixed, former.factors, former.drift, former.offsets)
-    return approximate(replace(affine, frequencies=frequencies), prior, point)
+    prior = Prior(
+        mean, layout.targets, edges, spreads, layout.movable, head.new_ones(n), 0.0, estimate.offset_scale
+    )
+    return Laplace.at(replace(affine, frequencies=frequencies), prior, point)
 
 
-def target_posterior(fit: Laplace, graph: Tensor, layout: Layout) -> Tensor:
+def under_graph(laplace: Laplace, graph: Tensor, offsets: float) -> Laplace:
+    """At the mode of the model that has only this graph's edges, and this scale of the offsets."""
+    prior = replace(laplace.prior, edges=graph.T, offsets=offsets)
+    starts = prior.allowing(laplace.point), laplace.mean(prior)
+    start = max(starts, key=lambda point: laplace.model.log_likelihood(point) + prior.log_prob(point))
+    return Laplace.at(laplace.model, prior, start).climbed()
+
+
+def target_posterior(found: Approximation, graph: Tensor, layout: Layout) -> Tensor:
     """(E, T) log-probabilities of the candidates, given the latents and a graph.
 
-    A drift of scale s adds s² to the variance 1 / N of an environment's moments. So once it is integrated out, the
-    moments of a latent hold the information of N / (1 + N s²) rows.
+    A drift of scale s adds s² to the variance 1 / N of an environment's moments. So once it is integrated out, they
+    hold the information of N / (1 + N s²) rows.
     """
-    scatter, variances = fit.model.scatter(fit.point), (fit.prior.drift * fit.prior.factors).square()
-    each = scatter / (1 + scatter[:, -1:, -1:] * variances[:, None, None, None])
-    return weigh_targets(conjugate.target_gains(each, graph, layout.targets).diagonal(dim1=0, dim2=2), layout)
+    scatter = found.laplace.model.scatter(found.laplace.point)
+    scatter = scatter / (1 + scatter[:, -1:, -1:] * found.best.drift**2)
+    return weigh_targets(conjugate.target_gains(scatter, graph, layout.targets), layout)

@@ -1,8 +1,8 @@
 """The log-likelihood of the saturated model, which has a weight for every ordered pair of latents, and its scores.
 
 Scaling or shifting a latent changes nothing that can be observed. Here each usual noise term has mean 0 and variance
-1, so ε = (I − W) z, and a target's row is replaced by ε = exp(a) z − b. The drift is small, and is only ever expanded
-around 0.
+1, so ε = (I − W) z, and a target's row is replaced by ε = exp(a) z − b. The drift of the noise terms and of the instruments is
+small, and is only ever expanded around 0.
 """
 
 from collections.abc import Iterator
@@ -17,12 +17,12 @@ from ..._model.drift import noise_density
 from ..._model.flow import Flow
 from ..._model.mixing import OUTLIER_MEAN, OUTLIER_SCALE, with_outliers
 from ..._model.residual import Residual
-from ..draws import Draws
+from ..proposals import Draws
 from .gaussian import Expansion
 
 VALUES_AT_ONCE = 1 << 21  # bounds the memory of the rows' scores
 INFORMATION_ROWS = 24_000  # a budget: enough for ten times the most parameters. The gradient takes all rows
-LEAST_RELIABILITY = 0.02
+LEAST_RELIABILITY = 0.02  # a numerical floor
 FOLD = 30.0  # nats that a row loses where the residual layer is not invertible
 
 
@@ -48,11 +48,20 @@ class Parameters:
         """The inverse of :meth:`flat`. Any leading dimensions are kept."""
         n, (i, j) = len(self.weights), _drift_entries(self.drift)
         residual, tails, outliers, weights = shared.split([self.residual.numel(), n, 1, n * n], -1)
-        interventions, entries, offsets, instruments = own.split([2 * n, len(i), n, self.instruments.shape[1]], -1)
+        interventions, entries, offsets, instruments = own.split(
+            [2 * n, len(i), n, self.instruments.shape[1]], -1
+        )
         drift = own.new_zeros(*own.shape[:-1], n, n + 1)
         drift[..., i, j] = entries
         return type(self)(
-            residual.unflatten(-1, (n, -1)), tails, outliers, weights.unflatten(-1, (n, n)), interventions.unflatten(-1, (n, 2)), drift, offsets, instruments
+            residual.unflatten(-1, (n, -1)),
+            tails,
+            outliers,
+            weights.unflatten(-1, (n, n)),
+            interventions.unflatten(-1, (n, 2)),
+            drift,
+            offsets,
+            instruments,
         )
 
     def towards(self, other: Self, share: float) -> Self:
@@ -90,7 +99,10 @@ class Saturated:
         shared, own = at.flat()
         size, value = own.shape[1], own.new_zeros(())
         gradient = own.new_zeros(len(own), size + len(shared))
-        among_shared, with_own = own.new_zeros(len(shared), len(shared)), own.new_zeros(*own.shape, gradient.shape[1])
+        among_shared, with_own = (
+            own.new_zeros(len(shared), len(shared)),
+            own.new_zeros(*own.shape, gradient.shape[1]),
+        )
         strides = (self.draws.sizes * len(own) / INFORMATION_ROWS).round().clamp(min=1).long().tolist()
         resolution = self.reliability(at).inverse()
         for batch in self._batches(at, True):
@@ -115,6 +127,10 @@ class Saturated:
             total[batch.environment] += (u * batch.shares.view(-1, 1)).T @ u
         return total
 
+    @torch.no_grad()
+    def count_outliers(self, at: Parameters) -> int:
+        return int(sum((batch.shares.sum(0) < 0.5).sum() for batch in self._batches(at, False)))
+
     def reliability(self, at: Parameters) -> Tensor:
         """(n, n): the share of the noise terms' covariance that a row reveals, which is I without noise.
 
@@ -122,14 +138,15 @@ class Saturated:
         in those units, or a direction that is barely measured would turn small errors into edges.
         """
         eye = torch.eye(len(at.weights)).to(self.draws.codes)
-        if len(self.draws.codes) == 1:
+        if self.draws.exact:
             return eye
         doubt = torch.zeros_like(eye)
         for e, rows in self.draws.batches(INFORMATION_ROWS):
-            batch = _Batch(self, at, e, slice(rows.start, rows.stop, 16), False)
-            shares = (batch.shares / batch.shares.sum(0).clamp(min=1e-9))[..., None]
-            centred = (batch.noise - (shares * batch.noise).sum(0)) * shares.sqrt()
-            doubt += torch.einsum("sri,srj->ij", centred, centred) * (rows.stop - rows.start) / centred.shape[1]
+            noise = _Batch(self, at, e, slice(rows.start, rows.stop, 16), False).noise
+            centred = (noise - noise.mean(0)) / len(noise) ** 0.5
+            doubt += (
+                torch.einsum("sri,srj->ij", centred, centred) * (rows.stop - rows.start) / centred.shape[1]
+            )
         shares, axes = torch.linalg.eigh(eye - doubt / len(self.draws.environment))
         return axes * shares.clamp(min=LEAST_RELIABILITY) @ axes.T
 
@@ -142,13 +159,9 @@ class Saturated:
 class _Batch:
     """Some rows of one environment, as (S, rows, n) draws of their codes."""
 
-    def __init__(
-        self, model: Saturated, at: Parameters, e: int, rows: slice, differentiable: bool
-    ) -> None:
+    def __init__(self, model: Saturated, at: Parameters, e: int, rows: slice, differentiable: bool) -> None:
         codes, n = model.draws.codes[:, rows], len(at.weights)
-        change, scores = at.instruments[e].to(codes), model.draws.scores[:, rows]
-        self.instruments = scores - model.draws.information[e] @ change
-        log_weights = model.draws.log_weights[:, rows] + (scores + self.instruments) @ change / 2
+        self.instruments = model.draws.scores[rows]
         self.environment, self.targeted = e, model.targets[e, :, None]
         with torch.set_grad_enabled(differentiable):
             self.codes = (codes - at.offsets[e].to(codes)).requires_grad_(differentiable)
@@ -157,7 +170,9 @@ class _Batch:
 
         eye, (log_slope, self.mean) = torch.eye(n).to(codes), at.interventions[e].to(codes).T
         self.map = torch.where(self.targeted, log_slope.exp().diag(), eye - at.weights.to(codes))
-        self.noise = (self.layer.latents @ self.map.T - self.mean * self.targeted[:, 0]).requires_grad_(differentiable)
+        self.noise = (self.layer.latents @ self.map.T - self.mean * self.targeted[:, 0]).requires_grad_(
+            differentiable
+        )
         self.tails = at.tails.to(codes).expand(codes.shape[1:]).requires_grad_(differentiable)
         with torch.set_grad_enabled(differentiable):
             self.density = noise_density(self.noise, self.tails if differentiable else self.tails[0])
@@ -166,13 +181,12 @@ class _Batch:
         log_det = torch.where(sign == at.residual[:, :n].det().sign(), log_det, -FOLD)
         log_det = log_det + self.flow_log_det + torch.linalg.slogdet(self.map)[1]
         self.outliers = at.outliers.to(codes)
-        joint = log_weights + torch.stack(with_outliers(self.density + log_det, codes, self.outliers))
-        each = joint.logsumexp((0, 1))
-        self.instruments = ((joint - each).exp().sum(0)[..., None] * self.instruments).sum(0)
-        self.shares, self.log_likelihood = (joint[0] - each).exp(), each.double().sum()
+        ordinary, outlying = with_outliers(self.density + log_det, codes, self.outliers)
+        self.shares = (ordinary - outlying).sigmoid() / len(codes)
+        self.log_likelihood = ordinary.logaddexp(outlying).mean(0).double().sum()
 
     def scores(self, resolution: Tensor) -> Tensor:
-        """(rows, own + shared). A row's score is the weighted mean of its draws' scores, by Fisher's identity."""
+        """(rows, own + shared). A row's score is the mean of its draws' scores, by Fisher's identity."""
 
         def in_affine(matrix: Tensor, inputs: Tensor, gradient: Tensor) -> Tensor:
             outer = torch.einsum("sri,srj->rij", gradient, pad(inputs, (0, 1), value=1.0))
@@ -192,7 +206,16 @@ class _Batch:
         with torch.enable_grad():
             total = ((self.y * in_y).sum(-1) + self.shares * self.flow_log_det).sum()
         offsets = -torch.autograd.grad(total, self.codes)[0].sum(0)
-        return torch.cat([_own(interventions, drift, offsets, self.instruments), residual.flatten(1), tails, outliers, weights.flatten(1)], 1)
+        return torch.cat(
+            [
+                _own(interventions, drift, offsets, self.instruments),
+                residual.flatten(1),
+                tails,
+                outliers,
+                weights.flatten(1),
+            ],
+            1,
+        )
 
 
 def through(flow: Flow | None, codes: Tensor) -> tuple[Tensor, Tensor]:

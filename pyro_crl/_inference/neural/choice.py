@@ -14,15 +14,15 @@ from ..._model import conjugate
 from ..._model.families import NOISES
 from ..._model.mechanisms import Kind, MechanismGuide, name_of
 from ..effort import Stages
-from ..evidence import flow_error
-from ..hypotheses import Hypotheses
-from ..refine import refine
 from ..rows import Rows
-from ..start import Start
 from ..training import ROW_LIMIT, Stage
+from .evidence import flow_error
 from .field import unmix
+from .hypotheses import Hypotheses
 from .networks import Networks
 from .openings import openings
+from .refine import refine
+from .start import Start
 
 HINT = 0.0025  # nats a row
 ERROR_MENDED = 0.1  # the share of a flow's error that networks may gain as well, by acting as one more layer
@@ -45,8 +45,6 @@ def choose(asked: Kind | Literal["auto"], start: Start, rows: Rows, stages: Stag
     The targets in ``start`` assume linear mechanisms. Others can make two latents' experiments look alike, so
     if a latent is left without one, targets that cover it go on trial too.
     """
-    if asked == "linear":
-        return Choice(asked, start, None)
     entries = [(each, openings(each.first(), rows, ORDERS)) for each in (start, start.covering()) if each]
     families = _hinted(*entries[-1], rows, stages.networks) if asked == "auto" else [asked]
     chosen = Choice("linear", start, 0.0) if asked == "auto" else Choice(asked, start, None)

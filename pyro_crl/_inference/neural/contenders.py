@@ -5,14 +5,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..effort import Stages
-from ..evidence import EXAGGERATION, pool
-from ..hypotheses import Hypotheses
 from ..layout import Layout
-from ..linear.heads import elbo, fit_heads
 from ..moments import Moments
-from ..survey import best_graphs
+from ..program import pool
+from .evidence import EXAGGERATION
 from .field import HOPELESS, Field
+from .heads import elbo, fit_heads
+from .hypotheses import Hypotheses
 from .networks import EXTREME
+from .survey import best_graphs
 from .toggles import fit_toggles
 
 

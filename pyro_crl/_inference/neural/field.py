@@ -9,14 +9,14 @@ from torch import Tensor
 from ..._model.flow import Flow
 from ..._model.maps import affine
 from ..._model.mechanisms import Kind
-from ..evidence import EXAGGERATION, find_temperature
-from ..hypotheses import Hypotheses, convention
+from ..initialise.targets import weigh_targets
 from ..layout import Layout
-from ..refine import refine
 from ..rows import Rows
-from ..targets import weigh_targets
 from ..training import ROW_LIMIT, Stage, floored
+from .evidence import EXAGGERATION, find_temperature
+from .hypotheses import Hypotheses, convention
 from .networks import Networks
+from .refine import refine
 from .toggles import edge_cost
 
 HOPELESS = 50.0  # nats of tempered evidence by which a contender must trail in every restart to be dropped

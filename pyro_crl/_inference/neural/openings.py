@@ -4,15 +4,13 @@ import torch
 from torch import Tensor
 
 from ..._model.graphs import MAX_LISTED, complete_dags
-from ..hypotheses import Hypotheses, convention
-from ..linear.climb import likely_order
-from ..linear.heads import elbo, fit_heads
-from ..linear.search import order_heads
-from ..pairs import paired_heads
+from ..initialise.pairs import paired_heads
 from ..rows import Rows
-from ..start import Start
 from .field import unmix
+from .heads import elbo, fit_heads, likely_order, order_heads
+from .hypotheses import Hypotheses, convention
 from .ordering import Ordering, dependence
+from .start import Start
 
 PAIR_ROWS = 4000  # an environment
 

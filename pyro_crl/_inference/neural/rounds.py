@@ -10,15 +10,16 @@ from ..._model.graphs import MAX_LISTED
 from ..._model.mechanisms import Kind
 from ..._model.pointwise import PointGuide
 from ..effort import Effort, Stages
-from ..evidence import Evidence, discount_luck, pool
-from ..hypotheses import Hypotheses, Outcome, convention
+from ..program import pool
 from ..rows import Rows
-from ..start import Start
-from ..survey import survey
 from .contenders import contenders
+from .evidence import Evidence, discount_luck
 from .field import Field
+from .hypotheses import Hypotheses, Outcome, convention
 from .networks import Networks
 from .openings import openings
+from .start import Start
+from .survey import survey
 from .toggles import Toggles, fit_toggles
 from .tournament import tournament
 
@@ -96,7 +97,6 @@ def _conclude(field: Field, rows: Rows, stages: Stages) -> Outcome:
         tuple(mechanisms[r] for r in by_fit),
         evidence.select(by_fit, order, graphs),
         targets[by_fit],
-        torch.ones_like(rows.held_out),
         settled,
     )
 

@@ -5,12 +5,12 @@ import torch
 
 from ..._model.mechanisms import Kind
 from ..effort import Effort, Stages
-from ..hypotheses import Hypotheses
 from ..rows import Rows
-from ..start import Start
 from .field import HOPELESS, Field
+from .hypotheses import Hypotheses
 from .openings import openings, ordering_of
 from .ordering import dependence
+from .start import Start
 
 
 def tournament(

@@ -1,0 +1,67 @@
+"""Draws of the mechanisms, from the approximation that weighed the graphs."""
+
+import torch
+from torch import Tensor
+
+from ..._model.drift import freedom_of
+from ..laplace.approximation import Approximation
+from ..layout import Layout
+from ..program import MechanismDraws
+from .evidence import draw_weights
+from .gibbs import Samples
+
+DRAWS_AT_ONCE = 250  # bounds the memory of all environments' parameters
+
+
+def draw_mechanisms(
+    found: Approximation, samples: Samples, layout: Layout, mean: Tensor, spread: Tensor
+) -> MechanismDraws:
+    """One for each sampled graph, for latents with this (n,) mean and signed spread in the reference rows."""
+    n, targets = layout.n, layout.targets
+    weights = draw_weights(found.likelihoods, samples.choice, samples.graphs)
+    interventions = weights.new_empty(len(weights), *targets.shape, 2)
+    for choice in samples.choice.unique().tolist():
+        prior = found.priors[choice]
+        marginal = found.laplace.marginal(prior)
+        for part in (samples.choice == choice).nonzero()[:, 0].split(DRAWS_AT_ONCE):
+            interventions[part] = prior.point(*marginal.complete(weights[part], random=True)).interventions
+
+    weights, freedom = weights.view(-1, n, n), freedom_of(found.laplace.point.tails)
+    noise, slopes = (freedom / (freedom - 2)).sqrt(), interventions[..., 0].exp()
+    means, scales = interventions[..., 1] / slopes, noise / slopes  # the usual ones, where there is no target
+    own_mean, own_spread = _reference(weights, means, scales, found.laplace.model.draws.sizes, layout)
+    scale = spread / own_spread
+    shift = mean - scale * own_mean
+    weights = weights * scale[..., None] / scale[:, None]
+    values = (
+        weights.mT,
+        shift - (weights * shift[:, None]).sum(-1),
+        noise * scale.abs(),
+        (means * scale[:, None] + shift[:, None])[:, targets],
+        (scales * scale[:, None].abs())[:, targets],
+    )
+    return MechanismDraws(samples.graphs, *(each.float() for each in values))
+
+
+def _reference(
+    weights: Tensor, means: Tensor, scales: Tensor, sizes: Tensor, layout: Layout
+) -> tuple[Tensor, Tensor]:
+    """Draws of the latents' mean and standard deviation over the reference rows, which are a finite sample."""
+    places = range(len(sizes)) if layout.observational is None else [layout.observational]
+    first, second, total = (
+        torch.zeros_like(means[:, 0]),
+        torch.zeros_like(means[:, 0]),
+        sizes[list(places)].sum(),
+    )
+    for e in places:
+        effects = (torch.eye(layout.n).to(weights) - weights * ~layout.targets[e, :, None]).inverse()
+        errors = torch.randn(2, *first.shape).to(first) / sizes[e].sqrt()
+        centre = (effects @ (means[:, e] + scales[:, e] * errors[0])[..., None])[..., 0]
+        variance = (effects.square() @ (scales[:, e].square() * (2**0.5 * errors[1]).exp())[..., None])[
+            ..., 0
+        ]
+        first, second = (
+            first + centre * sizes[e] / total,
+            second + (centre.square() + variance) * sizes[e] / total,
+        )
+    return first, (second - first.square()).sqrt()

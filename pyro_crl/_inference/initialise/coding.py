@@ -1,0 +1,44 @@
+"""From the user's d columns to n coordinates a row, with or without measurement noise."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Literal
+
+from torch import Tensor
+
+from ..._model.noisy import Variational
+from ..._model.reduction import Reduction
+from ..effort import Stages
+from ..layout import Layout
+from ..rows import Rows
+from .clean import dequantised
+from .noise.codes import fit_codes
+from .noise.decision import has_noise
+from .reduce import fit_reduction, polished
+
+
+@dataclass(frozen=True)
+class Coding:
+    reduction: Reduction | Variational
+    codes: Rows  # one for each row: with its ties broken, or under noise drawn
+    layout: Layout  # under noise, with the targets that the instruments were fitted to
+    reliabilities: Tensor  # of the codes' n directions
+
+
+def encode(
+    given: Rows, noise: bool | Literal["auto"], layout: Layout, n_is_given: bool, stages: Stages
+) -> Coding:
+    rough = cache(lambda: fit_reduction(given, layout.n, stages.probe))
+    if has_noise(given, layout.n, rough) if noise == "auto" else noise:
+        return Coding(*fit_codes(given, layout, n_is_given, stages))
+    reduction = polished(rough(), given, stages.reduction)
+    return Coding(
+        reduction, expected_codes(reduction, dequantised(given)), layout, given.values.new_ones(layout.n)
+    )
+
+
+def expected_codes(reduction: Reduction | Variational, rows: Rows) -> Rows:
+    """Those that a user's latents come from."""
+    if isinstance(reduction, Variational):
+        return replace(rows, values=reduction.guide(rows.values).mean.float())
+    return replace(rows, values=reduction.encode(reduction.standardise(rows.values)).float())

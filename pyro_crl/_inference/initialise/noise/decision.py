@@ -1,0 +1,69 @@
+"""Whether the rows have measurement noise.
+
+Likelihood can't say, as rows on a surface and rows around one have densities in different dimensions. But what
+a reduction misses of a surface is alike for neighbouring rows, and noise is not.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ...._model.reduction import Reduction
+from ...rows import Rows
+from ..axes import principal_axes
+from ..reduce import within_variances
+from .opening import clamps_of
+
+AXES = 64  # principal axes that hold nearly all of a surface, however it curves
+BEYOND = 0.02  # the share of variance that may lie outside them
+SAMPLE = 4096  # rows over all environments
+PROBES = 1000
+MOST_ROWS = 50_000
+ROUGH = 0.6  # how much neighbours' residuals must differ, as a share of what independent ones would
+FAINT = 0.002  # the share of the columns' variance under which noise is ignored
+CHANCE = 4.0  # standard errors of a correlation
+
+
+def has_noise(rows: Rows, n: int, reduction: Callable[[], Reduction]) -> bool:
+    """``reduction`` is called only if no cheaper sign decides."""
+    d = rows.values.shape[1]
+    if d == n:
+        return False
+    x = rows.sample(SAMPLE)
+    x = (x - x.mean((0, 1))) / x.std((0, 1)).clamp(min=torch.finfo(x.dtype).tiny)
+    if clamps_of(rows).isfinite().any() or (
+        _fills_many_directions(x) if d > AXES else _has_an_idle_column(x, rows)
+    ):
+        return True
+    return _has_rough_residuals(reduction(), rows)
+
+
+def _fills_many_directions(x: Tensor) -> bool:
+    return bool(principal_axes(x.flatten(0, 1))[0][-AXES:].sum() < (1 - BEYOND) * x.square().sum())
+
+
+def _has_an_idle_column(x: Tensor, rows: Rows) -> bool:
+    """Whether a column of (E, rows, d) values follows neither the environment nor any other column.
+
+    A reduction would spend a coordinate on it, and could hide the latent that it displaces.
+    """
+    chance = CHANCE * (1 / x[..., 0].numel() + (1 / rows.sizes).mean() / len(x)).sqrt()
+    related = x.flatten(0, 1).T.corrcoef().fill_diagonal_(0).abs().amax(0)
+    moved = x.mean(1).std(0, correction=0).maximum(x.std(1).std(0, correction=0)) / len(x) ** 0.5
+    return bool((related.maximum(moved) < chance).any())
+
+
+def _has_rough_residuals(reduction: Reduction, rows: Rows) -> bool:
+    standard = reduction.standardise(rows.values)
+    spread = within_variances(standard, rows).sqrt()
+    standard = standard[torch.randperm(len(standard), device=standard.device)[:MOST_ROWS]]
+    codes = reduction.encode(standard)
+    white = codes @ torch.linalg.cholesky(codes.T.cov().reshape(codes.shape[1], -1)).inverse().T
+    # The first neighbour is the row itself.
+    pairs = torch.cat(
+        [torch.cdist(part, white).topk(2, largest=False).indices for part in white[:PROBES].split(100)]
+    )
+    own, neighbour = ((reduction.decode(codes[pairs]) - standard[pairs]) / spread).unbind(1)
+    rough = (own - neighbour).square().mean(1).median() / 2
+    return bool(rough > FAINT and rough > ROUGH * own.square().mean(1).median())

@@ -1,0 +1,83 @@
+"""The start of a fit: the number of latents, each row's code, warm flows and the targets."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ..._model.flow import Flow
+from ..._model.mixing import OFFSET_SCALES
+from ..._model.noisy import Variational
+from ..effort import Effort, Stages
+from ..estimate import Estimate
+from ..layout import Layout
+from ..request import Request
+from ..rows import Rows
+from ..training import Stage
+from .coding import Coding, encode
+from .dimension import Count
+from .matching import discount, match, moments_of
+from .pairs import find_pairs
+from .targets import find_targets
+from .warmup import warm_up
+
+RECOUNTS = 2  # times that the start is repeated because there are fewer distinct targets than latents
+MEASURED = 0.2  # the reliability under which a direction of the codes is taken to be a spare one
+
+
+@dataclass(frozen=True)
+class Start:
+    """``unplaced`` is the layout before any targets were found, and ``offsets`` are (restarts, E, n)."""
+
+    coding: Coding
+    effort: Effort
+    stages: Stages
+    unplaced: Layout
+    layout: Layout
+    flow: Flow | None
+    offsets: Tensor
+
+    @classmethod
+    def of(
+        cls, coding: Coding, effort: Effort, stages: Stages, unplaced: Layout, offsets: bool = False
+    ) -> Self:
+        """With ``offsets``, the flows are trained with an offset for each environment's codes."""
+        codes = coding.codes
+        if isinstance(coding.reduction, Variational):
+            none = codes.values.new_zeros(1, len(codes.sizes), unplaced.n)
+            return cls(coding, effort, stages, unplaced, coding.layout, None, none)
+        pairs = find_pairs(unplaced.groups)
+        flow, shifts = warm_up(
+            codes, unplaced.movable & offsets, pairs, effort.starts, effort.restarts, stages.warm_up
+        )
+        best = moments_of(flow.select(pairs.new_zeros(1)), shifts[:1], codes)
+        return cls(
+            coding, effort, stages, unplaced, find_targets(best, unplaced, discount(best))[0], flow, shifts
+        )
+
+    def with_offsets(self) -> Self:
+        stages = replace(self.stages, warm_up=self.stages.warm_up.named("warming up with offsets"))
+        return self.of(self.coding, self.effort, stages, self.unplaced, offsets=True)
+
+    @torch.no_grad()
+    def estimate(self) -> Estimate:
+        points = match(moments_of(self.flow, self.offsets, self.coding.codes), self.offsets, self.layout)
+        scale = max(OFFSET_SCALES) if self.offsets.any() else 0.0
+        return Estimate(self.coding.reduction, self.flow, points, self.layout, scale)
+
+
+def initialise(request: Request, given: Rows, count: Count, base: Stage) -> tuple[Start, int | None]:
+    """Also returns the next most likely number of latents, if it is close."""
+    for recounts_left in range(RECOUNTS, -1, -1):
+        effort = request.effort.given(count.n)
+        stages = Stages.of(effort, given, count.n, base)
+        layout = Layout.of(request.knowledge, count.n, request.data.observational, given.values.device)
+        coding = encode(given, request.noise, layout, request.knowledge.n_latents is not None, stages)
+        start = Start.of(coding, effort, stages, layout)
+        distinct = min(start.layout.targets.any(0).sum(), (coding.reliabilities > MEASURED).sum())
+        revised = count.given_targets(int(distinct))
+        if revised == count or not recounts_left:
+            break
+        count = revised
+    return start, count.runner_up if revised == count else revised.n

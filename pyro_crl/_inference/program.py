@@ -1,0 +1,98 @@
+"""The fitted Pyro model and guides that a posterior keeps."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._model.noisy import Noisy, Smoothness, Variational
+from .._model.observation import Observation, Reduced
+from .._model.program import Guide, Model
+from .._model.reduction import Reduction
+
+NEGLIGIBLE = 1e-6  # a probability, relative to the most probable, under which a graph or a target is not kept
+
+
+@dataclass(frozen=True)
+class MechanismDraws:
+    """(restarts, draws, ...) values of linear mechanisms, from the approximation that weighed the graphs."""
+
+    edges: Tensor  # (..., n, n) booleans
+    weights: Tensor  # (..., n, n), where [i, j] is that of i → j
+    intercept: Tensor  # (..., n)
+    noise_scale: Tensor  # (..., n)
+    intervened_mean: Tensor  # (..., targets), for each of the environments' most probable targets in turn
+    intervened_scale: Tensor  # likewise
+
+
+@dataclass(frozen=True)
+class Program:
+    """A fitted program, on the CPU in float64. Graphs and candidate targets are sorted, the most probable first.
+
+    The model has the mixing of the first restart, which fits best. The guides' logits are log-probabilities.
+
+    Attributes:
+        guide: that restart's mechanisms, under the weights of all.
+        restarts: each restart's own guide.
+        edges: (R, n, n), each restart's edge marginals, over the graphs listed and those not.
+        prior_links: (n, n), the prior probability of an edge either way.
+        draws: None for mechanisms that are not linear, and in a file of format 1.
+    """
+
+    model: Model
+    guide: Guide
+    restarts: tuple[Guide, ...]
+    edges: Tensor
+    prior_links: Tensor
+    draws: MechanismDraws | None
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        restarts: tuple[Guide, ...],
+        edges: Tensor,
+        prior_links: Tensor,
+        draws: MechanismDraws | None = None,
+    ) -> "Program":
+        guide = Guide(model, restarts[0]._mechanisms)
+        guide.graph_logits = pool(torch.stack([restart.graph_logits for restart in restarts]))
+        guide.target_logits = pool(torch.stack([restart.target_logits for restart in restarts]))
+        return cls(model, guide, restarts, edges, prior_links, draws)
+
+    def is_finite(self) -> bool:
+        parts = [
+            *(part.state_dict() for part in (self.model, *self.restarts)),
+            vars(self.draws) if self.draws else {},
+        ]
+        return all(value.isfinite().all() for part in parts for value in part.values())
+
+
+def behind(
+    reduction: Reduction | Variational, mixing: Observation, smoothness: Smoothness | None = None
+) -> Reduced | Noisy:
+    return (
+        Reduced(reduction, mixing)
+        if isinstance(reduction, Reduction)
+        else Noisy(reduction, mixing, smoothness)
+    )
+
+
+def pool(log_probs: Tensor) -> Tensor:
+    """The restarts' posteriors are averaged, not multiplied, so that any one of them can cast doubt."""
+    return log_probs.logsumexp(0) - math.log(len(log_probs))
+
+
+def likely_targets(log_probs: Tensor) -> tuple[Tensor, Tensor]:
+    """From (R, E, T) values: each environment's likely candidates, and their log-probabilities.
+
+    The model needs equally many for each, so an environment with fewer repeats its first and splits its mass.
+    """
+    pooled, candidates = pool(log_probs).sort(descending=True, stable=True)
+    likely = pooled.exp() > NEGLIGIBLE
+    candidates = torch.where(likely, candidates, candidates[:, :1])[:, : int(likely.sum(1).max())]
+    repeats = (candidates[:, None] == candidates[..., None]).sum(-1)
+    return candidates, (
+        log_probs.gather(2, candidates.expand(len(log_probs), -1, -1)) - repeats.log()
+    ).log_softmax(-1)

@@ -1,0 +1,44 @@
+"""Which pairs of latents an edge joins, whichever way it points."""
+
+import numpy as np
+import pandas as pd
+
+from .._inference.program import Program
+from .record import Record
+
+LINKED = 0.9
+FAINT = 0.2  # a weight, in standard deviations of the two latents' noise terms
+RULED_OUT = 0.05  # the probability of a link that is more than faint, as a share of the link's prior
+LEARNED = 3.0  # the Bayes factor, for or against, under which the data have said next to nothing of a link
+
+
+def links(record: Record) -> pd.DataFrame:
+    names, program = pd.Series(record.latent_names).to_numpy(), record.program
+    first, second = pairs = np.triu_indices(len(names), 1)
+    probability, strong = (
+        np.minimum(p + p.T, 1)[pairs] for p in (program.edges.mean(0).numpy(), _strong(program))
+    )
+    prior = program.prior_links.numpy()[pairs].clip(max=1)
+    verdict = np.select(
+        [probability >= LINKED, strong <= RULED_OUT * prior], ["linked", "unlinked"], "undecided"
+    )
+    columns = {"first": names[first], "second": names[second], "probability": probability, "prior": prior}
+    table = pd.DataFrame(columns | {"verdict": verdict})
+    return table.sort_values("probability", ascending=False, kind="stable", ignore_index=True)
+
+
+def learned_nothing(table: pd.DataFrame) -> bool:
+    """Whether the data decide no link that the prior left open, and move none of their odds far."""
+    open_ = table[~table.prior.isin([0, 1])]
+    p, prior = open_.probability, open_.prior
+    moved = (p * (1 - prior) > LEARNED * prior * (1 - p)) | (LEARNED * p * (1 - prior) < prior * (1 - p))
+    return bool(len(open_)) and not (moved | open_.verdict.eq("unlinked")).any()
+
+
+def _strong(program: Program) -> np.ndarray:
+    """The probability of each edge being more than faint. Without draws of the weights, any edge counts as such."""
+    if program.draws is None:
+        return program.edges.mean(0).numpy()
+    scales = program.draws.noise_scale
+    weights = program.draws.weights * scales[..., None] / scales[..., None, :]
+    return (weights.abs() > FAINT).double().mean((0, 1)).numpy()
