@@ -7,9 +7,9 @@ import torch
 from torch.nn.functional import pad
 
 from models import calibration, claims
-from pyro_crl._inference.neural.hypotheses import Hypotheses
-from pyro_crl._inference.neural.heads import fit_heads, scores
 from pyro_crl._inference.moments import Moments
+from pyro_crl._inference.neural.heads import fit_heads, scores
+from pyro_crl._inference.neural.hypotheses import Hypotheses
 from pyro_crl._model.graphs import all_dags
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_crl._inference.neural.refine import BATCH
+from pyro_crl._inference.svi import BATCH
 from pyro_crl._isolation import isolated
 from pyro_crl._model.flow import BLOCKS, Flow
 

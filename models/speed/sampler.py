@@ -19,8 +19,8 @@ WHOLE = {
     "torch._tensor.backward": "networks",
     "pyro_crl._inference.optimiser": "optimiser",
     "pyro_crl._inference.initialise.bfgs": "search",
-    "pyro_crl._inference.linear.search": "search",
-    "pyro_crl._inference.linear.climb": "search",
+    "pyro_crl._inference.laplace": "search",
+    "pyro_crl._inference.graphs": "search",
     "joblib": "workers",
 }
 # Failing that, the innermost of these decides. Pyro's distributions are thin, and count towards their caller.

@@ -25,7 +25,6 @@ from .proposals import Draws
 from .request import Result
 from .rows import Rows
 
-FAR = 10.0  # standard deviations beyond which a row does not count towards the latents' scale
 COMPARED_ROWS = 8192  # on which the restarts' latents are compared
 
 
@@ -37,7 +36,8 @@ def assemble(
     layout, codes = estimate.layout, expected_codes(estimate.reduction, rows)
     graphs, log_probs, edges = _worth_keeping(found)
     mode = _mode(estimate, restarts[0], graphs[0])
-    mixing, drift, head = _standardised(mode, restarts[0], codes, layout)
+    outliers = mode.model.outliers(mode.point)
+    mixing, drift, head = _standardised(mode, restarts[0], codes[~outliers], layout)
     latents = Moments(mode.model.scatter(mode.point)[None], head.new_zeros(1)).after(head[None])
 
     candidates, target_logits = likely_targets(targets)
@@ -70,7 +70,7 @@ def assemble(
     program = Program.of(model, guides, edges.cpu(), prior_links(layout.graph_prior), joined)
     agreement = torch.cosine_similarity(each[:1], each[1:], 2).mean(1).abs().amin(0).tolist()
     settled = torch.equal(pool(targets).argmax(1), layout.choice)
-    return Result(program, layout, mode.model.count_outliers(mode.point), settled, agreement)
+    return Result(program, layout, outliers, settled, agreement)
 
 
 def _worth_keeping(found: GraphPosterior) -> tuple[Tensor, Tensor, Tensor]:
@@ -101,14 +101,15 @@ def _standardised(
 ) -> tuple[Mixing, Drift, Tensor]:
     """The mixing and the drift, for latents that follow the convention; and the (n, n + 1) map to those latents.
 
-    Each has mean 0 and variance 1 in the reference rows, and is signed so that its anchor raises it.
+    Each has mean 0 and variance 1 in the reference rows that are no outliers, and is signed so that its anchor raises it.
     """
     point, n = mode.point, layout.n
-    mixing = Mixing(deepcopy(mode.model.flow), point.residual[None], mode.model.frequencies, layout.movable).double()
+    mixing = Mixing(
+        deepcopy(mode.model.flow), point.residual[None], mode.model.frequencies, layout.movable
+    ).double()
     mixing.set(mode.prior.offsets, point.offsets[None], point.outliers[None])
     z = mixing.unmix(codes.values[None].double(), codes.environment.new_zeros(()), codes.environment)[0][0]
-    usable = ((z - z.median(0).values).abs() < FAR * mode.prior.spreads).all(1)
-    z, environment = z[usable], codes.environment[usable]
+    environment = codes.environment
     reference = z if layout.observational is None else z[environment == layout.observational]
     mean, spread = reference.mean(0), reference.std(0, correction=0)
     signs = torch.where(((z - mean) * (environment[:, None] == layout.anchors)).sum(0) < 0, -1, 1).to(z)

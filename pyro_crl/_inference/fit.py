@@ -36,6 +36,7 @@ class Fit:
     layout: Layout
     notes: Notes
     rows: Rows  # as given, less the wild ones
+    outliers: Tensor  # a mask of all given rows
     curves: list[Curve]
 
 
@@ -43,7 +44,8 @@ def fit(request: Request, device: torch.device, progress: bool) -> Fit:
     """Run all steps, drawing on torch's global generator."""
     knowledge = request.knowledge
     rows = Rows.split([torch.as_tensor(x, device=device) for x in request.data.values])
-    rows = rows[tame(rows, knowledge.n_latents or min(request.room, knowledge.experiments))]
+    kept = tame(rows, knowledge.n_latents or min(request.room, knowledge.experiments))
+    rows = rows[kept]
     if knowledge.n_latents:
         count = Count(knowledge.n_latents, knowledge.n_latents)
     else:
@@ -51,7 +53,9 @@ def fit(request: Request, device: torch.device, progress: bool) -> Fit:
         count = count_latents(rows, knowledge.experiments, least, request.room, request.noise is True)
     for rate in RATES:
         try:
-            return _attempt(request, rows, count, Stage("", rate, 0, 0, progress, n_jobs=request.n_jobs))
+            return _attempt(
+                request, rows, kept, count, Stage("", rate, 0, 0, progress, n_jobs=request.n_jobs)
+            )
         except (Diverged, torch.linalg.LinAlgError) as error:
             cause = error
     raise RuntimeError(
@@ -60,16 +64,16 @@ def fit(request: Request, device: torch.device, progress: bool) -> Fit:
     ) from cause
 
 
-def _attempt(request: Request, rows: Rows, count: Count, base: Stage) -> Fit:
+def _attempt(request: Request, rows: Rows, kept: Tensor, count: Count, base: Stage) -> Fit:
     start, runner_up = initialise(request, rows, count, base)
     result, gain = fit_neural(request.mechanisms, start, rows, base)
     result = result or fit_linear(start, rows)
     if not result.program.is_finite():
         raise Diverged("a fitted parameter was not finite")
-    reduction = start.coding.reduction
+    reduction, outliers = start.coding.reduction, ~kept.masked_scatter(kept, ~result.outliers)
     notes = Notes(
         temperature=result.temperature,
-        rows_left_out=sum(len(x) for x in request.data.values) - len(rows.values) + result.outliers,
+        rows_left_out=int(outliers.sum()),
         unexplained=unexplained(reduction, rows[rows.held_out]) if isinstance(reduction, Reduction) else [],
         settled=result.settled,
         runner_up=runner_up,
@@ -77,7 +81,7 @@ def _attempt(request: Request, rows: Rows, count: Count, base: Stage) -> Fit:
         noise_was_given=request.noise != "auto",
         agreement=result.agreement,
     )
-    return Fit(result.program, result.layout, notes, rows, base.curves)
+    return Fit(result.program, result.layout, notes, rows, outliers.cpu(), base.curves)
 
 
 def fit_linear(start: Start, rows: Rows) -> Result:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from torch import Tensor
+
 from .._environments.knowledge import Knowledge
 from .._environments.records import Environments
 from .._model.mechanisms import Kind
@@ -46,7 +48,7 @@ class Result:
 
     program: Program
     layout: Layout
-    outliers: int
+    outliers: Tensor  # a mask of the rows
     settled: bool
     agreement: list[float]
     temperature: float = 1.0

@@ -16,7 +16,6 @@ from .._environments.tables import listing, new_rows
 from .._isolation import exclusive
 from .._model.mechanisms import Mechanism, name_of
 from .._model.program import Guide, Model, log_density
-from . import files
 from .attribution import attribute
 from .checks import Verdict, judge
 from .draws import to_arviz
@@ -26,6 +25,7 @@ from .links import links
 from .markup import overview
 from .record import Record
 from .sampling import Interventions, sample
+from .saving import files
 from .summary import summarise
 
 VALUES_AT_ONCE = 1 << 20
@@ -103,7 +103,10 @@ class Posterior:
 
     @property
     def latents(self) -> dict[Hashable, np.ndarray]:
-        """Each environment's (rows, n) latents, under the most probable graph and without its offsets."""
+        """Each environment's (rows, n) latents, under the most probable graph and without its offsets.
+
+        Those of an outlier are held to the range of the environment's other rows.
+        """
         return {name: z.copy() for name, z in zip(self.environments, self._record.latents, strict=True)}
 
     def edges(self) -> pd.DataFrame:

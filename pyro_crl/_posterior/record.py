@@ -47,7 +47,8 @@ class Record:
     @torch.no_grad()
     def of(cls, request: Request, fit: Fit, effort: str, seed: int, provenance: Provenance) -> "Record":
         data, best = request.data, Fitted(fit.program.model, fit.program.guide)
-        latents = tuple(best.unmix(x, e) for e, x in enumerate(data.values))
+        outliers = fit.outliers.split([len(x) for x in data.values])
+        latents = tuple(_winsorised(best.unmix(x, e), outliers[e].numpy()) for e, x in enumerate(data.values))
         reference = reference_rows(data.values, data.observational)
         return cls(
             program=fit.program,
@@ -74,6 +75,12 @@ class Record:
     def best_targets(self) -> np.ndarray:
         """(E, n) booleans, the most probable set of each environment."""
         return self.program.model.targets[:, 0].numpy()
+
+
+def _winsorised(latents: np.ndarray, outliers: np.ndarray) -> np.ndarray:
+    """The mixing was not fitted to outliers and can send them anywhere, so they are held to the others' range."""
+    others = latents if outliers.all() else latents[~outliers]
+    return np.asarray(latents.clip(others.min(0), others.max(0)))
 
 
 def _some_held_out(rows: Rows) -> np.ndarray:

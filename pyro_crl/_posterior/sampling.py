@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributions import Categorical
 
 from .._environments.tables import listing
+from .._model.mixing import Mixing
 from .fitted import Fitted
 from .record import Record
 
@@ -58,15 +59,21 @@ def sample(
     """Each row has a graph of its own, drawn from the posterior, with that graph's mixing."""
     model, guide = record.program.model, record.program.guide
     n, d = len(record.latent_names), len(record.columns.fitted)
+    at_once = VALUES_AT_ONCE // max(d, 16 * n)
     graphs = Categorical(logits=guide.graph_logits).sample((rows,))
     x, z = (torch.empty(rows, size, dtype=torch.float64) for size in (d, n))
     for index in graphs.unique().tolist():
         fitted = Fitted(model, guide, index)
         usual = fitted.draw(QUANTILE_ROWS if do.held else 1, None)
         values = {j: usual[:, j].quantile(share) for j, share in do.held.items()}
-        for part in (graphs == index).nonzero()[:, 0].split(VALUES_AT_ONCE // max(d, 16 * n)):
+        for part in (graphs == index).nonzero()[:, 0].split(at_once):
             z[part] = _latents(fitted, len(part), [do.borrowed.get(j, environment) for j in range(n)], values)
-            x[part] = fitted.measure(z[part], environment)
+    mixings = graphs * (
+        not any(isinstance(part, Mixing) for part in model.modules())
+    )  # which all graphs share
+    for index in mixings.unique().tolist():
+        for part in (mixings == index).nonzero()[:, 0].split(at_once):
+            x[part] = Fitted(model, guide, index).measure(z[part], environment)
     return x.numpy(), z.numpy()
 
 

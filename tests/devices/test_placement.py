@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from pyro_crl import infer, simulate
-from pyro_crl._inference import bfgs
 from pyro_crl._inference.effort import EFFORTS, Effort
+from pyro_crl._inference.initialise import bfgs
 from pyro_crl._inference.optimiser import Soap
 
 

@@ -6,10 +6,10 @@ import torch
 
 from pyro_crl._environments.knowledge import read_knowledge
 from pyro_crl._environments.read import read
+from pyro_crl._inference.initialise.targets import find_targets
 from pyro_crl._inference.layout import Layout
 from pyro_crl._inference.moments import Moments
 from pyro_crl._inference.rows import Rows
-from pyro_crl._inference.initialise.targets import find_targets
 
 
 @dataclass

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from pyro_crl._inference.initialise.clean import dequantised, tame
-from pyro_crl._inference.neural.evidence import DISAGREEMENT_A_DEGREE
 from pyro_crl._inference.moments import measure
-from pyro_crl._inference.rows import Rows
+from pyro_crl._inference.neural.evidence import DISAGREEMENT_A_DEGREE
 from pyro_crl._inference.neural.start import temperature_of
+from pyro_crl._inference.rows import Rows
 from pyro_crl._model.flow import Flow
 
 

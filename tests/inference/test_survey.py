@@ -6,9 +6,6 @@ import torch
 
 from pyro_crl import simulate
 from pyro_crl._inference.neural.evidence import Evidence
-from pyro_crl._inference.linear.climb import search_large
-from pyro_crl._inference.neural.heads import scores
-from pyro_crl._inference.linear.search import search
 from pyro_crl._inference.neural.survey import survey
 from pyro_crl._model import conjugate
 from pyro_crl._model.priors import GraphPrior
@@ -39,17 +36,3 @@ def test_on_the_same_scores_the_large_route_is_exact_enumeration(n, edge_prior):
     torch.testing.assert_close(evidence.edges, exact.edges)
     torch.testing.assert_close(evidence.pooled.topk(4).values, exact.pooled.topk(4).values)
     assert torch.equal(graphs[evidence.pooled.argmax()], dags[exact.pooled.argmax()])
-
-
-@pytest.mark.parametrize(("n", "seed"), [(3, 0), (3, 1), (4, 2), (4, 3)])
-def test_the_curvature_stands_in_for_a_head_fitted_to_each_graph(n, seed, linearly_mixed, monkeypatch):
-    """It also integrates over the head, where the listing takes the best one. That is worth about a nat an edge."""
-    monkeypatch.setattr(
-        "pyro_crl._inference.neural.heads.allowance", lambda *_: 0
-    )  # the large route makes none
-    problem, flow = linearly_mixed(weak(n, seed, 2000, first=0.1)), torch.tensor([0])
-    found = search(problem.moments, flow, problem.heads, problem.layout, 1, (), False)
-    exact = Evidence.over(found.graphs, scores(found, problem.moments, problem.layout, 1), 1).edges
-    large = search_large(problem.moments, flow, problem.heads, problem.layout, 1)[1].edges
-    gap = (large.logit() - exact.logit())[:, ~torch.eye(n, dtype=torch.bool)]
-    assert gap.abs().max() < 1.5 and 0.7 < gap.median() < 1.3

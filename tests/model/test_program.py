@@ -11,7 +11,7 @@ from scipy import stats
 from pyro_crl import Model, simulate
 from pyro_crl._model import conjugate
 from pyro_crl._model.graphs import all_dags
-from pyro_crl._model.linear import OFFSET_SCALE, RATE, SHAPE, WEIGHT_SCALE
+from pyro_crl._model.linear import OFFSET_SCALE, RATE, SHAPE, WEIGHT_SCALES
 from pyro_crl._model.priors import GraphPrior
 from pyro_crl._model.program import Guide
 
@@ -27,7 +27,7 @@ def exact_log_evidence(z, graph, targets):
     """With normal-gamma priors, the column of each mechanism is one multivariate t."""
 
     def marginal(y, parents):
-        covariance = np.eye(len(y)) + WEIGHT_SCALE**2 * parents @ parents.T + OFFSET_SCALE**2
+        covariance = np.eye(len(y)) + conjugate.WEIGHT_SCALE**2 * parents @ parents.T + OFFSET_SCALE**2
         return stats.multivariate_t(shape=covariance * RATE / SHAPE, df=2 * SHAPE).logpdf(y)
 
     total = 0
@@ -66,8 +66,11 @@ def test_the_enumerated_loss_is_the_sum_done_by_hand(rng):
     conditioned = pyro.condition(model, {name: torch.tensor(value) for name, value in values.items()})
     precision, coefficients, new_precision, new_mean = values.values()
     expected = stats.gamma(SHAPE, scale=1 / RATE).logpdf(np.append(precision, new_precision)).sum()
-    scales = np.array([WEIGHT_SCALE, WEIGHT_SCALE, OFFSET_SCALE]) / np.sqrt(precision)[:, None]
-    expected += stats.norm(0, scales).logpdf(coefficients).sum()
+    units = np.sqrt(precision / precision[:, None])
+    expected += np.log(
+        sum(p * stats.norm(0, s * units).pdf(coefficients[:, :2]) for s, p in WEIGHT_SCALES.items())
+    ).sum()
+    expected += stats.norm(0, OFFSET_SCALE / np.sqrt(precision)).logpdf(coefficients[:, 2]).sum()
     expected += stats.norm(0, OFFSET_SCALE / np.sqrt(new_precision)).logpdf(new_mean).sum()
     for k, (graph, prior) in enumerate(zip(all_dags(2), [0.5, 0.25, 0.25], strict=True)):
         z, log_det = (v.detach().numpy() for v in model._observation.unmix(x, torch.tensor(k)))
@@ -93,6 +96,13 @@ def test_under_an_identity_mixing_evidence_and_guide_are_exact(n):
     assert conjugate.log_evidence(scatter, graphs, targets).sum(-1).numpy() == pytest.approx(exact)
 
     # At the exact posterior, and only there, every single draw of the ELBO equals the log-evidence.
+    def with_the_conjugate_prior():
+        precision = pyro.sample("precision", model._mechanisms._precision())
+        spread = conjugate.prior_scales(n, scatter) * precision.rsqrt()[..., None]
+        coefficients = pyro.sample("coefficients", pyro.distributions.Normal(0, spread).to_event(2))
+        return {"precision": precision, "coefficients": coefficients}
+
+    model._mechanisms.base = with_the_conjugate_prior
     joint = torch.tensor(exact) + torch.tensor(GraphPrior.of(n).of_graphs(all_dags(n))).log_softmax(0)
     guide = Guide(model, conjugate.posterior(scatter, graphs, targets))
     guide.graph_logits = joint

@@ -8,8 +8,8 @@ from torch.nn.functional import pad
 
 from pyro_crl import Model, Posterior
 from pyro_crl._environments.records import Columns
-from pyro_crl._inference.assemble import Program
-from pyro_crl._inference.fit import Notes
+from pyro_crl._inference.program import Program
+from pyro_crl._inference.request import Notes
 from pyro_crl._inference.rows import Rows
 from pyro_crl._model import conjugate
 from pyro_crl._model.program import Guide
@@ -46,7 +46,7 @@ def exact():
         guide = Guide(model, conjugate.posterior(scatter[None], model.graphs, model.targets[:, 0]))
         names = tuple(ascii_lowercase[:n])
         record = Record(
-            Program.of(model, (guide, guide), model.graphs.double().expand(2, n, n)),
+            Program.of(model, (guide, guide), model.graphs.double().expand(2, n, n), torch.full((n, n), 0.5)),
             Notes(1.0, 0, [], True, None, None, True, [1.0] * n),
             Diagnostics.of(Fitted(model, guide), Rows.split(tables)),
             places,

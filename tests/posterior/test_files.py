@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from pyro_crl import load, simulate
-from pyro_crl._posterior import files
+from pyro_crl._posterior.saving import files, indices
 
 
 def reloaded(post, folder):
@@ -75,7 +75,7 @@ def test_odd_names_survive(hasty, truth, tmp_path):
     ],
 )
 def test_row_indices_survive(index):
-    pd.testing.assert_index_equal(files._unpack(files._pack(index), tuple(index.names)), index)
+    pd.testing.assert_index_equal(indices.unpack(indices.pack(index), tuple(index.names)), index)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_row_indices_survive(index):
 )
 def test_exotic_row_labels_are_saved_as_text_with_a_warning(index):
     with pytest.warns(UserWarning, match="saved as text"):
-        assert files._unpack(files._pack(index), (None,)).tolist() == [str(label) for label in index]
+        assert indices.unpack(indices.pack(index), (None,)).tolist() == [str(label) for label in index]
 
 
 def test_a_failed_save_leaves_the_old_file(post, tmp_path, monkeypatch):

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from pyro_crl import simulate
-from pyro_crl._inference.neural.heads import fit_heads
 from pyro_crl._inference.moments import Moments
+from pyro_crl._inference.neural.heads import fit_heads
 from pyro_crl._model import conjugate
 from pyro_crl._posterior import doubt
 

@@ -5,8 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import pyro_crl
+from pyro_crl._posterior.saving.version_1 import _prior_links
 
 FOLDER = Path(__file__).with_name("released")
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
@@ -23,5 +26,43 @@ def test_a_released_file_gives_the_same_answers(name, tmp_path):
         assert post.log_prob(expected["x"], "drug") == pytest.approx(
             expected["log_prob"], abs=0.5 if post.noise else 1e-5
         )
+    assert post.links().prior.tolist() == [0.5] and post.links().probability[0] == pytest.approx(
+        post.edge_probs.sum()
+    )
     post.save(tmp_path / name)
     assert str(pyro_crl.load(tmp_path / name)) == str(post)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_every_tensor_of_a_released_file_is_in_the_fit_that_it_opens_as(name, tmp_path):
+    pyro_crl.load(FOLDER / name).save(tmp_path / name)
+    saved = load_file(tmp_path / name)
+    held = [
+        saved[key.replace(".index", ".values")][index]
+        for key, index in saved.items()
+        if key.endswith(".index")
+    ]
+    held += [*saved.values(), *saved["graphs.log_probs"], *saved["targets.log_probs"]]
+    old = {
+        key: x for key, x in load_file(FOLDER / name).items() if not key.startswith(("index.", "mechanisms."))
+    }
+    assert [
+        key for key, x in old.items() if not any(x.shape == y.shape and torch.equal(x, y) for y in held)
+    ] == []
+
+
+@pytest.mark.parametrize("name", ["version_1_linear.safetensors", "version_1_noisy.safetensors"])
+def test_a_linear_fit_of_format_1_still_gives_draws_and_intervals(name):
+    post = pyro_crl.load(FOLDER / name)
+    assert np.isfinite(post.influence()[["mean", "low", "high"]]).all(axis=None)
+    edges = post.to_arviz().posterior["weights"].to_numpy() != 0
+    assert edges.mean((0, 1)) == pytest.approx(post.edge_probs, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("0.2", 0.2), ("np.float64(0.2)", 0.2), ("{('a', 'b'): 1}", 1), ("Counter({})", np.nan)],
+)
+def test_the_prior_of_a_link_is_read_from_the_arguments_of_format_1(text, expected):
+    header = {"latent_names": ["a", "b"], "provenance": {"arguments": {"edge_prior": text}}}
+    assert _prior_links(header)[0, 1].item() == pytest.approx(expected, nan_ok=True)

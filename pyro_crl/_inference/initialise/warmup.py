@@ -71,7 +71,9 @@ class Students:
 
     def log_prob(self, distances: Tensor) -> Tensor:
         freedom, wide, n = self.freedom, self.freedom.double(), self.mean.shape[2]
-        constant = (((wide + n) / 2).lgamma() - (wide / 2).lgamma() - n / 2 * (math.pi * wide).log()).to(freedom)
+        constant = (((wide + n) / 2).lgamma() - (wide / 2).lgamma() - n / 2 * (math.pi * wide).log()).to(
+            freedom
+        )
         return constant - self.log_volume() - (freedom + n) / 2 * (distances / freedom).log1p()
 
 
@@ -85,7 +87,9 @@ def _train(
         nn.Parameter(rows.values.new_zeros(flow.copies, *shape))
         for shape in ((len(pairs), flow.n + 1), (n_environments, flow.n), (1, 1), (1, 1))
     )
-    module = nn.ModuleList([flow, nn.ParameterList([offsets, tails, outliers, *[weights] * bool(len(pairs))])])
+    module = nn.ModuleList(
+        [flow, nn.ParameterList([offsets, tails, outliers, *[weights] * bool(len(pairs))])]
+    )
 
     def shifts() -> Tensor:
         return max(OFFSET_SCALES) * offsets * movable[:, None]

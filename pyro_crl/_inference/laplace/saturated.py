@@ -128,8 +128,9 @@ class Saturated:
         return total
 
     @torch.no_grad()
-    def count_outliers(self, at: Parameters) -> int:
-        return int(sum((batch.shares.sum(0) < 0.5).sum() for batch in self._batches(at, False)))
+    def outliers(self, at: Parameters) -> Tensor:
+        """(N,): whether each row is more likely an outlier than not."""
+        return torch.cat([batch.shares.sum(0) < 0.5 for batch in self._batches(at, False)])
 
     def reliability(self, at: Parameters) -> Tensor:
         """(n, n): the share of the noise terms' covariance that a row reveals, which is I without noise.

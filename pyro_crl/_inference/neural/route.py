@@ -45,5 +45,10 @@ def fit_neural(
     outcome = compete(choice.family, choice.start, rows, exact, effort, stages)
     program, temperature = assemble(outcome, first.coding.reduction), outcome.evidence.temperature
     return Result(
-        program, outcome.layout, 0, outcome.settled, agreement(outcome, exact), temperature
+        program,
+        outcome.layout,
+        given.held_out & False,
+        outcome.settled,
+        agreement(outcome, exact),
+        temperature,
     ), choice.gain

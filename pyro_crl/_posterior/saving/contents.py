@@ -1,0 +1,176 @@
+"""A record as a header and named tensors, in the present format."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._environments.records import Columns
+from ..._inference.program import MechanismDraws, Program, behind
+from ..._inference.request import Notes
+from ..._inference.training import Curve
+from ..._model.custom import Custom, absent
+from ..._model.drift import Drift
+from ..._model.families import check_kind
+from ..._model.flow import Flow
+from ..._model.mechanisms import Family, Kind, Mechanism, MechanismGuide, name_of
+from ..._model.mixing import Mixing
+from ..._model.noisy import Noisy, Smoothness, Variational
+from ..._model.observation import FlowMixing, Observation, Reduced
+from ..._model.pointwise import Pointwise
+from ..._model.program import Guide, Model
+from ..._model.reduction import Autoencoder, Reduction
+from ..diagnostics import Diagnostics
+from ..provenance import Provenance
+from ..record import Record
+from . import names
+from .indices import pack, unpack
+from .names import from_file, to_file
+
+REDUCTIONS: dict[type, str] = {Reduction: "linear", Autoencoder: "autoencoder", Variational: "noisy"}
+
+Header, Tensors = dict[str, Any], dict[str, Tensor]
+
+
+def to_contents(record: Record) -> tuple[Header, Tensors]:
+    program = record.program
+    observation, mechanisms = program.model._observation, program.model._mechanisms
+    assert isinstance(observation, Reduced | Noisy)
+    tensors = to_file(program.model.state_dict(), names.MODEL) | {
+        "graphs.log_probs": torch.stack([guide.graph_logits for guide in program.restarts]),
+        "targets.log_probs": torch.stack([guide.target_logits for guide in program.restarts]),
+        "edges": program.edges,
+        "prior_links": program.prior_links,
+        "order": torch.from_numpy(record.order),
+        "loadings": torch.from_numpy(record.loadings),
+        "held_out": torch.from_numpy(record.held_out),
+    }
+    tensors |= to_file(vars(program.draws), names.DRAWS) if program.draws else {}
+    # Restarts that share their mixing share their mechanisms too.
+    for r, guide in enumerate(dict.fromkeys(restart._mechanisms for restart in program.restarts)):
+        for name, values in to_file(guide.state_dict(), _mechanism_names(mechanisms)).items():
+            distinct, index = values.flatten(0, 1).unique(dim=0, return_inverse=True)
+            tensors[f"mechanisms.{r}.{name}.values"] = distinct
+            tensors[f"mechanisms.{r}.{name}.index"] = index.view(values.shape[:2]).int()
+    for e, (latents, rows) in enumerate(zip(record.latents, record.indices, strict=True)):
+        tensors[f"latents.{e}"] = torch.from_numpy(latents)
+        tensors[f"index.{e}"] = pack(rows)
+    header = {
+        "environments": record.environments,
+        "observational": record.observational,
+        "groups": record.groups,
+        "latent_names": record.latent_names,
+        "fitted_columns": record.columns.fitted,
+        "given_columns": record.columns.given,
+        "index_names": [index.names for index in record.indices],
+        "reduction": REDUCTIONS[type(observation.reduction)],
+        "mechanisms": name_of(mechanisms.kind),
+        "own_weights": mechanisms.own if isinstance(mechanisms, Custom) else None,
+        "notes": to_file(vars(record.notes), names.NOTES),
+        "diagnostics": to_file(vars(record.diagnostics), names.DIAGNOSTICS),
+        "reliabilities": record.reliabilities,
+        "effort": record.effort,
+        "seed": record.seed,
+        "provenance": to_file(vars(record.provenance), names.PROVENANCE),
+        "curves": [to_file(vars(curve), names.CURVE) for curve in record.curves],
+    }
+    return header, tensors
+
+
+def from_contents(header: Header, tensors: Tensors, mechanisms: type[Mechanism] | None) -> Record:
+    places = range(len(header["environments"]))
+    return Record(
+        program=_program(header, tensors, _kind(header, mechanisms)),
+        notes=Notes(**from_file(header["notes"], names.NOTES)),
+        diagnostics=Diagnostics(**from_file(header["diagnostics"], names.DIAGNOSTICS)),
+        environments=_names(header["environments"]),
+        observational=header["observational"],
+        groups=tuple(header["groups"]),
+        latent_names=_names(header["latent_names"]),
+        columns=Columns(_names(header["fitted_columns"]), _names(header["given_columns"])),
+        latents=tuple(tensors[f"latents.{e}"].numpy() for e in places),
+        indices=tuple(unpack(tensors[f"index.{e}"], _names(header["index_names"][e])) for e in places),
+        order=tensors["order"].numpy(),
+        loadings=tensors["loadings"].numpy(),
+        reliabilities=header["reliabilities"],
+        effort=header["effort"],
+        seed=header["seed"],
+        provenance=Provenance(**from_file(header["provenance"], names.PROVENANCE)),
+        curves=[Curve(**from_file(curve, names.CURVE)) for curve in header["curves"]],
+        held_out=tensors["held_out"].numpy(),
+    )
+
+
+def _kind(header: Header, given: type[Mechanism] | None) -> Kind:
+    name, own = header["mechanisms"], header["own_weights"]
+    if given is None:
+        return name if own is None else absent(name, own)
+    if own is None:
+        raise ValueError(f"This fit has the library's {name!r} mechanisms. Leave out mechanisms=.")
+    check_kind(given)
+    shapes = Custom(given, len(header["latent_names"])).own if isinstance(given, type) else None
+    if name_of(given) != name or shapes != {key: tuple(shape) for key, shape in own.items()}:
+        raise ValueError(
+            f"This fit has mechanisms of a class {name}, with the weights {own}. Pass that class."
+        )
+    return given
+
+
+def _program(header: Header, tensors: Tensors, kind: Kind) -> Program:
+    graphs, targets = tensors["graphs.edges"], tensors["targets.candidates"]
+    n, observation = graphs.shape[-1], _observation(header, tensors)
+    model = Model(n, graphs=graphs.numpy(), targets=targets.numpy(), mechanisms=kind, mixing=observation)
+    model._drift = Drift(1, len(targets), n) if "drift.scale" in tensors else None
+    model.double().load_state_dict(from_file(tensors, names.MODEL))
+
+    restarts: list[Guide] = []
+    for r, logits in enumerate(zip(tensors["graphs.log_probs"], tensors["targets.log_probs"], strict=True)):
+        restarts.append(
+            Guide(model, _mechanisms(model, tensors, f"mechanisms.{r}.") or restarts[0]._mechanisms)
+        )
+        restarts[r].graph_logits, restarts[r].target_logits = logits
+    draws = from_file(tensors, names.DRAWS)
+    kept = MechanismDraws(**draws) if draws else None
+    return Program.of(model, tuple(restarts), tensors["edges"], tensors["prior_links"], kept)
+
+
+def _observation(header: Header, tensors: Tensors) -> Observation:
+    environments, _, n = tensors["targets.candidates"].shape
+    (kind,) = (kind for kind, name in REDUCTIONS.items() if name == header["reduction"])
+    d = len(header["fitted_columns"])
+    reduction = Variational(environments, d, n) if kind is Variational else kind(d, n)
+    flow = Flow(len(tensors["flow.affine"]), n) if "flow.affine" in tensors else None
+    mixing: Observation
+    if flow is not None and "graphs.flow" in tensors:
+        mixing = FlowMixing(flow, tensors["graphs.flow"])
+    else:
+        mixing = Mixing(
+            flow, tensors["residual.weights"], tensors["residual.frequencies"], tensors["offsets.movable"]
+        )
+    prior = [
+        tensors[name] for name in ("instruments.prior_codes", "instruments.prior_rates") if name in tensors
+    ]
+    return behind(reduction.requires_grad_(False), mixing, Smoothness(*prior) if prior else None)
+
+
+def _mechanisms(model: Model, tensors: Tensors, prefix: str) -> MechanismGuide | None:
+    state = {
+        attribute: tensors[f"{prefix}{name}.values"][tensors[f"{prefix}{name}.index"]]
+        for name, attribute in _mechanism_names(model._mechanisms).items()
+        if f"{prefix}{name}.values" in tensors
+    }
+    if not state:
+        return None
+    guide = model._mechanisms.guide(len(model.graphs), len(model.targets)).double()
+    guide.load_state_dict(state)
+    return guide
+
+
+def _mechanism_names(family: Family) -> dict[str, str]:
+    return names.of_sites(list(family.shapes)) if isinstance(family, Pointwise) else names.LINEAR
+
+
+def _names(items: list[Any]) -> tuple[Hashable, ...]:
+    """Undo JSON's turning of tuples into lists."""
+    return tuple(_names(item) if isinstance(item, list) else item for item in items)
