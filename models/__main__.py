@@ -19,6 +19,8 @@ NAMES = (
     *("ten_latents", "twenty_latents"),
     *("light_tunnel_null", "noisy", "noisy_weak", "noisy_wide"),
     *("calibration", "calibration_noisy", "calibration_nonlinear", "calibration_spare"),
+    *("calibration_five", "calibration_ten", "unlinked", "imperfect", "imperfect_quick"),
+    *("five_edges", "light_tunnel_edge"),
     *("split", "well_specified", "misspecified", "genericity", "effects"),
 )
 STUDIES: dict[str, Study] = {name: import_module(f"models.{name}").STUDY for name in NAMES}

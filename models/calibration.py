@@ -25,13 +25,13 @@ def system(draw: int, **changes: Any) -> Simulation:
     return simulate(n, mixing=mixing(draw), seed=draw, **usual | changes)
 
 
-def fit_and_claim(truth: Simulation) -> Result:
-    post, seconds = timed_fit(truth.envs)
+def fit_and_claim(truth: Simulation, **arguments: Any) -> Result:
+    post, seconds = timed_fit(truth.envs, **arguments)
     return score(post, truth, seconds) | claims(post, truth) | verdict(post)
 
 
 def run(draw: int, _: Path) -> Result:
-    return fit_and_claim(system(draw))
+    return fit_and_claim(system(draw), mechanisms="linear")
 
 
 def brier_score(table: pd.DataFrame) -> float:
@@ -40,8 +40,8 @@ def brier_score(table: pd.DataFrame) -> float:
 
 
 GOALS = [
-    Goal("calibration error", lambda table: calibration_error(pooled(table, "edge_claims")), most=0.05),
-    sure_and_true(0.93, "edge"),
+    Goal("calibration error", lambda table: calibration_error(pooled(table, "edge_claims")), most=0.04),
+    sure_and_true(0.95, "edge"),
     Goal("Brier score", brier_score, most=0.09),
     Goal("median seconds", lambda table: table.seconds.median(), most=25),
 ]

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from .light_tunnel import FILES, fit
+from .light_tunnel import FILES, fit, read
 from .study import Goal, Result, Study
 
 
 def run(draw: int, folder: Path) -> Result:
-    post, result = fit(draw, folder, FILES | {"l_11": "l_11_mid"})
+    post, result = fit(draw, read(folder, FILES | {"l_11": "l_11_mid"}))
     return result | {"null_targets": float(post.target_probs[-1].sum())}
 
 

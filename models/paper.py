@@ -2,22 +2,18 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyro
-import torch
 from matplotlib.figure import Figure
 
-from pyro_crl import Posterior, Simulation, metrics, simulate
+from pyro_crl import Simulation, metrics, simulate
 
 from .study import Result, Study, median_mcc, right, score, timed_fit
 
 ROWS, UNSEEN = 10_000, 5_000
 # The paper's "misaligned targets" is the reversed edge, and its two hypotheses without an edge are one.
 HYPOTHESES = ("true", "reversed", "empty")
-SITES = ("graph", "target", "precision", "coefficients", "intervened_precision", "intervened_mean")
 
 
 def system(draw: int, rows: int) -> Simulation:
@@ -35,23 +31,15 @@ def run(draw: int, _: Path) -> Result:
     post, seconds = timed_fit(truth.envs)
 
     result = {"alpha": truth.weights[0, 1], **score(post, truth, seconds)}
-    targets = truth.targets[1:].argmax(1)
-    graph = truth.graph[np.ix_(targets, targets)]
-    for name, hypothesis in zip(HYPOTHESES, (graph, graph.T, np.zeros_like(graph)), strict=True):
-        latents, result[f"log_lik_{name}"] = _under(post, hypothesis, x[:, ROWS:])
-        result[f"mcc_{name}"] = metrics.mcc(latents, z[:, ROWS:])
+    names = {e: str(truth.targets[e].argmax()) for e in (1, 2)}
+    for name, hypothesis in zip(HYPOTHESES, (truth.graph, truth.graph.T, truth.graph & False), strict=True):
+        edges = {(str(i), str(j)): int(hypothesis[i, j]) for i, j in ((0, 1), (1, 0))}
+        forced = timed_fit(truth.envs, targets=names, edge_prior=edges, mechanisms="linear", effort="quick")[
+            0
+        ]
+        result[f"log_lik_{name}"] = np.mean([forced.log_prob(rows, e) for e, rows in enumerate(x[:, ROWS:])])
+        result[f"mcc_{name}"] = metrics.mcc(forced.transform(np.vstack(x[:, ROWS:])), np.vstack(z[:, ROWS:]))
     return result
-
-
-@torch.no_grad()
-def _under(post: Posterior, graph: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, float]:
-    """The rows' latents and mean log-likelihood, under one graph and one draw of its mechanisms."""
-    chosen = {"graph": torch.tensor((post.graphs == graph).all((1, 2)).argmax())}
-    torch.manual_seed(0)
-    draw: Any = pyro.poutine.trace(pyro.condition(post.guide, chosen)).get_trace().nodes
-    model = pyro.condition(post.model, {name: draw[name]["value"] for name in SITES})
-    nodes: Any = pyro.poutine.trace(model).get_trace(torch.tensor(x)).nodes
-    return nodes["latents"]["value"].numpy(), nodes["x"]["fn"].log_prob(nodes["x"]["value"]).mean().item()
 
 
 def figure_3(table: pd.DataFrame, folder: Path) -> None:

@@ -43,9 +43,12 @@ class System:
     def shift(self) -> float:
         return float(self.rng.choice([-1, 1]) * self.rng.uniform(1.5, 2.5))
 
-    def latents(self, hidden: np.ndarray | float = 0.0) -> np.ndarray:
-        """(environments, rows, n). A ``hidden`` cause is added to each latent that is not cut."""
-        noise = self.rng.normal(size=(len(self.cut), ROWS, len(self.weights)))
+    def latents(self, hidden: np.ndarray | float = 0.0, noise: np.ndarray | None = None) -> np.ndarray:
+        """(environments, rows, n). A ``hidden`` cause is added to each latent that is not cut.
+
+        The ``noise`` terms are standard normal, unless they are given.
+        """
+        noise = self.rng.normal(size=(len(self.cut), ROWS, len(self.weights))) if noise is None else noise
         noise = self.means[:, None] + self.scales[:, None] * noise + hidden * ~self.cut[:, None]
         return noise @ np.linalg.inv(np.eye(len(self.weights)) - self.weights * ~self.cut[:, None])
 

@@ -13,7 +13,12 @@ from matplotlib.text import Text
 import pyro_crl
 from pyro_crl._environments.knowledge import Knowledge
 from pyro_crl._inference.effort import EFFORTS, Effort
+from pyro_crl._inference.estimate import Estimate
+from pyro_crl._inference.initialise.matching import match, moments_of
 from pyro_crl._inference.layout import Layout
+from pyro_crl._inference.proposals import Draws
+from pyro_crl._inference.rows import Rows
+from pyro_crl._model.reduction import Reduction
 
 matplotlib.use("agg")
 
@@ -118,5 +123,20 @@ def layout_of():
         count, n = targets.shape
         known = {e: int(row.argmax()) if row.any() else None for e, row in enumerate(targets)}
         return Layout.of(Knowledge(n, 1, (), known, tuple(range(count)), None), n, 0, "cpu")
+
+    return build
+
+
+@pytest.fixture
+def unmixed(layout_of):
+    """The estimate and the draws for a simulation's latents, of which only an affine map is unknown."""
+
+    def build(truth):
+        layout, rows = layout_of(truth.targets), Rows.split([torch.tensor(z) for z in truth.latents.values()])
+        offsets, reduction = torch.zeros(1, *truth.targets.shape), Reduction(layout.n, layout.n).double()
+        estimate = Estimate(
+            reduction, None, match(moments_of(None, offsets, rows), offsets, layout), layout, 0.0
+        )
+        return estimate, Draws.of(reduction, rows)
 
     return build

@@ -27,6 +27,7 @@ from .svi import run_svi
 from .training import Curve, Diverged, Stage, announced
 
 RATES = (0.005, 0.0015, 0.0005)  # of learning, tried in turn if a fit diverges
+FEW = 0.05  # an environment with a larger share of outliers keeps them for the checks, as a misfit
 RETARGETS = 2  # times that an approximation is repeated because it calls for other targets
 
 
@@ -35,7 +36,7 @@ class Fit:
     program: Program
     layout: Layout
     notes: Notes
-    rows: Rows  # as given, less the wild ones
+    rows: Rows  # as given, less the outliers
     outliers: Tensor  # a mask of all given rows
     curves: list[Curve]
 
@@ -81,7 +82,9 @@ def _attempt(request: Request, rows: Rows, kept: Tensor, count: Count, base: Sta
         noise_was_given=request.noise != "auto",
         agreement=result.agreement,
     )
-    return Fit(result.program, result.layout, notes, rows, outliers.cpu(), base.curves)
+    few = torch.stack([part.float().mean() for part in rows.by_environment(result.outliers)]) <= FEW
+    checked = rows[~(result.outliers & few[rows.environment])]
+    return Fit(result.program, result.layout, notes, checked, outliers.cpu(), base.curves)
 
 
 def fit_linear(start: Start, rows: Rows) -> Result:
@@ -121,7 +124,7 @@ class _State:
             for retargets_left in range(RETARGETS, -1, -1):
                 layout = estimate.layout
                 found = [approximate(estimate, r % len(estimate.points), draws) for r in range(restarts)]
-                graphs = (clear_edges(each.likelihoods, layout.graph_prior) for each in found)
+                graphs = (clear_edges(each.likelihoods, layout.graph_prior, 0) for each in found)
                 targets = torch.stack(
                     [target_posterior(*each, layout) for each in zip(found, graphs, strict=True)]
                 )

@@ -84,15 +84,15 @@ def _plausible(likelihoods: Quadratic, prior: GraphPrior) -> Tensor:
     return (scores > scores.amax(1, keepdim=True) - NEGLIGIBLE).any(0).nonzero()[:, 0]
 
 
-def clear_edges(likelihoods: Quadratic, prior: GraphPrior) -> Tensor:
-    """A probable DAG: the weights that are clearly not 0 under the saturated model, the clearest first."""
+def clear_edges(likelihoods: Quadratic, prior: GraphPrior, errors: float = 3.0) -> Tensor:
+    """A DAG of the weights that lie so many standard errors from 0 in the saturated model, the clearest first."""
     n, free = len(prior.log_odds), torch.as_tensor(~prior.forbidden.T).flatten().to(likelihoods.slope)
     block = Block.of(likelihoods.slope, likelihoods.precision, free)
     best = (likelihoods.constant + block.log_integral).argmax()
     mean = block.given(free.new_zeros(1, 0), random=False)[0, best]
     clarity = (mean.square() / torch.cholesky_inverse(block.factor[best]).diagonal()).cpu()
     graph = prior.required.copy()
-    for place in clarity.argsort(descending=True)[: int((clarity > 9).sum())].tolist():
+    for place in clarity.argsort(descending=True)[: int((clarity > errors**2).sum())].tolist():
         wider = graph.copy()
         wider[place % n, place // n] = True
         graph = graph if is_cyclic(wider) else wider

@@ -1,0 +1,126 @@
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import pad
+
+from pyro_crl import simulate
+from pyro_crl._inference.graphs import posterior
+from pyro_crl._inference.graphs.evidence import log_evidence
+from pyro_crl._inference.graphs.posterior import prior_links, weigh_graphs
+from pyro_crl._inference.initialise.matching import _interventions
+from pyro_crl._inference.laplace.gaussian import Block, Quadratic
+from pyro_crl._inference.laplace.restarts import expand
+from pyro_crl._inference.moments import Moments
+from pyro_crl._model import conjugate
+from pyro_crl._model.graphs import all_dags
+from pyro_crl._model.linear import OFFSET_SCALE, WEIGHT_SCALES
+from pyro_crl._model.priors import GraphPrior
+
+PRIORS = [None, 0.1, {(0, 1): 1, (2, 1): 0, (2, 0): 0.7}]
+
+
+def likelihoods(n, count=1, error=0.12):
+    """Of correlated weights, some of them near the limit of detection."""
+    rows = torch.randn(count, 3 * n * n, n * n).double()
+    precision = rows.mT @ rows / (3 * n * n * error**2)
+    slope = precision @ (0.2 * torch.randn(n * n).double())
+    return Quadratic(-Block.of(slope, precision, torch.ones_like(slope)).log_integral, slope, precision)
+
+
+def assignments(graph):
+    """Every choice of a scale for each edge, with a row for each effect; and its log-probability."""
+    for choice in itertools.product(WEIGHT_SCALES, repeat=int(graph.sum())):
+        scales = torch.zeros(graph.shape).double().masked_scatter(graph.T, torch.tensor(choice).double())
+        yield scales, sum(np.log(WEIGHT_SCALES[scale]) for scale in choice)
+
+
+def test_the_evidence_is_the_sum_over_the_scales_of_all_edges():
+    found, graphs = likelihoods(3)[0], torch.tensor(all_dags(3))
+    exact = [
+        torch.stack(
+            [
+                Block.of(found.slope, found.precision, s.flatten()).log_integral + p
+                for s, p in assignments(graph)
+            ]
+        )
+        for graph in graphs
+    ]
+    exact = found.constant + torch.stack([terms.logsumexp(0) for terms in exact])
+    assert exact.std() > 0.5
+    torch.testing.assert_close(log_evidence(found, graphs), exact, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_given_the_latents_the_probabilities_are_the_exact_conjugate_ones(seed, unmixed, monkeypatch):
+    """Given its scales the prior is conjugate, as the noise terms have a variance of 1."""
+    weights = np.triu(np.random.default_rng(seed).normal(0, 0.06, (3, 3)), 1)
+    truth = simulate(3, rows=1000, weights=weights, noise_scales=1, seed=seed)
+    u = pad(torch.tensor(np.stack(list(truth.latents.values()))), (0, 1), value=1.0)
+    scatter, targets, prior = u.mT @ u, torch.tensor(truth.targets), GraphPrior.of(3)
+    graphs, exact = torch.tensor(all_dags(3)), []
+    for graph in graphs:
+        terms = []
+        for scales, log_prob in assignments(graph):
+            for j, own in enumerate(pad(scales + (scales == 0), (0, 1), value=OFFSET_SCALE)):
+                monkeypatch.setattr(conjugate, "prior_scales", lambda *_, own=own: own)
+                log_prob = log_prob + conjugate.log_evidence(scatter, graph, targets)[j]
+            terms.append(log_prob)
+        exact.append(torch.stack(terms).logsumexp(0))
+    exact = (torch.stack(exact) + torch.tensor(prior.of_graphs(graphs.numpy()))).softmax(0)
+
+    estimate, draws = unmixed(truth)
+    (point,), zeros = estimate.points, torch.zeros(3, 3).double()
+    normal = replace(
+        point,
+        interventions=_interventions(Moments(scatter[None], zeros[0, :1])),
+        residual=torch.eye(3, 4).double(),
+        weights=zeros,
+        tails=zeros[0] - 4,
+        outliers=zeros[0, :1] - 9,
+    )
+    laplace = expand(replace(estimate, points=[normal]), 0, draws, bends=False)
+    shared, own = laplace.prior.scales
+    # Given the latents, only their scales and origins are left of the mixing.
+    shared = shared[:-9] * pad(pad(torch.eye(3), (0, 1), value=1.0).flatten(), (0, len(shared) - 21))
+    held = torch.cat([laplace.prior.deviation(laplace.point)[0][:-9], zeros.flatten()]), torch.zeros_like(own)
+    found = weigh_graphs(
+        [Quadratic.stack([laplace.expansion.moved(*held).marginal(shared, own).likelihood])], prior
+    )
+    assert 0.1 < exact.max() < 0.95
+    torch.testing.assert_close(found.log_probs[0].exp(), exact, atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("edge_prior", PRIORS)
+def test_the_sampler_agrees_with_enumeration(edge_prior, monkeypatch):
+    found, prior = likelihoods(4, count=2), GraphPrior.of(4, edge_prior)
+    exact = weigh_graphs([found], prior)
+    monkeypatch.setattr(posterior, "MAX_LISTED", 3)
+    monkeypatch.setattr(posterior, "PROPOSED", 10)
+    sampled = weigh_graphs([found], prior)
+    assert ((exact.edges > 0.1) & (exact.edges < 0.9)).any()
+    torch.testing.assert_close(sampled.edges, exact.edges, atol=0.03, rtol=0)
+    listed = exact.log_probs[0, posterior.positions(sampled.graphs, exact.graphs)].exp()
+    torch.testing.assert_close(sampled.log_probs[0].exp(), listed, atol=0.01, rtol=0.05)
+    assert listed.max() == exact.log_probs.max().exp()
+
+
+@pytest.mark.parametrize(("n", "edge_prior"), [(2, 0.5), (5, 0.5), (8, 2 / 7), (10, 0.9)])
+def test_without_information_every_edge_has_its_prior(n, edge_prior):
+    prior = GraphPrior.of(n, edge_prior)
+    edges = weigh_graphs([likelihoods(n, error=1e6)], prior).edges[0]
+    pairs = ~torch.eye(n, dtype=torch.bool)
+    assert prior_links(prior)[pairs].tolist() == pytest.approx([edge_prior] * (n * n - n))
+    torch.testing.assert_close(
+        (edges + edges.T)[pairs], prior_links(prior)[pairs], atol=1e-4 if n <= 5 else 0.02, rtol=0
+    )
+
+
+def test_a_latent_may_have_any_number_of_parents():
+    weights = torch.zeros(9, 9).double().index_fill(0, torch.tensor(8), 1).fill_diagonal_(0).flatten()
+    precision = 1e4 * torch.eye(81).double()[None]
+    found = weigh_graphs([Quadratic(weights[:1], precision @ weights, precision)], GraphPrior.of(9))
+    assert torch.equal(found.graphs[found.log_probs[0].argmax()], weights.view(9, 9).T > 0)
+    assert found.edges[0, :8, 8].min() > 0.99

@@ -1,0 +1,79 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from pyro_crl import Posterior, infer, simulate
+
+
+def with_weights(post, weights):
+    """The usual fit, as if these were the draws of its first latent's weight on the second."""
+    program = post._record.program
+    drawn = torch.zeros(1, len(weights), 2, 2)
+    drawn[0, :, 0, 1] = torch.tensor(weights)
+    draws = replace(
+        program.draws, weights=drawn, noise_scale=torch.tensor([1.0, 2.0]).expand(1, len(weights), 2)
+    )
+    return Posterior(
+        replace(post._record, program=replace(program, draws=draws, edges=(drawn != 0).double().mean(1)))
+    )
+
+
+def test_a_strong_edge_is_linked_and_leads_the_summary(post):
+    assert post.links().to_dict("records") == [
+        {
+            "first": "drug",
+            "second": "heat",
+            "probability": pytest.approx(post.edge_probs.sum()),
+            "prior": 0.5,
+            "verdict": "linked",
+        }
+    ]
+    assert str(post).startswith("Links between latents") and "next to nothing" not in str(post)
+
+
+@pytest.mark.parametrize(
+    ("weights", "verdict", "learned"),
+    [
+        ([0.0] + [0.1] * 19, "linked", True),
+        ([0.0] * 6 + [0.39] * 4, "unlinked", True),
+        ([0.0] * 6 + [0.41] * 4, "undecided", False),
+        ([0.0] * 9 + [1.0], "undecided", True),
+    ],
+)
+def test_only_a_link_that_can_be_no_more_than_faint_is_unlinked(weights, verdict, learned, post):
+    changed = with_weights(post, weights)
+    assert changed.links().verdict.tolist() == [verdict]
+    assert (
+        ("next to nothing" in str(changed)) == ("next to nothing" in changed._repr_html_()) == (not learned)
+    )
+
+
+def test_the_prior_is_the_users(hasty):
+    envs = simulate(3, rows=100).envs
+    prior = {("a", "b"): 1, ("a", "c"): 0, ("c", "a"): 0}
+    post = hasty(envs, mechanisms="linear", targets={1: "a", 2: "b", 3: "c"}, edge_prior=prior)
+    table = post.links().set_index(["first", "second"])
+    assert table.prior.to_dict() == pytest.approx({("a", "b"): 1, ("a", "c"): 0, ("b", "c"): 0.5})
+    assert (table.verdict["a", "b"], table.verdict["a", "c"]) == ("linked", "unlinked")
+
+
+def test_noise_in_as_many_columns_as_latents_makes_no_link():
+    envs = simulate(rows=1000, weights=np.zeros((2, 2)), measurement_noise=0.3).envs
+    assert infer(envs, effort="quick", progress=False).links().probability[0] < 0.7
+
+
+@pytest.mark.slow
+def test_offsets_and_outliers_are_taken_out_of_the_latents(rng):
+    truth = simulate(rows=3000, weights=np.zeros((2, 2)), mixing="warp", seed=3)
+    envs = {
+        e: x + offset
+        for (e, x), offset in zip(truth.envs.items(), [0, [0.2, -0.1], [-0.1, -0.2]], strict=True)
+    }
+    envs[0][:30] += rng.normal(0, 8, (30, 2))
+    post = infer(envs, mechanisms="linear", progress=False)
+    assert post.links().probability[0] < 0.7 and "offsets" in str(post)
+    assert 20 <= post._record.notes.rows_left_out <= 35 and abs(post.latents[0]).max() < 6
+    assert post.transform(envs[1], env=1) == pytest.approx(post.latents[1])
+    assert not np.allclose(post.transform(envs[1]), post.latents[1], atol=0.05)
