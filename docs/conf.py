@@ -6,7 +6,7 @@ from pathlib import Path
 
 project, release = "pyro_crl", metadata.version("pyro-crl")
 root_doc = "docs/index"
-include_patterns = ["README.md", "docs/*", "tutorials/*"]
+include_patterns = ["README.md", "CHANGELOG.md", "docs/*", "tutorials/*"]
 exclude_patterns = ["docs/conf.py"]
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme, html_show_copyright = "furo", False

@@ -38,7 +38,9 @@ def run(draw: int, _: Path) -> Result:
             0
         ]
         result[f"log_lik_{name}"] = np.mean([forced.log_prob(rows, e) for e, rows in enumerate(x[:, ROWS:])])
-        result[f"mcc_{name}"] = metrics.mcc(forced.transform(np.vstack(x[:, ROWS:])), np.vstack(z[:, ROWS:]))
+        result[f"mcc_{name}"] = metrics.mcc(
+            forced.transform(x[:, ROWS:].reshape(-1, 2)), z[:, ROWS:].reshape(-1, 2)
+        )
     return result
 
 

@@ -132,12 +132,11 @@ shared.round(3)
 #
 # ## What `infer` does
 #
-# 1. It warms up several flows with a free Gaussian for each environment, so that no graph has a head start.
-# 2. It scores every graph on those latents, each with a linear map of its own.
-# 3. It gives each serious rival **its own copy of the flow**, and trains all copies by SVI on the same minibatches. The
-#    graph is enumerated in the guide, with equal weights, so no copy starves.
-# 4. Only then does it weigh the graphs. Restarts show how much luck there is in a flow, and the evidence is
-#    tempered by that.
+# 1. It warms up several flows with a free distribution for each environment, so that no graph has a head start.
+# 2. It runs SVI on a **saturated** model, with a weight for every pair of latents in both directions. That holds every
+#    graph, so none starves.
+# 3. It gives the flow's error parameters of its own, and integrates them out by a Laplace approximation.
+# 4. Only then does it enumerate the graphs, each with its evidence under that approximation.
 
 # %%
 fits = [pyro_crl.infer(truth.envs, effort="quick", seed=seed, progress=False) for seed in range(4)]

@@ -91,9 +91,11 @@ plot.loadings(post);
 plot.edges(post);
 
 # %% [markdown]
-# No edge is likely, and the true graph has none. But none is ruled out: under this much noise the evidence is
-# [tempered heavily](../docs/noise.md#how-it-is-fitted), and the posterior stays close to the prior. A weak edge
-# would have been missed.
+# No edge is likely, and the true graph has none. But none is ruled out. The runs don't overlap, so a bend in the
+# mixing between two of them looks like an edge, and the posterior stays close to the prior. The links say so.
+
+# %%
+post.links()
 
 # %%
 post.check()

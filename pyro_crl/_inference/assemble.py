@@ -101,7 +101,7 @@ def _standardised(
 ) -> tuple[Mixing, Drift, Tensor]:
     """The mixing and the drift, for latents that follow the convention; and the (n, n + 1) map to those latents.
 
-    Each has mean 0 and variance 1 in the reference rows that are no outliers, and is signed so that its anchor raises it.
+    Each has mean 0 and variance 1 in the reference rows among these, and is signed so that its anchor raises it.
     """
     point, n = mode.point, layout.n
     mixing = Mixing(
@@ -125,7 +125,7 @@ def _standardised(
 
 
 def _ranks(laplace: Laplace, codes: Tensor) -> Tensor:
-    """Centred ranks of the latents of (E, rows, n) codes, within environments: any two fits agree on how those differ."""
+    """Centred ranks of the latents of (E, rows, n) codes within environments, as any fit tells those apart."""
     y = through(laplace.model.flow, (codes - laplace.point.offsets[:, None]).to(codes))[0]
     z = Residual(laplace.point.residual.to(y), laplace.model.frequencies.to(y), y).latents
     return z.argsort(1).argsort(1).double() - (z.shape[1] - 1) / 2

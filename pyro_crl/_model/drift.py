@@ -70,7 +70,7 @@ class Drift(nn.Module):
         self.register_buffer("factors", torch.ones(n))
 
     def forward(self, graph: Tensor) -> tuple[Tensor, Tensor]:
-        """The sites of the prior. Returns [D_e, d_e], with the environments at the place of their plate, and the tails."""
+        """The sites of the prior. Returns [D_e, d_e], placed in the environments' plate, and the tails."""
         copy = graph if len(self.standard) > 1 else graph.new_zeros(())
         sample_scale("drift_scale", DRIFT_SCALES, self.scale)
         half = torch.full_like(self.factors, FACTOR_FREEDOM / 2)

@@ -81,7 +81,7 @@ class Smoothness(nn.Module):
 
 
 class Mirrored(dist.MultivariateNormal):
-    """The second half of the rows get the first half's draws, mirrored. If they are the same rows, most noise cancels."""
+    """The second half of the rows get the first half's draws, mirrored. On repeated rows most noise cancels."""
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         normal = torch.randn_like(self.loc.expand(*sample_shape, *self.loc.shape)).tensor_split(2, -2)[0]

@@ -180,7 +180,7 @@ def _weights(likelihood: Quadratic, prior: Prior) -> Block:
 
 
 def _by_latent(values: Tensor, scales: Tensor) -> Tensor:
-    """Sum (n, n + 1) values of the drift's entries, each pair's in proportion to the variance that a latent gives it."""
+    """Sum (n, n + 1) values of the drift's entries, each pair's in proportion to its two latents' variances."""
     variances, pairs = scales.square(), values[:, :-1].tril(-1)
     shared = (pairs + pairs.T) * variances[:, None] / (variances[:, None] + variances)
     return shared.sum(1) + values.diagonal() + values[:, -1]

@@ -1,8 +1,8 @@
 """The log-likelihood of the saturated model, which has a weight for every ordered pair of latents, and its scores.
 
 Scaling or shifting a latent changes nothing that can be observed. Here each usual noise term has mean 0 and variance
-1, so ε = (I − W) z, and a target's row is replaced by ε = exp(a) z − b. The drift of the noise terms and of the instruments is
-small, and is only ever expanded around 0.
+1, so ε = (I − W) z, and a target's row is replaced by ε = exp(a) z − b. The drift of the noise terms and of the
+instruments is small, and is only ever expanded around 0.
 """
 
 from collections.abc import Iterator

@@ -30,7 +30,8 @@ from .names import from_file, to_file
 
 REDUCTIONS: dict[type, str] = {Reduction: "linear", Autoencoder: "autoencoder", Variational: "noisy"}
 
-Header, Tensors = dict[str, Any], dict[str, Tensor]
+Header = dict[str, Any]
+Tensors = dict[str, Tensor]
 
 
 def to_contents(record: Record) -> tuple[Header, Tensors]:
