@@ -114,7 +114,7 @@ def _standardised(
     mean, spread = reference.mean(0), reference.std(0, correction=0)
     signs = torch.where(((z - mean) * (environment[:, None] == layout.anchors)).sum(0) < 0, -1, 1).to(z)
     scale = signs / spread
-    mixing.weights *= scale[:, None]
+    mixing.weights.mul_(scale[:, None])
     mixing.weights[0, :, n] -= scale * mean
     mixing.spreads = mode.prior.spreads / spread
 

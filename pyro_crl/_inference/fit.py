@@ -95,8 +95,9 @@ def fit_linear(start: Start, rows: Rows) -> Result:
         other = _State.of(start.with_offsets().estimate(), start, rows, 1)
         state = max(state, other, key=lambda each: each.approximations[0].evidence.logsumexp(0).item())
 
-    for _ in range(start.effort.rounds):
-        before = state.for_svi()
+    for number in range(start.effort.rounds):
+        # Noisy instruments get offsets only if a misfit outlasts their SVI.
+        before = state.estimate if start.flow is None and not number else state.for_svi()
         trained = run_svi(before, pool(state.targets), rows, start.coding.codes, start.stages)
         state = _State.of(trained, start, rows, start.effort.restarts)
         if state.estimate is trained and state.scales.offsets <= before.offset_scale and not state.misfits:

@@ -17,6 +17,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from .scm import SCM
 
@@ -35,6 +36,15 @@ def entry_scales(scales: Tensor) -> Tensor:
     """
     pairs = scales[:, None].hypot(scales).tril(-1)
     return torch.cat([pairs + scales.diag(), scales[:, None]], 1)
+
+
+def free_entries(targets: Tensor) -> Tensor:
+    """(E, n, n + 1) booleans, from (E, n) targets: all but each latent's scale in the first environment to leave it alone.
+
+    That one defines the latent's scale. Were it free, shrinking the latent everywhere would excuse any weight on it.
+    """
+    first = ~targets & ((~targets).cumsum(0) == 1)
+    return pad(~first.diag_embed(), (0, 1), value=True)
 
 
 def freedom_of(tails: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._model.drift import DRIFT_SCALES, FACTOR_FREEDOM, TAILS_SCALE, entry_scales
+from ..._model.drift import DRIFT_SCALES, FACTOR_FREEDOM, TAILS_SCALE, entry_scales, free_entries
 from ..._model.linear import OFFSET_SCALE, WEIGHT_SCALES
 from ..._model.mixing import OFFSET_SCALES
 from ..._model.residual import amplitude_scales
@@ -55,7 +55,7 @@ class Prior:
             torch.ones_like(mean.outliers),
             WEIGHT_SPREAD * self.edges.to(self.spreads),
             BROAD * self.targets[..., None].expand_as(mean.interventions).to(self.spreads),
-            entry_scales(self.drift * self.factors).expand_as(mean.drift),
+            entry_scales(self.drift * self.factors) * free_entries(self.targets),
             self.offsets * self.movable[:, None].expand_as(mean.offsets).to(self.spreads),
             torch.ones_like(mean.instruments),
         ).flat()
@@ -130,7 +130,7 @@ class Laplace:
         """Share a drift out among the latents, by MacKay's fixed-point update of each one's variance."""
         for _ in range(FACTOR_STEPS):
             scales = prior.drift * prior.factors
-            entries, drift = entry_scales(scales), self._complete(prior, FACTOR_DRAWS).drift
+            entries, drift = entry_scales(scales) * free_entries(prior.targets), self._complete(prior, FACTOR_DRAWS).drift
             standard = torch.where(entries > 0, drift / entries, 0)
             variance = standard.var(0)
             signal = (standard.mean(0).square() - variance / FACTOR_DRAWS).sum(0).clamp(min=0)
