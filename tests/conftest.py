@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import matplotlib
@@ -14,10 +15,12 @@ import pyro_crl
 from pyro_crl._environments.knowledge import Knowledge
 from pyro_crl._inference.effort import EFFORTS, Effort
 from pyro_crl._inference.estimate import Estimate
-from pyro_crl._inference.initialise.matching import match, moments_of
+from pyro_crl._inference.initialise.matching import match
 from pyro_crl._inference.layout import Layout
+from pyro_crl._inference.moments import measure
 from pyro_crl._inference.proposals import Draws
 from pyro_crl._inference.rows import Rows
+from pyro_crl._model.flow import Flow
 from pyro_crl._model.reduction import Reduction
 
 matplotlib.use("agg")
@@ -133,9 +136,14 @@ def unmixed(layout_of):
 
     def build(truth):
         layout, rows = layout_of(truth.targets), Rows.split([torch.tensor(z) for z in truth.latents.values()])
+        flow = Flow(1, layout.n)
+        flow.affine.matrix.data[:] = torch.eye(layout.n, layout.n + 1)
         offsets, reduction = torch.zeros(1, *truth.targets.shape), Reduction(layout.n, layout.n).double()
         estimate = Estimate(
-            reduction, None, match(moments_of(None, offsets, rows), offsets, layout), layout, 0.0
+            flow,
+            match(measure(flow, replace(rows, values=rows.values.float()))[0], offsets, layout),
+            layout,
+            0.0,
         )
         return estimate, Draws.of(reduction, rows)
 

@@ -9,7 +9,9 @@ from .._model import conjugate
 from .._model.drift import Drift
 from .._model.graphs import MAX_LISTED
 from .._model.mixing import Mixing
+from .._model.noisy import Variational
 from .._model.program import Guide, Model
+from .._model.reduction import Reduction
 from .._model.residual import Residual
 from .estimate import Estimate
 from .graphs.draws import draw_mechanisms
@@ -30,18 +32,24 @@ COMPARED_ROWS = 8192  # on which the restarts' latents are compared
 
 @torch.no_grad()
 def assemble(
-    estimate: Estimate, restarts: list[Approximation], found: GraphPosterior, targets: Tensor, rows: Rows
+    reduction: Reduction | Variational,
+    estimate: Estimate,
+    restarts: list[Approximation],
+    found: GraphPosterior,
+    targets: Tensor,
+    rows: Rows,
 ) -> Result:
     """All graphs share the first restart's mixing, at its mode under the most probable graph."""
-    layout, codes = estimate.layout, expected_codes(estimate.reduction, rows)
+    layout, codes = estimate.layout, expected_codes(reduction, rows)
     graphs, log_probs, edges = _worth_keeping(found)
     mode = _mode(estimate, restarts[0], graphs[0])
     outliers = mode.model.outliers(mode.point)
     mixing, drift, head = _standardised(mode, restarts[0], codes[~outliers], layout)
+    mixing.stiffness.fill_(estimate.stiffness)
     latents = Moments(mode.model.scatter(mode.point)[None], head.new_zeros(1)).after(head[None])
 
     candidates, target_logits = likely_targets(targets)
-    observation = behind(estimate.reduction, mixing, estimate.smoothness)
+    observation = behind(reduction, mixing)
     model = Model(
         layout.n, graphs=graphs.cpu(), targets=layout.candidates[candidates].cpu(), mixing=observation
     )
@@ -93,7 +101,7 @@ def _mode(estimate: Estimate, best: Approximation, graph: Tensor) -> Laplace:
         laplace = expand(
             estimate, 0, Draws(draws.codes[:1], draws.scores[:, :0], draws.environment), bends=False
         )
-    return under_graph(laplace, graph, best.best.offsets)
+    return under_graph(laplace, graph, best.fitted_offsets)
 
 
 def _standardised(

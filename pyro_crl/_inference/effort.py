@@ -58,7 +58,6 @@ class Stages:
     opening: Stage  # of noisy instruments, on the first codes
     instruments: Stage
     noise: Stage  # the same under targets, with the signal fixed
-    joint: Stage  # SVI on the instruments and the latents' model together
     warm_up: Stage
     linear: Stage  # SVI
     neural: Stage  # SVI
@@ -88,7 +87,6 @@ class Stages:
             opening=stage("starting instruments", effort.trial_steps * 2 // 3),
             instruments=stage("fitting instruments", effort.reduction_steps, tolerance=5 * usual, patience=8),
             noise=stage("fitting noise", effort.reduction_steps // 3, pace=2, patience=8),
-            joint=stage("SVI", effort.refine_steps, patience=8),
             warm_up=stage("warming up", share * effort.warm_up_steps, pace=4, patience=patient),
             linear=stage("SVI", share * effort.refine_steps, patience=patient),
             neural=stage("SVI", effort.refine_steps * (2 if n <= MAX_LISTED else 1), patience=patient),

@@ -6,29 +6,21 @@ import torch
 from torch import Tensor
 
 from .._model.flow import Flow
-from .._model.noisy import Smoothness, Variational
-from .._model.reduction import Reduction
 from .laplace.saturated import Parameters
 from .layout import Layout
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """The restart that fits best comes first. The residual layers are affine here.
+    """The restart that fits best comes first. The residual layers are affine here."""
 
-    Noisy instruments have a network of their own, and then there is no flow.
-    """
-
-    reduction: Reduction | Variational
-    flow: Flow | None  # with a copy for each restart
+    flow: Flow  # with a copy for each restart
     points: list[Parameters]
     layout: Layout
     offset_scale: float
-    smoothness: Smoothness | None = None  # the prior that SVI gave noisy instruments
+    stiffness: float = 1.0  # as in :class:`Mixing`
 
-    def flow_of(self, restart: int) -> Flow | None:
-        if self.flow is None:
-            return None
+    def flow_of(self, restart: int) -> Flow:
         return self.flow.select(self.layout.choice.new_tensor([restart])).requires_grad_(False)
 
 

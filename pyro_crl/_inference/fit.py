@@ -9,15 +9,16 @@ from .._model.drift import DRIFT_SCALES
 from .._model.reduction import Reduction
 from .assemble import assemble
 from .estimate import Estimate, stacked
-from .graphs.posterior import clear_edges, weigh_graphs
+from .graphs.posterior import weigh_graphs
 from .initialise.clean import dequantised, tame
 from .initialise.dimension import Count, count_latents
-from .initialise.matching import match, moments_of
+from .initialise.matching import match
 from .initialise.reduce import unexplained
 from .initialise.start import Start, initialise
-from .laplace.approximation import Approximation, Prior
+from .laplace.approximation import Approximation
 from .laplace.restarts import approximate, target_posterior
 from .layout import Layout
+from .moments import measure
 from .neural.route import fit_neural
 from .program import Program, pool
 from .proposals import Draws
@@ -90,23 +91,24 @@ def _attempt(request: Request, rows: Rows, kept: Tensor, count: Count, base: Sta
 def fit_linear(start: Start, rows: Rows) -> Result:
     """SVI and the Laplace approximation in turn, until the latter calls for no change; then graphs."""
     state = _State.of(start.estimate(), start, rows, 1)
-    if start.flow is not None and (state.scales.offsets or state.misfits):
+    if state.misfits or state.offset_scale:
         # Offsets bend a flow that was trained without them too far for SVI to straighten it.
         other = _State.of(start.with_offsets().estimate(), start, rows, 1)
         state = max(state, other, key=lambda each: each.approximations[0].evidence.logsumexp(0).item())
 
-    for number in range(start.effort.rounds):
-        # Noisy instruments get offsets only if a misfit outlasts their SVI.
-        before = state.estimate if start.flow is None and not number else state.for_svi()
-        trained = run_svi(before, pool(state.targets), rows, start.coding.codes, start.stages)
+    for _ in range(start.effort.rounds):
+        before = replace(state.estimate, offset_scale=state.offset_scale)
+        trained = run_svi(before, pool(state.targets), start.coding.codes, start.stages.linear)
         state = _State.of(trained, start, rows, start.effort.restarts)
-        if state.estimate is trained and state.scales.offsets <= before.offset_scale and not state.misfits:
+        if state.estimate is trained and state.offset_scale <= before.offset_scale and not state.misfits:
             break
 
     layout = state.estimate.layout
     with announced("weighing graphs", start.stages.linear):
         graphs = weigh_graphs([each.likelihoods for each in state.approximations], layout.graph_prior)
-        return assemble(state.estimate, state.approximations, graphs, state.targets, rows)
+        return assemble(
+            start.coding.reduction, state.estimate, state.approximations, graphs, state.targets, rows
+        )
 
 
 @dataclass(frozen=True)
@@ -119,34 +121,26 @@ class _State:
 
     @classmethod
     def of(cls, estimate: Estimate, start: Start, rows: Rows, restarts: int) -> "_State":
-        """Noisy rows have one estimate, and their restarts differ in the residual layer's random features."""
+        reduction = start.coding.reduction
         with announced("Laplace approximation", start.stages.linear):
-            draws = Draws.of(estimate.reduction, rows if estimate.flow is None else dequantised(rows))
+            draws = Draws.of(reduction, dequantised(rows) if isinstance(reduction, Reduction) else rows)
             for retargets_left in range(RETARGETS, -1, -1):
                 layout = estimate.layout
-                found = [approximate(estimate, r % len(estimate.points), draws) for r in range(restarts)]
-                graphs = (clear_edges(each.likelihoods, layout.graph_prior, 0) for each in found)
-                targets = torch.stack(
-                    [target_posterior(*each, layout) for each in zip(found, graphs, strict=True)]
-                )
+                found = [approximate(estimate, r, draws) for r in range(restarts)]
+                targets = torch.stack([target_posterior(each, layout) for each in found])
                 choice = pool(targets).argmax(1)
                 if torch.equal(choice, layout.choice) or not retargets_left:
                     break
                 layout, offsets = layout.choosing(choice)[0], stacked(estimate.points, "offsets")
-                codes = replace(rows, values=draws.codes[0])
-                points = match(moments_of(estimate.flow, offsets, codes), offsets, layout)
+                points = match(measure(estimate.flow, start.coding.codes, offsets)[0], offsets, layout)
                 estimate = replace(estimate, points=points, layout=layout)
         return cls(estimate, found, targets)
 
     @property
-    def scales(self) -> Prior:
-        return self.approximations[0].best
+    def offset_scale(self) -> float:
+        return self.approximations[0].fitted_offsets
 
     @property
     def misfits(self) -> bool:
-        """Whether a restart's flow leaves the largest drift that the prior has."""
-        drift = max(each.best.drift for each in self.approximations)
-        return self.estimate.flow is not None and drift == max(DRIFT_SCALES)
-
-    def for_svi(self) -> Estimate:
-        return replace(self.estimate, offset_scale=self.scales.offsets)
+        """Whether a restart leaves the largest drift that the prior has, where no noise could be to blame."""
+        return any(each.exact and each.best.drift == max(DRIFT_SCALES) for each in self.approximations)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._model.noisy import Noisy, Smoothness, Variational
+from .._model.noisy import Noisy, Variational
 from .._model.observation import Observation, Reduced
 from .._model.program import Guide, Model
 from .._model.reduction import Reduction
@@ -69,14 +69,8 @@ class Program:
         return all(value.isfinite().all() for part in parts for value in part.values())
 
 
-def behind(
-    reduction: Reduction | Variational, mixing: Observation, smoothness: Smoothness | None = None
-) -> Reduced | Noisy:
-    return (
-        Reduced(reduction, mixing)
-        if isinstance(reduction, Reduction)
-        else Noisy(reduction, mixing, smoothness)
-    )
+def behind(reduction: Reduction | Variational, mixing: Observation) -> Reduced | Noisy:
+    return Reduced(reduction, mixing) if isinstance(reduction, Reduction) else Noisy(reduction, mixing)
 
 
 def pool(log_probs: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 The saturated model has a weight for every ordered pair of latents, cycles allowed. It holds every DAG, so the mixing is
 not bent towards any one of them. Its ``graph`` site has that one graph once for each restart.
+Noisy rows enter by one draw each of their codes, which gives the ELBO for a fixed guide over codes.
 """
 
 from collections.abc import Callable
@@ -15,16 +16,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from .._isolation import isolated
 from .._model.drift import Drift, Drifted
 from .._model.flow import Flow
 from .._model.mechanisms import MechanismGuide, by_environment
 from .._model.mixing import Mixing
-from .._model.noisy import Noisy, Smoothness, Variational
 from .._model.program import Guide, Model
-from .effort import Stages
 from .estimate import Estimate, stacked
-from .initialise.noise.elbo import CHECKED, Problem
 from .laplace.saturated import Parameters
 from .program import likely_targets
 from .rows import Rows
@@ -64,16 +61,13 @@ class SaturatedGuide(MechanismGuide):
         return {"intervened_precision": slope.square(), "intervened_mean": interventions[..., 1] / slope}
 
 
-def run_svi(estimate: Estimate, targets: Tensor, given: Rows, codes: Rows, stages: Stages) -> Estimate:
+def run_svi(estimate: Estimate, targets: Tensor, codes: Rows, stage: Stage) -> Estimate:
     """Train every restart. ``targets`` holds the guide's (E, T) log-probabilities of the candidates."""
-    if isinstance(estimate.reduction, Variational):
-        return _train_instruments(estimate, estimate.reduction, targets, given, stages.joint)
-    assert estimate.flow is not None
     flow, tasks = deepcopy(estimate.flow), []
     for group in groups(flow, flow.copies):
         part = replace(estimate, flow=flow.select(group), points=[estimate.points[r] for r in group.tolist()])
-        tasks.append(partial(_train_flows, part, targets, codes))
-    flows, parts, losses = zip(*spread(tasks, stages.linear, targets.device), strict=True)
+        tasks.append(partial(_train, part, targets, codes))
+    flows, parts, losses = zip(*spread(tasks, stage, targets.device), strict=True)
     flow.load_state_dict(joined(flows))
     points, order = [point for part in parts for point in part], torch.cat(losses).argsort()
     return replace(estimate, flow=flow.select(order), points=[points[r] for r in order.tolist()])
@@ -88,6 +82,7 @@ class SaturatedProgram(nn.Module):
         heads = stacked(points, "residual")
         self.mixing = Mixing(estimate.flow, heads, heads.new_zeros(0, n + 1), layout.movable)
         self.mixing.set(estimate.offset_scale, stacked(points, "offsets"), stacked(points, "outliers"))
+        self.mixing.stiffness.fill_(estimate.stiffness)
         self.drift = Drift(len(points), len(targets), n).to(heads)
         self.drift.set(0.0, heads.new_ones(n), stacked(points, "drift"), stacked(points, "tails"))
         self.drift.standard.requires_grad_(False)
@@ -132,9 +127,9 @@ class SaturatedProgram(nn.Module):
         ]
 
 
-def _train_flows(
+def _train(
     estimate: Estimate, targets: Tensor, codes: Rows, stage: Stage
-) -> tuple[Flow | None, list[Parameters], Tensor]:
+) -> tuple[Flow, list[Parameters], Tensor]:
     training, held_out = codes[~codes.held_out], codes[codes.held_out]
     program = SaturatedProgram(estimate, targets).to(codes.values)
     sites, elbo = program.sites(), pyro.infer.TraceEnum_ELBO(max_plate_nesting=2)
@@ -154,36 +149,3 @@ def _train_flows(
 
     losses = train(program, loss, held_out_loss, stage)
     return estimate.flow, program.points(), losses
-
-
-def _train_instruments(
-    estimate: Estimate, start: Variational, targets: Tensor, given: Rows, stage: Stage
-) -> Estimate:
-    """It works on standardised rows, in float32."""
-    rows, instruments = replace(given, values=start.standardise(given.values).float()), deepcopy(start)
-    instruments.mean, instruments.scale = torch.zeros_like(start.mean), torch.ones_like(start.scale)
-    problem = Problem.of(instruments.float().requires_grad_(), rows)
-    training, held_out = rows[~rows.held_out], rows[rows.held_out]
-    smoothness = Smoothness(instruments.guide(training.sample(BATCH).flatten(0, 1)).sample(), problem.rates)
-    program = SaturatedProgram(estimate, targets)
-    program.model._observation = Noisy(instruments, program.mixing, smoothness)
-    sites, elbo = program.to(rows.values).sites(), pyro.infer.TraceEnum_ELBO(max_plate_nesting=2)
-    total, labels = training.sizes.sum(), torch.arange(len(targets), device=targets.device)[:, None]
-    checked = held_out.batch(CHECKED * problem.batch_size).repeat(1, 2, 1)
-
-    def loss() -> Tensor:
-        x = training.batch(problem.batch_size)
-        # The guide for an unknown environment learns the mixture of those for the known ones.
-        imitation = instruments.guide(x).log_prob(instruments.guide(x, labels).sample()).mean(
-            1
-        ) @ training.sizes.to(x)
-        return (elbo.differentiable_loss(*sites, x.repeat(1, 2, 1), training.sizes) - imitation) / total
-
-    def held_out_loss() -> Tensor:
-        with isolated(0, total.device):
-            return elbo.loss(*sites, checked, training.sizes) / total
-
-    train(program, loss, held_out_loss, stage)
-    instruments.double().requires_grad_(False)
-    instruments.mean, instruments.scale = start.mean, start.scale
-    return replace(estimate, reduction=instruments, points=program.points(), smoothness=smoothness)

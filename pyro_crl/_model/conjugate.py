@@ -1,7 +1,7 @@
 """The exact evidence and posterior of linear Gaussian mechanisms, given the latents' moments.
 
-To be conjugate, it has one broad normal in place of the weights' prior. So it sets guides and compares targets, where
-that prior cancels, and never compares graphs.
+To be conjugate, it has one broad normal in place of the weights' prior. So it sets guides and starts, and never
+decides a graph's probability.
 
 ``scatter`` is always (..., E, n + 1, n + 1): the sum of u uᵀ over each environment's rows, where u is the
 latents followed by a 1. Dividing it by T raises the likelihood to the power 1/T. ``targets`` is (E, n).
@@ -57,16 +57,13 @@ def log_evidence(scatter: Tensor, graphs: Tensor, targets: Tensor) -> Tensor:
     _, factor, rows, residual = _base(scatter, graphs, targets)
     shrinkage = factor.diagonal(dim1=-2, dim2=-1) * prior_scales(targets.shape[-1], scatter)
     base = _log_marginal(rows, residual, shrinkage.log().sum(-1))
+    return base + (intervened_evidence(scatter) * targets).sum(-2)
+
+
+def intervened_evidence(scatter: Tensor) -> Tensor:
+    """(..., E, n): the log-evidence of each latent's values in each environment, were it the target."""
     _, rows, residual = _intervened(scatter)
-    return base + (_log_marginal(rows, residual, (rows * OFFSET_SCALE**2).log1p() / 2) * targets).sum(-2)
-
-
-def target_gains(scatter: Tensor, graph: Tensor, targets: Tensor) -> Tensor:
-    """The (..., E, n) evidence that an environment targets a latent, with the other environments as they are."""
-    now = log_evidence(scatter, graph, targets)
-    toggles = torch.eye(len(targets), dtype=torch.bool, device=targets.device)[..., None]
-    change = torch.stack([log_evidence(scatter, graph, targets ^ toggle) - now for toggle in toggles], -2)
-    return torch.where(targets, -change, change)
+    return _log_marginal(rows, residual, (rows * OFFSET_SCALE**2).log1p() / 2)
 
 
 def posterior(scatter: Tensor, graphs: Tensor, targets: Tensor) -> LinearGuide:

@@ -39,9 +39,10 @@ def entry_scales(scales: Tensor) -> Tensor:
 
 
 def free_entries(targets: Tensor) -> Tensor:
-    """(E, n, n + 1) booleans, from (E, n) targets: all but each latent's scale in the first environment to leave it alone.
+    """(E, n, n + 1) booleans, from (E, n) targets: all but each latent's scale in one environment.
 
-    That one defines the latent's scale. Were it free, shrinking the latent everywhere would excuse any weight on it.
+    The first to leave it alone defines the latent's scale. Were that free, shrinking the latent everywhere
+    would excuse any weight on it.
     """
     first = ~targets & ((~targets).cumsum(0) == 1)
     return pad(~first.diag_embed(), (0, 1), value=True)

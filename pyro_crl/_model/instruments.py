@@ -43,13 +43,6 @@ class Instruments(nn.Module):
     def signal(self, code: Tensor) -> Tensor:
         return self.straight(code) + self.network(code)
 
-    def penalty(self, bends: Tensor, rates: Tensor) -> Tensor:
-        """The negative log-prior, from the network's output at some codes and each column's (d,) rate."""
-        sizes = (bends.square().flatten(0, -2).mean(0) + 1e-6).sqrt()
-        return (
-            rates @ sizes + sum(matrix.square().sum() for matrix in (*self.network.matrices, self.shared)) / 2
-        )
-
     def readings(self, signal: Tensor, environments: Tensor | slice = slice(None)) -> "Readings":
         """For a (..., environments, rows, d) signal."""
         level, slope, offset, tails = self.noise[0].T

@@ -36,11 +36,12 @@ def with_outliers(log_density: Tensor, codes: Tensor, standard: Tensor) -> tuple
 class Mixing(Observation):
     """z = Θ φ(flow(code − offset)), for all graphs; or as C copies, one for each.
 
-    Noisy instruments have a network of their own, and so no flow. Rows of no known environment have no offset.
+    Rows of no known environment have no offset.
 
     Attributes:
         weights: (C, n, n + 1 + K), the residual layer's Θ.
         spreads: (n,), the latents' standard deviations over all rows, which scale its prior.
+        stiffness: multiplies the precision of the flow's prior.
         offsets: (C, E, n), in units of ``offset_scale``.
         movable: (E,) booleans, false for the one environment that the others' offsets are measured from.
     """
@@ -49,8 +50,9 @@ class Mixing(Observation):
     spreads: Tensor
     offset_scale: Tensor
     movable: Tensor
+    stiffness: Tensor
 
-    def __init__(self, flow: Flow | None, weights: Tensor, frequencies: Tensor, movable: Tensor) -> None:
+    def __init__(self, flow: Flow, weights: Tensor, frequencies: Tensor, movable: Tensor) -> None:
         copies, n, _ = weights.shape
         super().__init__(n)
         self.flow = flow
@@ -59,6 +61,7 @@ class Mixing(Observation):
         self.outliers = nn.Parameter(weights.new_zeros(copies, 1, 1))
         self.register_buffer("frequencies", frequencies)
         self.register_buffer("movable", movable)
+        self.register_buffer("stiffness", weights.new_ones(()))
         self.register_buffer("spreads", weights.new_ones(n))
         self.register_buffer("offset_scale", weights.new_zeros(()))
 
@@ -75,8 +78,7 @@ class Mixing(Observation):
 
     def prior(self, graph: Tensor) -> None:
         copy, zero = self._copy(graph), self.offset_scale.new_zeros(())
-        if self.flow is not None:
-            pyro.factor("flow", -self.flow.penalty()[copy])
+        pyro.factor("flow", -self.stiffness * self.flow.penalty()[copy])
         scales = amplitude_scales(self.spreads, len(self.frequencies))
         pyro.sample(
             "residual",
@@ -95,7 +97,7 @@ class Mixing(Observation):
     def unmix(self, x: Tensor, graph: Tensor, environment: Environment = None) -> tuple[Tensor, Tensor]:
         index = self._copy(graph)
         shape, y, copy = by_copy(x - self._offset(index, environment), index)
-        y, log_det = (y, y.new_zeros(())) if self.flow is None else self.flow(y, copy)
+        y, log_det = self.flow(y, copy)
         layers = (Residual(self.weights[copy], self.frequencies, part) for part in self._split(y.mT))
         z, own = (
             torch.cat(parts, 1) for parts in zip(*((r.latents, r.log_det()) for r in layers), strict=True)
@@ -108,8 +110,7 @@ class Mixing(Observation):
         y = torch.cat(
             [invert(self.weights[copy], self.frequencies, part) for part in self._split(values.mT)], 1
         ).mT
-        codes = y if self.flow is None else self.flow.inverse(y, copy)
-        return codes.mT.reshape(shape) + self._offset(index, environment)
+        return self.flow.inverse(y, copy).mT.reshape(shape) + self._offset(index, environment)
 
     def _copy(self, graph: Tensor) -> Tensor:
         """A single copy runs once, however many graphs there are."""

@@ -1,7 +1,6 @@
 """Measurements with noise: the latents give a code, which the instruments read."""
 
 import math
-from collections.abc import Sequence
 
 import pyro
 import pyro.distributions as dist
@@ -65,48 +64,16 @@ class Variational(nn.Module):
         return law.log_prob(x)[0]
 
 
-class Smoothness(nn.Module):
-    """The prior of the instruments: a group lasso on how far each column bends at some codes, and normal weights."""
-
-    codes: Tensor
-    rates: Tensor
-
-    def __init__(self, codes: Tensor, rates: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("codes", codes)
-        self.register_buffer("rates", rates)
-
-    def forward(self, instruments: Instruments) -> Tensor:
-        return -instruments.penalty(instruments.network(self.codes), self.rates)
-
-
-class Mirrored(dist.MultivariateNormal):
-    """The second half of the rows get the first half's draws, mirrored. On repeated rows most noise cancels."""
-
-    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        normal = torch.randn_like(self.loc.expand(*sample_shape, *self.loc.shape)).tensor_split(2, -2)[0]
-        normal = torch.cat([normal, -normal], -2)[..., : self.loc.shape[-2], :]
-        return self.loc + (self.scale_tril * normal[..., None, :]).sum(-1)
-
-    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "Mirrored":
-        return Mirrored(self.loc.expand(*batch_shape, -1), scale_tril=self.scale_tril)
-
-
 class Noisy(Observation):
     """A mixing from latents to codes, and noisy instruments. A row's latents are those of its expected code."""
 
-    def __init__(
-        self, reduction: Variational, mixing: Observation, smoothness: Smoothness | None = None
-    ) -> None:
+    def __init__(self, reduction: Variational, mixing: Observation) -> None:
         super().__init__(len(reduction.mean))
         self.reduction = reduction
         self.mixing = mixing
-        self.smoothness = smoothness
 
     def prior(self, graph: Tensor) -> None:
         self.mixing.prior(graph)
-        if self.smoothness is not None:
-            pyro.factor("instruments", self.smoothness(self.reduction.instruments))
 
     def observe(
         self, latents: dist.TorchDistribution, graph: Tensor, x: Tensor | None
@@ -116,8 +83,7 @@ class Noisy(Observation):
         return pyro.sample("x", self.reduction.readings(code), obs=x), codes.unmix(code)[0]
 
     def guess(self, x: Tensor) -> None:
-        guide = self.reduction.guide(x, torch.arange(len(x), device=x.device)[:, None])
-        pyro.sample("code", Mirrored(guide.loc, scale_tril=guide.scale_tril))
+        pyro.sample("code", self.reduction.guide(x, torch.arange(len(x), device=x.device)[:, None]))
 
     def estimate(self, x: Tensor, graph: Tensor, environment: Environment = None) -> Tensor:
         return self.mixing.estimate(self.reduction.guide(x).mean, graph, environment)

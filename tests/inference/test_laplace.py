@@ -7,10 +7,11 @@ import torch
 
 from pyro_crl import simulate
 from pyro_crl._inference.estimate import Estimate
-from pyro_crl._inference.initialise.matching import match, moments_of
+from pyro_crl._inference.initialise.matching import match
 from pyro_crl._inference.laplace.gaussian import Expansion
 from pyro_crl._inference.laplace.restarts import expand
 from pyro_crl._inference.laplace.saturated import Parameters
+from pyro_crl._inference.moments import measure
 from pyro_crl._inference.proposals import Draws
 from pyro_crl._inference.rows import Rows
 from pyro_crl._inference.svi import SaturatedProgram
@@ -32,10 +33,8 @@ def test_the_scores_are_the_gradient_of_the_pyro_model(layout_of):
     for parameter in flow.parameters():
         parameter.data += 0.03 * torch.randn_like(parameter)
     rows, offsets = Rows.split(list(x.float())), 0.1 * torch.randn(1, 4, 3) * layout.movable[:, None]
-    estimate = Estimate(
-        Reduction(3, 3), flow, match(moments_of(flow, offsets, rows), offsets, layout), layout, 0.15
-    )
-    laplace = expand(estimate, 0, Draws.of(estimate.reduction, rows))
+    estimate = Estimate(flow, match(measure(flow, rows, offsets)[0], offsets, layout), layout, 0.15)
+    laplace = expand(estimate, 0, Draws.of(Reduction(3, 3), rows))
     bent = laplace.point.residual + 0.005 * torch.randn_like(laplace.point.residual)
     point = replace(laplace.point, residual=bent, tails=torch.tensor([1.0, 0.0, -0.5]).double())
     found = laplace.model.expand(point)

@@ -5,6 +5,7 @@ import torch
 from pyro_crl import simulate
 from pyro_crl._environments.knowledge import Knowledge
 from pyro_crl._inference.initialise.axes import principal_axes
+from pyro_crl._inference.initialise.coding import Coding
 from pyro_crl._inference.initialise.noise.decision import has_noise
 from pyro_crl._inference.initialise.noise.prior import NoiseTerms
 from pyro_crl._inference.initialise.noise.reliability import reliabilities
@@ -12,7 +13,7 @@ from pyro_crl._inference.initialise.reduce import fit_reduction
 from pyro_crl._inference.initialise.targets import find_targets, without_the_unchanged
 from pyro_crl._inference.layout import Layout
 from pyro_crl._inference.moments import Moments
-from pyro_crl._inference.neural.misfit import information_lost, overdispersion
+from pyro_crl._inference.neural.misfit import overdispersion
 from pyro_crl._inference.rows import Rows
 from pyro_crl._inference.training import Stage
 
@@ -74,7 +75,7 @@ def test_overdispersion_ignores_an_edge_between_two_targets():
 def test_the_information_lost_is_that_of_the_two_least_reliable_terms():
     prior = NoiseTerms(torch.eye(3, 4) / 2, torch.zeros(1, 3, 4), torch.zeros(1, 3, dtype=torch.bool))
     shares = reliabilities(torch.tensor([2.0, 0.1, 3.0]).diag(), prior)
-    assert information_lost(shares) == pytest.approx(1 / (0.5 * 0.25))
+    assert Coding(None, None, None, shares).information_lost == pytest.approx(1 / (0.5 * 0.25))
 
 
 def test_only_an_environment_like_the_control_is_denied_a_target(rng):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._model.graphs import MAX_LISTED, is_cyclic
+from ..._model.linear import WEIGHT_SCALES
 from ..._model.priors import GraphPrior
 from ..._model.program import Model, graph_marginals
 from ..laplace.gaussian import Block, Quadratic
@@ -42,7 +43,7 @@ def weigh_graphs(restarts: list[Quadratic], prior: GraphPrior) -> GraphPosterior
     if n <= MAX_LISTED:
         graphs = torch.as_tensor(prior.allowed()[0], device=device)
     else:
-        chains = [sample_graphs(each, prior, clear_edges(each, prior)) for each in restarts]
+        chains = [sample_graphs(each, prior, _clear_edges(each, prior)) for each in restarts]
         graphs = torch.cat([_propose(samples.graphs) for samples in chains]).unique(dim=0)
     model = Model(n, graphs=graphs.cpu(), mixing="identity").to(device)
     model._log_prior = torch.as_tensor(prior.of_graphs(graphs.cpu().numpy()), device=device)
@@ -74,25 +75,31 @@ def prior_links(prior: GraphPrior) -> Tensor:
     return edges + edges.T
 
 
+def _widest(likelihoods: Quadratic, prior: GraphPrior) -> Tensor:
+    """The largest prior scale of each weight."""
+    return max(WEIGHT_SCALES) * torch.as_tensor(~prior.forbidden.T).flatten().to(likelihoods.slope)
+
+
 def _plausible(likelihoods: Quadratic, prior: GraphPrior) -> Tensor:
     """The likelihoods that are not negligible, either under the saturated model or under a probable graph."""
-    free = torch.as_tensor(~prior.forbidden.T).flatten().to(likelihoods.slope)
-    best = clear_edges(likelihoods, prior).T.flatten().to(free)
+    free = _widest(likelihoods, prior)
+    best = free * _clear_edges(likelihoods, prior).T.flatten()
     scores = likelihoods.constant + torch.stack(
         [Block.of(likelihoods.slope, likelihoods.precision, scales).log_integral for scales in (free, best)]
     )
     return (scores > scores.amax(1, keepdim=True) - NEGLIGIBLE).any(0).nonzero()[:, 0]
 
 
-def clear_edges(likelihoods: Quadratic, prior: GraphPrior, errors: float = 3.0) -> Tensor:
-    """A DAG of the weights that lie so many standard errors from 0 in the saturated model, the clearest first."""
-    n, free = len(prior.log_odds), torch.as_tensor(~prior.forbidden.T).flatten().to(likelihoods.slope)
+def _clear_edges(likelihoods: Quadratic, prior: GraphPrior) -> Tensor:
+    """A DAG of the weights that lie three standard errors from 0 in the saturated model, the largest first."""
+    n, free = len(prior.log_odds), _widest(likelihoods, prior)
     block = Block.of(likelihoods.slope, likelihoods.precision, free)
     best = (likelihoods.constant + block.log_integral).argmax()
     mean = block.given(free.new_zeros(1, 0), random=False)[0, best]
-    clarity = (mean.square() / torch.cholesky_inverse(block.factor[best]).diagonal()).cpu()
+    variances = free.square() * torch.cholesky_inverse(block.factor[best]).diagonal()
     graph = prior.required.copy()
-    for place in clarity.argsort(descending=True)[: int((clarity > errors**2).sum())].tolist():
+    sizes = (mean.abs() * (mean.square() > 9 * variances)).cpu()
+    for place in sizes.argsort(descending=True)[: int(sizes.count_nonzero())].tolist():
         wider = graph.copy()
         wider[place % n, place // n] = True
         graph = graph if is_cyclic(wider) else wider

@@ -16,13 +16,25 @@ from .noise.codes import fit_codes
 from .noise.decision import has_noise
 from .reduce import fit_reduction, polished
 
+LEAST_RELIABILITY = 0.05  # a numerical floor
+
 
 @dataclass(frozen=True)
 class Coding:
     reduction: Reduction | Variational
     codes: Rows  # one for each row: with its ties broken, or under noise drawn
-    layout: Layout  # under noise, with the targets that the instruments were fitted to
+    layout: Layout | None  # under noise, with the targets that the instruments were fitted to
     reliabilities: Tensor  # of the codes' n directions
+
+    @property
+    def information_lost(self) -> float:
+        """Of the information on a correlation, noise leaves the product of two reliabilities: here the least two."""
+        return 1 / self.reliabilities.clamp(min=LEAST_RELIABILITY).sort().values[:2].prod().item()
+
+    @property
+    def stiffness(self) -> float:
+        """Of the flow's prior. A flow's bends follow fourth moments, and so it would fit the guide's own draws."""
+        return self.information_lost**2
 
 
 def encode(
@@ -33,7 +45,7 @@ def encode(
         return Coding(*fit_codes(given, layout, n_is_given, stages))
     reduction = polished(rough(), given, stages.reduction)
     return Coding(
-        reduction, expected_codes(reduction, dequantised(given)), layout, given.values.new_ones(layout.n)
+        reduction, expected_codes(reduction, dequantised(given)), None, given.values.new_ones(layout.n)
     )
 
 

@@ -3,19 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..._model.flow import Flow
 from ..laplace.saturated import Parameters
 from ..layout import Layout
-from ..moments import Moments, measure
-from ..rows import Rows
+from ..moments import Moments
 from .targets import noise_terms, to_latents
-
-
-def moments_of(flow: Flow | None, offsets: Tensor, codes: Rows) -> Moments:
-    """For each restart, given its (E, n) offsets. Without a flow, those of the codes."""
-    if flow is not None:
-        return measure(flow, codes, offsets)[0]
-    return Moments.of((codes.values - offsets[:, codes.environment]).mT, None, codes)
 
 
 def discount(moments: Moments) -> float:

@@ -8,16 +8,16 @@ from torch import Tensor
 
 from ..._model.flow import Flow
 from ..._model.mixing import OFFSET_SCALES
-from ..._model.noisy import Variational
 from ..effort import Effort, Stages
 from ..estimate import Estimate
 from ..layout import Layout
+from ..moments import measure
 from ..request import Request
 from ..rows import Rows
 from ..training import Stage
 from .coding import Coding, encode
 from .dimension import Count
-from .matching import discount, match, moments_of
+from .matching import discount, match
 from .pairs import find_pairs
 from .targets import find_targets
 from .warmup import warm_up
@@ -35,7 +35,7 @@ class Start:
     stages: Stages
     unplaced: Layout
     layout: Layout
-    flow: Flow | None
+    flow: Flow
     offsets: Tensor
 
     @classmethod
@@ -44,17 +44,21 @@ class Start:
     ) -> Self:
         """With ``offsets``, the flows are trained with an offset for each environment's codes."""
         codes = coding.codes
-        if isinstance(coding.reduction, Variational):
-            none = codes.values.new_zeros(1, len(codes.sizes), unplaced.n)
-            return cls(coding, effort, stages, unplaced, coding.layout, None, none)
         pairs = find_pairs(unplaced.groups)
         flow, shifts = warm_up(
-            codes, unplaced.movable & offsets, pairs, effort.starts, effort.restarts, stages.warm_up
+            codes,
+            coding.stiffness,
+            unplaced.movable & offsets,
+            pairs,
+            effort.starts,
+            effort.restarts,
+            stages.warm_up,
         )
-        best = moments_of(flow.select(pairs.new_zeros(1)), shifts[:1], codes)
-        return cls(
-            coding, effort, stages, unplaced, find_targets(best, unplaced, discount(best))[0], flow, shifts
-        )
+        layout = coding.layout
+        if layout is None:
+            best = measure(flow.select(pairs.new_zeros(1)), codes, shifts[:1])[0]
+            layout = find_targets(best, unplaced, discount(best))[0]
+        return cls(coding, effort, stages, unplaced, layout, flow, shifts)
 
     def with_offsets(self) -> Self:
         stages = replace(self.stages, warm_up=self.stages.warm_up.named("warming up with offsets"))
@@ -62,9 +66,9 @@ class Start:
 
     @torch.no_grad()
     def estimate(self) -> Estimate:
-        points = match(moments_of(self.flow, self.offsets, self.coding.codes), self.offsets, self.layout)
+        points = match(measure(self.flow, self.coding.codes, self.offsets)[0], self.offsets, self.layout)
         scale = max(OFFSET_SCALES) if self.offsets.any() else 0.0
-        return Estimate(self.coding.reduction, self.flow, points, self.layout, scale)
+        return Estimate(self.flow, points, self.layout, scale, self.coding.stiffness)
 
 
 def initialise(request: Request, given: Rows, count: Count, base: Stage) -> tuple[Start, int | None]:

@@ -11,14 +11,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._model.drift import DRIFT_SCALES, FACTOR_FREEDOM, TAILS_SCALE, entry_scales, free_entries
-from ..._model.linear import OFFSET_SCALE, WEIGHT_SCALES
+from ..._model.linear import OFFSET_SCALE
 from ..._model.mixing import OFFSET_SCALES
 from ..._model.residual import amplitude_scales
 from .gaussian import Block, Expansion, Marginal, Quadratic
 from .saturated import Parameters, Saturated
 
 BROAD = OFFSET_SCALE  # the prior scale of the interventions and of the mixing's affine part, which the rows pin down
-WEIGHT_SPREAD = math.sqrt(sum(share * scale**2 for scale, share in WEIGHT_SCALES.items()))
 SCALES = list(itertools.product(DRIFT_SCALES, OFFSET_SCALES))
 # Budgets and tolerances of the search for the mode. The approximation itself makes up for what is left.
 STEPS, HALVINGS = 6, 5
@@ -32,7 +31,7 @@ class Prior:
 
     Attributes:
         mean: 0 but for the residual layer's affine part.
-        edges: (n, n) booleans, the weights that are free, with a row for each effect.
+        edges: (n, n), the scale of each weight, with a row for each effect; 0 if it is left out.
         spreads, movable: as in :class:`Mixing`.
         factors: each latent's drift, relative to ``drift``.
     """
@@ -53,7 +52,7 @@ class Prior:
             pad(amplitude_scales(self.spreads, mean.residual.shape[1] - n - 1), (n + 1, 0), value=BROAD),
             torch.full_like(mean.tails, TAILS_SCALE),
             torch.ones_like(mean.outliers),
-            WEIGHT_SPREAD * self.edges.to(self.spreads),
+            self.edges,
             BROAD * self.targets[..., None].expand_as(mean.interventions).to(self.spreads),
             entry_scales(self.drift * self.factors) * free_entries(self.targets),
             self.offsets * self.movable[:, None].expand_as(mean.offsets).to(self.spreads),
@@ -130,7 +129,10 @@ class Laplace:
         """Share a drift out among the latents, by MacKay's fixed-point update of each one's variance."""
         for _ in range(FACTOR_STEPS):
             scales = prior.drift * prior.factors
-            entries, drift = entry_scales(scales) * free_entries(prior.targets), self._complete(prior, FACTOR_DRAWS).drift
+            entries, drift = (
+                entry_scales(scales) * free_entries(prior.targets),
+                self._complete(prior, FACTOR_DRAWS).drift,
+            )
             standard = torch.where(entries > 0, drift / entries, 0)
             variance = standard.var(0)
             signal = (standard.mean(0).square() - variance / FACTOR_DRAWS).sum(0).clamp(min=0)
@@ -173,6 +175,15 @@ class Approximation:
     @property
     def best(self) -> Prior:
         return self.priors[int(self.evidence.argmax())]
+
+    @property
+    def exact(self) -> bool:
+        return self.laplace.model.draws.exact
+
+    @property
+    def fitted_offsets(self) -> float:
+        """The scale under which offsets are estimated. Those of drawn codes are only integrated out, as the drift is."""
+        return self.best.offsets * self.exact
 
 
 def _weights(likelihood: Quadratic, prior: Prior) -> Block:

@@ -1,5 +1,6 @@
 """The Laplace approximation at a restart's estimate, and the posterior over targets that goes with it."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -7,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._model import conjugate
+from ..._model.drift import freedom_of
 from ..._model.residual import random_frequencies
 from ..estimate import Estimate
-from ..initialise.targets import weigh_targets
 from ..layout import Layout
 from ..moments import Moments
 from ..proposals import Draws
@@ -45,7 +46,10 @@ def expand(estimate: Estimate, restart: int, draws: Draws, bends: bool = True) -
     point = replace(point, residual=pad(head, (0, len(frequencies))), instruments=instruments)
 
     mean = replace(point.like(*map(torch.zeros_like, point.flat())), residual=point.residual)
-    edges = torch.as_tensor(~layout.graph_prior.forbidden.T, device=head.device)
+    # One normal stands for the weights' prior. As that has heavy tails, a large weight gets a scale of its own size.
+    edges = (1 + point.weights.square()).sqrt() * torch.as_tensor(
+        ~layout.graph_prior.forbidden.T, device=head.device
+    )
     prior = Prior(
         mean, layout.targets, edges, spreads, layout.movable, head.new_ones(n), 0.0, estimate.offset_scale
     )
@@ -54,18 +58,25 @@ def expand(estimate: Estimate, restart: int, draws: Draws, bends: bool = True) -
 
 def under_graph(laplace: Laplace, graph: Tensor, offsets: float) -> Laplace:
     """At the mode of the model that has only this graph's edges, and this scale of the offsets."""
-    prior = replace(laplace.prior, edges=graph.T, offsets=offsets)
+    prior = replace(laplace.prior, edges=laplace.prior.edges * graph.T, offsets=offsets)
     starts = prior.allowing(laplace.point), laplace.mean(prior)
     start = max(starts, key=lambda point: laplace.model.log_likelihood(point) + prior.log_prob(point))
     return Laplace.at(laplace.model, prior, start).climbed()
 
 
-def target_posterior(found: Approximation, graph: Tensor, layout: Layout) -> Tensor:
-    """(E, T) log-probabilities of the candidates, given the latents and a graph.
+def target_posterior(found: Approximation, layout: Layout) -> Tensor:
+    """(E, T) log-probabilities of the candidates under the saturated model, given the latents and usual mechanisms.
 
     A drift of scale s adds s² to the variance 1 / N of an environment's moments. So once it is integrated out, they
     hold the information of N / (1 + N s²) rows.
     """
-    scatter = found.laplace.model.scatter(found.laplace.point)
+    point, candidates = found.laplace.point, layout.candidates
+    scatter = found.laplace.model.scatter(point)
     scatter = scatter / (1 + scatter[:, -1:, -1:] * found.best.drift**2)
-    return weigh_targets(conjugate.target_gains(scatter, graph, layout.targets), layout)
+    eye, rows, freedom = torch.eye(layout.n).to(scatter), scatter[:, -1, -1:], freedom_of(point.tails)
+    variances = freedom / (freedom - 2)
+    squares = ((eye - point.weights) @ scatter[:, :-1, :-1] * (eye - point.weights)).sum(-1)
+    usual = -(squares / variances + rows * (2 * math.pi * variances).log()) / 2
+    gains = (conjugate.intervened_evidence(scatter) - usual) @ candidates.T.to(scatter)
+    feedback = torch.linalg.slogdet(eye - point.weights * ~candidates[..., None])[1]
+    return layout.weigh(gains + rows * feedback).log_softmax(-1)

@@ -82,10 +82,10 @@ def _own(interventions: Tensor, drift: Tensor, offsets: Tensor, instruments: Ten
 
 @dataclass(frozen=True)
 class Saturated:
-    """The rows, and all that is held fixed: one flow if there is any, the cosines' frequencies, and (E, n) targets."""
+    """The rows, and all that is held fixed: one flow, the cosines' frequencies, and (E, n) targets."""
 
     draws: Draws
-    flow: Flow | None
+    flow: Flow
     frequencies: Tensor
     targets: Tensor
 
@@ -219,9 +219,7 @@ class _Batch:
         )
 
 
-def through(flow: Flow | None, codes: Tensor) -> tuple[Tensor, Tensor]:
+def through(flow: Flow, codes: Tensor) -> tuple[Tensor, Tensor]:
     """A single flow's output for (..., n) codes, and its log-determinant."""
-    if flow is None:
-        return codes, torch.zeros_like(codes[..., 0])
     y, log_det = flow(codes.flatten(0, -2).T)
     return y[0].T.reshape(codes.shape), log_det[0].view(codes.shape[:-1])

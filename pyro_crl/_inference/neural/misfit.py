@@ -8,8 +8,6 @@ from ..initialise.targets import noise_terms
 from ..layout import Layout
 from ..moments import Moments
 
-LEAST_RELIABILITY = 0.05
-
 
 @torch.no_grad()
 def overdispersion(moments: Moments, layout: Layout) -> float:
@@ -26,8 +24,3 @@ def overdispersion(moments: Moments, layout: Layout) -> float:
     excess = spread.diagonal(dim1=-2, dim2=-1).sum(-1) + centre.square().sum((1, 2)) - n - spread.logdet()
     freedom = environments * n * (n + 3) / 2 - (n + int(layout.targets.sum())) * (n + 1)
     return max(1.0, (moments.scatter[0, :, -1, -1] @ excess).item() / max(freedom, n))
-
-
-def information_lost(reliabilities: torch.Tensor) -> float:
-    """Of the information on a correlation, noise leaves the product of two reliabilities. The least two are taken."""
-    return 1 / reliabilities.clamp(min=LEAST_RELIABILITY).sort().values[:2].prod().item()

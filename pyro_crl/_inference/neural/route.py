@@ -4,18 +4,17 @@ from dataclasses import replace
 from typing import Literal
 
 from ..._model.mechanisms import Kind
+from ..._model.noisy import Variational
 from ..effort import Stages
 from ..initialise import start as initial
 from ..initialise.coding import expected_codes
-from ..initialise.pairs import find_pairs
-from ..initialise.warmup import warm_up
 from ..request import Result
 from ..rows import Rows
 from ..training import Stage
 from .agreement import agreement
 from .assemble import assemble
 from .choice import choose
-from .misfit import information_lost, overdispersion
+from .misfit import overdispersion
 from .rounds import compete
 from .start import Start
 
@@ -27,17 +26,12 @@ def fit_neural(
     if asked == "linear":
         return None, None
     rows, layout, effort, stages = first.coding.codes, first.unplaced, first.effort, first.stages
-    if first.flow is None:
-        rows = replace(rows, temperature=information_lost(first.coding.reliabilities))
-        still, pairs = layout.movable & False, find_pairs(layout.groups)
-        start = Start.of(
-            warm_up(rows, still, pairs, effort.starts, effort.restarts, stages.warm_up)[0], rows, layout
-        )
+    rows = replace(rows, temperature=first.coding.information_lost)
+    start = Start.of(first.flow, rows, layout)
+    if isinstance(first.coding.reduction, Variational):
         rows = replace(rows, temperature=rows.temperature * overdispersion(start.moments, start.layout))
         start = replace(start, temperature=max(start.temperature, rows.temperature))
         stages = Stages.of(effort, rows, layout.n, base)
-    else:
-        start = Start.of(first.flow, rows, layout)
     choice = choose(asked, start, rows, stages)
     if choice.family == "linear":
         return None, choice.gain

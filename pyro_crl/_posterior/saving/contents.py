@@ -16,7 +16,7 @@ from ..._model.families import check_kind
 from ..._model.flow import Flow
 from ..._model.mechanisms import Family, Kind, Mechanism, MechanismGuide, name_of
 from ..._model.mixing import Mixing
-from ..._model.noisy import Noisy, Smoothness, Variational
+from ..._model.noisy import Noisy, Variational
 from ..._model.observation import FlowMixing, Observation, Reduced
 from ..._model.pointwise import Pointwise
 from ..._model.program import Guide, Model
@@ -141,18 +141,15 @@ def _observation(header: Header, tensors: Tensors) -> Observation:
     (kind,) = (kind for kind, name in REDUCTIONS.items() if name == header["reduction"])
     d = len(header["fitted_columns"])
     reduction = Variational(environments, d, n) if kind is Variational else kind(d, n)
-    flow = Flow(len(tensors["flow.affine"]), n) if "flow.affine" in tensors else None
+    flow = Flow(len(tensors["flow.affine"]), n)
     mixing: Observation
-    if flow is not None and "graphs.flow" in tensors:
+    if "graphs.flow" in tensors:
         mixing = FlowMixing(flow, tensors["graphs.flow"])
     else:
         mixing = Mixing(
             flow, tensors["residual.weights"], tensors["residual.frequencies"], tensors["offsets.movable"]
         )
-    prior = [
-        tensors[name] for name in ("instruments.prior_codes", "instruments.prior_rates") if name in tensors
-    ]
-    return behind(reduction.requires_grad_(False), mixing, Smoothness(*prior) if prior else None)
+    return behind(reduction.requires_grad_(False), mixing)
 
 
 def _mechanisms(model: Model, tensors: Tensors, prefix: str) -> MechanismGuide | None:

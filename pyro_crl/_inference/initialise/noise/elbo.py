@@ -39,7 +39,7 @@ class Problem:
         return self.table.values[:, self.d :]
 
     @property
-    def batch_size(self) -> int:
+    def _batch_size(self) -> int:
         return max(LEAST, min(BATCH, VALUES // self.d) // len(self.table.sizes))
 
     @cached_property
@@ -50,14 +50,13 @@ class Problem:
     @cached_property
     def _check(self) -> tuple[Tensor, Tensor]:
         """Held-out rows, and the normal values that their codes are always drawn with."""
-        rows = self.table[self.table.held_out].batch(CHECKED * self.batch_size)
+        rows = self.table[self.table.held_out].batch(CHECKED * self._batch_size)
         return rows, torch.randn(1, *rows.shape[:2], self.features.shape[1]).to(rows)
 
     @cached_property
-    def rates(self) -> Tensor:
-        """Of the prior on each column's bending, which is measured against its spread within environments."""
-        spread = self._check[0][..., : self.d].var(1).mean(0).sqrt().clamp(min=0.01)
-        return BEND * self._training.sizes.sum().sqrt() / (self.d * spread)
+    def _spread(self) -> Tensor:
+        """Each column's standard deviation within environments."""
+        return self._check[0][..., : self.d].var(1).mean(0).sqrt().clamp(min=0.01)
 
     def imitate(self, model: Variational, stage: Stage) -> None:
         """Fit the instruments and the guide to the first codes, so that the ascent does not set out from a plane."""
@@ -90,7 +89,12 @@ class Problem:
             elbo, codes, bends = self._elbo(model, prior, rows, normal, next(prices))
             # The guide for an unknown environment learns the mixture of those for the known ones.
             elbo = elbo + model.encoder(rows[..., self.d :]).log_prob(codes.detach()).mean(0)
-            return model.instruments.penalty(bends, self.rates) / total - elbo.mean(1) @ (sizes / total)
+            bend = ((bends.square().mean((0, 1, 2)) + 1e-6).sqrt() / self._spread).mean()
+            weights = sum(matrix.square().sum() for matrix in model.instruments.network.matrices)
+            penalty = (weights + model.instruments.shared.square().sum()) / (
+                2 * total
+            ) + BEND * bend / total.sqrt()
+            return penalty - elbo.mean(1) @ (sizes / total)
 
         @torch.no_grad()
         def held_out() -> Tensor:
@@ -100,7 +104,7 @@ class Problem:
         return held_out()
 
     def _batch(self) -> Tensor:
-        return self.table.values[self._training.batch(self.batch_size)]
+        return self.table.values[self._training.batch(self._batch_size)]
 
     def _elbo(
         self, model: Variational, prior: NoiseTerms, rows: Tensor, normal: Tensor, price: float = 1.0
