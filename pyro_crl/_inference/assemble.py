@@ -9,14 +9,12 @@ from .._model import conjugate
 from .._model.drift import Drift
 from .._model.graphs import MAX_LISTED
 from .._model.mixing import Mixing
-from .._model.noisy import Variational
 from .._model.program import Guide, Model
-from .._model.reduction import Reduction
 from .._model.residual import Residual
 from .estimate import Estimate
 from .graphs.draws import draw_mechanisms
 from .graphs.posterior import GraphPosterior, prior_links
-from .initialise.coding import expected_codes
+from .initialise.coding import Coding, expected_codes
 from .laplace.approximation import Approximation, Laplace
 from .laplace.restarts import expand, under_graph
 from .laplace.saturated import through
@@ -32,7 +30,7 @@ COMPARED_ROWS = 8192  # on which the restarts' latents are compared
 
 @torch.no_grad()
 def assemble(
-    reduction: Reduction | Variational,
+    coding: Coding,
     estimate: Estimate,
     restarts: list[Approximation],
     found: GraphPosterior,
@@ -40,16 +38,16 @@ def assemble(
     rows: Rows,
 ) -> Result:
     """All graphs share the first restart's mixing, at its mode under the most probable graph."""
-    layout, codes = estimate.layout, expected_codes(reduction, rows)
+    layout, codes = estimate.layout, expected_codes(coding.reduction, rows)
     graphs, log_probs, edges = _worth_keeping(found)
-    mode = _mode(estimate, restarts[0], graphs[0])
+    mode = _mode(estimate, restarts[0], graphs[0], coding.codes)
     outliers = mode.model.outliers(mode.point)
     mixing, drift, head = _standardised(mode, restarts[0], codes[~outliers], layout)
     mixing.stiffness.fill_(estimate.stiffness)
     latents = Moments(mode.model.scatter(mode.point)[None], head.new_zeros(1)).after(head[None])
 
     candidates, target_logits = likely_targets(targets)
-    observation = behind(reduction, mixing)
+    observation = behind(coding.reduction, mixing)
     model = Model(
         layout.n, graphs=graphs.cpu(), targets=layout.candidates[candidates].cpu(), mixing=observation
     )
@@ -94,12 +92,12 @@ def _worth_keeping(found: GraphPosterior) -> tuple[Tensor, Tensor, Tensor]:
     return graphs, log_probs.log_softmax(1), torch.tensordot(log_probs.softmax(1), graphs.to(log_probs), 1)
 
 
-def _mode(estimate: Estimate, best: Approximation, graph: Tensor) -> Laplace:
+def _mode(estimate: Estimate, best: Approximation, graph: Tensor, codes: Rows) -> Laplace:
     """Under noise only the affine part moves, as the instruments' own prior decides how they bend."""
-    laplace, draws = best.laplace, best.laplace.model.draws
-    if not draws.exact:
+    laplace = best.laplace
+    if not best.exact:
         laplace = expand(
-            estimate, 0, Draws(draws.codes[:1], draws.scores[:, :0], draws.environment), bends=False
+            estimate, 0, Draws(codes.values[None], codes.values[:, :0], codes.environment), bends=False
         )
     return under_graph(laplace, graph, best.fitted_offsets)
 

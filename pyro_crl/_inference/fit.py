@@ -106,9 +106,7 @@ def fit_linear(start: Start, rows: Rows) -> Result:
     layout = state.estimate.layout
     with announced("weighing graphs", start.stages.linear):
         graphs = weigh_graphs([each.likelihoods for each in state.approximations], layout.graph_prior)
-        return assemble(
-            start.coding.reduction, state.estimate, state.approximations, graphs, state.targets, rows
-        )
+        return assemble(start.coding, state.estimate, state.approximations, graphs, state.targets, rows)
 
 
 @dataclass(frozen=True)

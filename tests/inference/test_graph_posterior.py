@@ -10,7 +10,7 @@ from pyro_crl import simulate
 from pyro_crl._inference.graphs import posterior
 from pyro_crl._inference.graphs.evidence import log_evidence
 from pyro_crl._inference.graphs.posterior import prior_links, weigh_graphs
-from pyro_crl._inference.initialise.matching import _interventions
+from pyro_crl._inference.initialise.matching import marginals
 from pyro_crl._inference.laplace.gaussian import Block, Quadratic
 from pyro_crl._inference.laplace.restarts import expand
 from pyro_crl._inference.moments import Moments
@@ -75,7 +75,7 @@ def test_given_the_latents_the_probabilities_are_the_exact_conjugate_ones(seed, 
     (point,), zeros = estimate.points, torch.zeros(3, 3).double()
     normal = replace(
         point,
-        interventions=_interventions(Moments(scatter[None], zeros[0, :1])),
+        interventions=marginals(Moments(scatter[None], zeros[0, :1])),
         residual=torch.eye(3, 4).double(),
         weights=zeros,
         tails=zeros[0] - 4,

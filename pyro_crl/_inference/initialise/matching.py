@@ -35,14 +35,14 @@ def _match(moments: Moments, offsets: Tensor, layout: Layout) -> Parameters:
         tails=head.new_zeros(n),
         outliers=head.new_zeros(1),
         weights=(torch.eye(n).to(head) - noise @ head[:, :n].inverse()).fill_diagonal_(0),
-        interventions=_interventions(moments.after(head[None])),
+        interventions=marginals(moments.after(head[None])),
         drift=head.new_zeros(len(mean), n, n + 1),
         offsets=offsets,
         instruments=offsets[:, :0],
     )
 
 
-def _interventions(latents: Moments) -> Tensor:
+def marginals(latents: Moments) -> Tensor:
     """(E, n, 2): each latent's law in each environment, were it the target."""
     mean, covariance = (x[0] for x in latents.gaussians())
     slope = covariance.diagonal(dim1=-2, dim2=-1).rsqrt()

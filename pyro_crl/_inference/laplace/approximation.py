@@ -111,10 +111,10 @@ class Laplace:
         )
         return prior.point(*marginal.complete(weights, draws > 0))
 
-    def climbed(self) -> Self:
+    def climbed(self, steps: int = STEPS) -> Self:
         """Gauss-Newton steps towards the mode. The prior must have no drift."""
         fit, prior = self, self.prior
-        for _ in range(STEPS):
+        for _ in range(steps):
             goal, height = fit.mean(prior), fit.value + prior.log_prob(fit.point)
             for share in (0.5**k for k in range(HALVINGS)):
                 trial = fit.point.towards(goal, share)
@@ -182,7 +182,7 @@ class Approximation:
 
     @property
     def fitted_offsets(self) -> float:
-        """The scale under which offsets are estimated. Those of drawn codes are only integrated out, as the drift is."""
+        """The scale under which offsets are estimated. Those of drawn codes are only integrated out."""
         return self.best.offsets * self.exact
 
 

@@ -11,10 +11,11 @@ from ..._model import conjugate
 from ..._model.drift import freedom_of
 from ..._model.residual import random_frequencies
 from ..estimate import Estimate
+from ..initialise.matching import marginals
 from ..layout import Layout
 from ..moments import Moments
 from ..proposals import Draws
-from .approximation import Approximation, Laplace, Prior
+from .approximation import STEPS, Approximation, Laplace, Prior
 from .saturated import Saturated
 
 
@@ -59,9 +60,16 @@ def expand(estimate: Estimate, restart: int, draws: Draws, bends: bool = True) -
 def under_graph(laplace: Laplace, graph: Tensor, offsets: float) -> Laplace:
     """At the mode of the model that has only this graph's edges, and this scale of the offsets."""
     prior = replace(laplace.prior, edges=laplace.prior.edges * graph.T, offsets=offsets)
-    starts = prior.allowing(laplace.point), laplace.mean(prior)
+    point, eye = prior.allowing(laplace.point), torch.eye(len(graph)).to(prior.edges)
+    # One start keeps the noise terms as they are, and the other is the approximation's own answer.
+    point = replace(
+        point,
+        residual=torch.linalg.solve(eye - point.weights, (eye - laplace.point.weights) @ point.residual),
+    )
+    latents = Moments(laplace.model.scatter(point)[None], eye.new_zeros(1))
+    starts = replace(point, interventions=marginals(latents)), laplace.mean(prior)
     start = max(starts, key=lambda point: laplace.model.log_likelihood(point) + prior.log_prob(point))
-    return Laplace.at(laplace.model, prior, start).climbed()
+    return Laplace.at(laplace.model, prior, start).climbed(2 * STEPS)
 
 
 def target_posterior(found: Approximation, layout: Layout) -> Tensor:
