@@ -94,7 +94,7 @@ def fit_linear(start: Start, rows: Rows) -> Result:
     if state.misfits or state.offset_scale:
         # Offsets bend a flow that was trained without them too far for SVI to straighten it.
         other = _State.of(start.with_offsets().estimate(), start, rows, 1)
-        state = max(state, other, key=lambda each: each.approximations[0].evidence.logsumexp(0).item())
+        state = max(state, other, key=lambda each: each.approximations[0].laplace.value)
 
     for _ in range(start.effort.rounds):
         before = replace(state.estimate, offset_scale=state.offset_scale)
