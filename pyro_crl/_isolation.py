@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import pyro
 import torch
@@ -39,3 +39,8 @@ def isolated(seed: int, device: torch.device | None = None) -> Iterator[None]:
         if torch.get_default_device().type != "cpu":  # the context slows every torch call
             stack.enter_context(torch.device("cpu"))
         yield
+
+
+def own_stream(device: torch.device) -> AbstractContextManager[None]:
+    """For a step whose use of random numbers, which may depend on the columns, must not change later steps."""
+    return isolated(int(torch.randint(1 << 62, ())), device)

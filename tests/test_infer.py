@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pyro_crl import infer, load, metrics, simulate
-from pyro_crl._inference import fit
+from pyro_crl._inference.initialise import start
 from pyro_crl._inference.training import Diverged
 
 
@@ -61,7 +61,7 @@ def test_progress_names_the_stages_or_is_silent(hasty, small, capfd, recwarn):
     assert capfd.readouterr() == ("", "") and all(str(w.message).startswith("Failed (") for w in recwarn)
     hasty(small, progress=True)
     shown = capfd.readouterr().err
-    assert all(stage in shown for stage in ("warming up", "searching graphs", "SVI"))
+    assert all(stage in shown for stage in ("warming up", "Laplace", "weighing graphs", "SVI"))
 
 
 def test_units_change_nothing(hasty, small):
@@ -99,15 +99,15 @@ def test_one_latent(hasty):
 
 
 def test_a_diverged_fit_is_retried_more_gently_and_then_raises(hasty, small, monkeypatch):
-    rates, warm_up = [], fit.warm_up
+    rates, warm_up = [], start.warm_up
 
-    def fails_twice(rows, pairs, starts, keep, stage):
-        rates.append(stage.rate)
-        if len(rates) != 3:
+    def fails_twice(*arguments):
+        rates.append(arguments[-1].rate)
+        if len(set(rates)) != 3 or rates.count(rates[0]) > 1:
             raise Diverged("not finite")
-        return warm_up(rows, pairs, starts, keep, stage)
+        return warm_up(*arguments)
 
-    monkeypatch.setattr(fit, "warm_up", fails_twice)
+    monkeypatch.setattr(start, "warm_up", fails_twice)
     assert np.isfinite(hasty(small).latents[0]).all() and rates[0] > rates[1] > rates[2]
     with pytest.raises(RuntimeError, match="diverged 3 times"):
         hasty(small)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from .._isolation import own_stream
 from .._model.drift import DRIFT_SCALES
 from .._model.reduction import Reduction
 from .assemble import assemble
@@ -52,7 +53,8 @@ def fit(request: Request, device: torch.device, progress: bool) -> Fit:
         count = Count(knowledge.n_latents, knowledge.n_latents)
     else:
         least = max(1, len(knowledge.names))
-        count = count_latents(rows, knowledge.experiments, least, request.room, request.noise is True)
+        with own_stream(device):
+            count = count_latents(rows, knowledge.experiments, least, request.room, request.noise is True)
     for rate in RATES:
         try:
             return _attempt(
@@ -68,15 +70,17 @@ def fit(request: Request, device: torch.device, progress: bool) -> Fit:
 
 def _attempt(request: Request, rows: Rows, kept: Tensor, count: Count, base: Stage) -> Fit:
     start, runner_up = initialise(request, rows, count, base)
+    reduction = start.coding.reduction
+    lost = unexplained(reduction, rows[rows.held_out]) if isinstance(reduction, Reduction) else []
     result, gain = fit_neural(request.mechanisms, start, rows, base)
     result = result or fit_linear(start, rows)
     if not result.program.is_finite():
         raise Diverged("a fitted parameter was not finite")
-    reduction, outliers = start.coding.reduction, ~kept.masked_scatter(kept, ~result.outliers)
+    outliers = ~kept.masked_scatter(kept, ~result.outliers)
     notes = Notes(
         temperature=result.temperature,
         rows_left_out=int(outliers.sum()),
-        unexplained=unexplained(reduction, rows[rows.held_out]) if isinstance(reduction, Reduction) else [],
+        unexplained=lost,
         settled=result.settled,
         runner_up=runner_up,
         gain=gain,
@@ -96,9 +100,10 @@ def fit_linear(start: Start, rows: Rows) -> Result:
         other = _State.of(start.with_offsets().estimate(), start, rows, 1)
         state = max(state, other, key=lambda each: each.approximations[0].laplace.value)
 
-    for _ in range(start.effort.rounds):
+    for number in range(start.effort.rounds):
         before = replace(state.estimate, offset_scale=state.offset_scale)
-        trained = run_svi(before, pool(state.targets), start.coding.codes, start.stages.linear)
+        stage = start.stages.linear.named(f"SVI, round {number + 1}")
+        trained = run_svi(before, pool(state.targets), start.coding.codes, stage)
         state = _State.of(trained, start, rows, start.effort.restarts)
         if state.estimate is trained and state.offset_scale <= before.offset_scale and not state.misfits:
             break

@@ -61,10 +61,20 @@ def noise_density(noise: Tensor, tails: Tensor) -> Tensor:
     return (constant - (freedom + 1) / 2 * (noise.square() / freedom).log1p()).sum(-1)
 
 
-def sample_scale(name: str, prior: dict[float, float], value: Tensor) -> None:
-    """A site for a scale that takes one of a few values, held at the one that was fitted."""
-    levels, probs = value.new_tensor(list(prior.items())).T
-    pyro.sample(name, dist.Categorical(probs), obs=(levels - value).abs().argmin())
+class Scale(nn.Module):
+    """The prior of a scale that takes one of a few values."""
+
+    table: Tensor
+
+    def __init__(self, name: str, prior: dict[float, float]) -> None:
+        super().__init__()
+        self.name = name
+        self.register_buffer("table", torch.tensor(list(prior.items())), persistent=False)
+
+    def forward(self, value: Tensor) -> None:
+        """Its site, observed at the value that was fitted."""
+        levels, probs = self.table.T
+        pyro.sample(self.name, dist.Categorical(probs), obs=(levels - value).abs().argmin())
 
 
 class Drift(nn.Module):
@@ -77,13 +87,14 @@ class Drift(nn.Module):
         super().__init__()
         self.standard = nn.Parameter(torch.zeros(copies, n_environments, n, n + 1))
         self.tails = nn.Parameter(torch.zeros(copies, 1, n))
+        self.scale_prior = Scale("drift_scale", DRIFT_SCALES)
         self.register_buffer("scale", torch.zeros(()))
         self.register_buffer("factors", torch.ones(n))
 
     def forward(self, graph: Tensor) -> tuple[Tensor, Tensor]:
         """The sites of the prior. Returns [D_e, d_e], placed in the environments' plate, and the tails."""
         copy = graph if len(self.standard) > 1 else graph.new_zeros(())
-        sample_scale("drift_scale", DRIFT_SCALES, self.scale)
+        self.scale_prior(self.scale)
         half = torch.full_like(self.factors, FACTOR_FREEDOM / 2)
         pyro.sample("drift_precision", dist.Gamma(half, half).to_event(1), obs=self.factors**-2)
         pyro.sample(
@@ -116,7 +127,7 @@ class Drifted(dist.TorchDistribution):
 
     def __init__(self, scm: SCM, drift: Tensor, tails: Tensor) -> None:
         self.scm, self.shift, self.tails = scm, drift[..., -1], tails
-        self.linear = (drift[..., :-1] + torch.eye(drift.shape[-2]).to(drift)).squeeze(-3)
+        self.linear = (drift[..., :-1] + torch.ones_like(self.shift).diag_embed()).squeeze(-3)
         super().__init__(torch.broadcast_shapes(scm.batch_shape, drift.shape[:-2]), scm.event_shape, False)
 
     def log_prob(self, value: Tensor) -> Tensor:

@@ -9,6 +9,9 @@ where each s_ji is one of ``WEIGHT_SCALES``. So a weight is judged in units of t
 rescaling of a latent changes its prior.
 """
 
+import math
+from collections.abc import Sequence
+
 import pyro
 import pyro.distributions as dist
 import torch
@@ -45,7 +48,7 @@ class LinearSCM(SCM):
         return _times(self.weights, parents) + self.offset + noise * self.precision.rsqrt()
 
     def feedback(self) -> Tensor:
-        return torch.linalg.slogdet(torch.eye(self.event_shape[0]).to(self.weights) - self.weights)[1]
+        return torch.linalg.slogdet(torch.ones_like(self.offset).diag_embed() - self.weights)[1]
 
     def solve(self, noise: Tensor) -> Tensor:
         return _times(self._total_effects(), self.offset + noise * self.precision.rsqrt())
@@ -67,26 +70,53 @@ def _times(matrix: Tensor, rows: Tensor) -> Tensor:
     return rows @ matrix.squeeze(-3).mT
 
 
+class ScaleMixture(dist.TorchDistribution):
+    """Centred normals with (..., components) scales. Pyro's automatic guides can't take torch's own mixture."""
+
+    arg_constraints: dict[str, dist.constraints.Constraint] = {}
+    support = dist.constraints.real
+
+    def __init__(self, scales: Tensor, shares: Tensor) -> None:
+        self.scales, self.shares = scales, shares
+        super().__init__(scales.shape[:-1], validate_args=False)
+
+    @property
+    def mean(self) -> Tensor:
+        return torch.zeros_like(self.scales[..., 0])
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        terms = (self.shares / self.scales).log() - (value[..., None] / self.scales).square() / 2
+        return terms.logsumexp(-1) - math.log(2 * math.pi) / 2
+
+    @torch.no_grad()
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        shape = self.shape(torch.Size(sample_shape))
+        chosen = dist.Categorical(self.shares).sample(shape)[..., None]
+        scales = self.scales.expand(*shape, -1).gather(-1, chosen)[..., 0]
+        return scales * torch.randn_like(scales)
+
+
 class LinearGaussian(Family):
     """The prior above."""
 
     kind = "linear"
     ones: Tensor
+    mixture: Tensor
 
     def __init__(self, n: int) -> None:
         super().__init__()
         self.register_buffer("ones", torch.ones(n), persistent=False)
+        self.register_buffer("mixture", torch.tensor(list(WEIGHT_SCALES.items())), persistent=False)
 
     def _precision(self) -> dist.TorchDistribution:
         return dist.Gamma(SHAPE * self.ones, RATE * self.ones).to_event(1)
 
     def base(self) -> dict[str, Tensor]:
         precision = pyro.sample("precision", self._precision())
-        scales, shares = self.ones.new_tensor(list(WEIGHT_SCALES.items())).T
+        scales, shares = self.mixture.T.to(precision)
         by_cause = pad(precision.sqrt()[..., None] * scales, (0, 0, 0, 1), value=OFFSET_SCALE)
         spread = by_cause[..., None, :, :] * precision.rsqrt()[..., None, None]
-        mixture = dist.MixtureSameFamily(dist.Categorical(shares.expand_as(spread)), dist.Normal(0.0, spread))
-        coefficients = pyro.sample("coefficients", mixture.to_event(2))
+        coefficients = pyro.sample("coefficients", ScaleMixture(spread, shares).to_event(2))
         return {"precision": precision, "coefficients": coefficients}
 
     def intervened(self) -> dict[str, Tensor]:

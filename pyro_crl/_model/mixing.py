@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
-from .drift import sample_scale
+from .drift import Scale
 from .flow import Flow
 from .observation import Environment, Observation, by_copy
 from .residual import Residual, amplitude_scales, invert
@@ -59,8 +59,9 @@ class Mixing(Observation):
         self.weights = nn.Parameter(weights.clone())
         self.offsets = nn.Parameter(weights.new_zeros(copies, len(movable), n))
         self.outliers = nn.Parameter(weights.new_zeros(copies, 1, 1))
-        self.register_buffer("frequencies", frequencies)
-        self.register_buffer("movable", movable)
+        self.offset_prior = Scale("offset_scale", OFFSET_SCALES)
+        self.register_buffer("frequencies", frequencies.clone())
+        self.register_buffer("movable", movable.clone())
         self.register_buffer("stiffness", weights.new_ones(()))
         self.register_buffer("spreads", weights.new_ones(n))
         self.register_buffer("offset_scale", weights.new_zeros(()))
@@ -85,7 +86,7 @@ class Mixing(Observation):
             dist.Normal(zero, scales).to_event(),
             obs=self.weights[..., self.n_columns + 1 :][copy],
         )
-        sample_scale("offset_scale", OFFSET_SCALES, self.offset_scale)
+        self.offset_prior(self.offset_scale)
         pyro.sample(
             "offsets", dist.Normal(zero, 1).expand(self.offsets.shape[1:]).to_event(), obs=self.offsets[copy]
         )

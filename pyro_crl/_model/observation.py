@@ -75,7 +75,7 @@ class FlowMixing(Observation):
     def __init__(self, flow: Flow, flow_of: Tensor, heads: Tensor | None = None) -> None:
         super().__init__(flow.n)
         self.flow = flow
-        self.register_buffer("flow_of", flow_of)
+        self.register_buffer("flow_of", flow_of.clone())
         identities = torch.eye(flow.n, flow.n + 1).repeat(len(flow_of), 1, 1)
         self.heads = nn.Parameter(identities if heads is None else heads.clone())
 

@@ -85,7 +85,7 @@ def _noise(record: Record) -> str:
     if record.notes.noise_was_given:
         return f"{verdict}, as given"
     if len(record.columns.fitted) == len(record.latent_names):
-        return f"{verdict}, as it can't be told from drift without more columns than latents"
+        return f"{verdict}, as it can't be seen without more columns than latents"
     return (
         f"{verdict}, as the data show {'little or none' if record.reliabilities is None else 'signs'} of it"
     )

@@ -104,7 +104,9 @@ def test_a_latent_that_may_have_lost_parents_gets_a_note(n, parents, noted, exac
     weights[:parents, -1] = 1
     truth = simulate(n, rows=100, weights=weights)
     post = exact(list(truth.latents.values()), weights, truth.targets)
-    assert ("search" in found(post, failed=False)) == noted == ("gives 'h' 6 parents" in str(post))
+    assert "search" not in found(post, failed=False)  # linear mechanisms have no such limit
+    post.model._mechanisms.kind = "flow"
+    assert ("gives 'h' 6 parents" in str(post)) == noted
 
 
 def test_networks_on_many_latents_get_a_note(post, hasty, truth, monkeypatch):

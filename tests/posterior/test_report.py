@@ -41,8 +41,9 @@ def test_in_a_browser_the_page_is_whole_and_names_are_text(awkward, browser, tmp
 
 def test_a_notebook_gets_tables_in_which_names_are_text(awkward):
     root = ElementTree.fromstring(awkward._repr_html_())
-    latents, edges = ([[cell.text for cell in row] for row in body] for body in root.iter("tbody"))
+    links, latents, edges = ([[cell.text for cell in row] for row in body] for body in root.iter("tbody"))
     assert [row[0] for row in latents] == awkward.latent_names
+    assert links == [[*awkward.latent_names, ">0.99", "0.50", "linked"]]
     assert edges == [[*awkward.edges().iloc[0, :2], ">0.99"]]
 
 

@@ -66,6 +66,9 @@ def within_variances(standard: Tensor, rows: Rows) -> Tensor:
 def _choose_columns(root: Tensor, n: int) -> Reduction:
     """Whole columns, not principal axes: the flow starts by undoing each column's own response curve."""
     weighted = root.norm(dim=1, keepdim=True) * root
+    weighted = weighted * torch.linspace(1, 1 - 1e-6, root.shape[1]).to(
+        root
+    )  # of equal columns, take the first
     kept = sorted(scipy.linalg.qr(weighted.cpu().numpy(), mode="r", pivoting=True)[1][:n].tolist())
     reduction = Reduction(root.shape[1], n).to(root)
     reduction.down.zero_()[kept, range(n)] = 1

@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from ..._isolation import own_stream
 from ..._model.flow import Flow
 from ..._model.mixing import OFFSET_SCALES
 from ..effort import Effort, Stages
@@ -61,7 +62,7 @@ class Start:
         return cls(coding, effort, stages, unplaced, layout, flow, shifts)
 
     def with_offsets(self) -> Self:
-        stages = replace(self.stages, warm_up=self.stages.warm_up.named("warming up with offsets"))
+        stages = replace(self.stages, warm_up=self.stages.warm_up.named("warming up, with offsets"))
         return self.of(self.coding, self.effort, stages, self.unplaced, offsets=True)
 
     @torch.no_grad()
@@ -77,7 +78,8 @@ def initialise(request: Request, given: Rows, count: Count, base: Stage) -> tupl
         effort = request.effort.given(count.n)
         stages = Stages.of(effort, given, count.n, base)
         layout = Layout.of(request.knowledge, count.n, request.data.observational, given.values.device)
-        coding = encode(given, request.noise, layout, request.knowledge.n_latents is not None, stages)
+        with own_stream(given.values.device):
+            coding = encode(given, request.noise, layout, request.knowledge.n_latents is not None, stages)
         start = Start.of(coding, effort, stages, layout)
         distinct = min(start.layout.targets.any(0).sum(), (coding.reliabilities > MEASURED).sum())
         revised = count.given_targets(int(distinct))
