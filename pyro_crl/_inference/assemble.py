@@ -46,7 +46,7 @@ def assemble(
     mixing.stiffness.fill_(estimate.stiffness)
     latents = Moments(mode.model.scatter(mode.point)[None], head.new_zeros(1)).after(head[None])
 
-    candidates, target_logits = likely_targets(targets)
+    candidates, target_logits = likely_targets(targets, layout.choice)
     observation = behind(coding.reduction, mixing)
     model = Model(
         layout.n, graphs=graphs.cpu(), targets=layout.candidates[candidates].cpu(), mixing=observation

@@ -78,12 +78,14 @@ def pool(log_probs: Tensor) -> Tensor:
     return log_probs.logsumexp(0) - math.log(len(log_probs))
 
 
-def likely_targets(log_probs: Tensor) -> tuple[Tensor, Tensor]:
+def likely_targets(log_probs: Tensor, first: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """From (R, E, T) values: each environment's likely candidates, and their log-probabilities.
 
     The model needs equally many for each, so an environment with fewer repeats its first and splits its mass.
+    The most probable comes first, unless the (E,) candidates that were fitted are given as ``first``.
     """
-    pooled, candidates = pool(log_probs).sort(descending=True, stable=True)
+    pooled = pool(log_probs) if first is None else pool(log_probs).scatter(1, first[:, None], 1.0)
+    pooled, candidates = pooled.sort(descending=True, stable=True)
     likely = pooled.exp() > NEGLIGIBLE
     candidates = torch.where(likely, candidates, candidates[:, :1])[:, : int(likely.sum(1).max())]
     repeats = (candidates[:, None] == candidates[..., None]).sum(-1)

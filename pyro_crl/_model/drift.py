@@ -2,7 +2,7 @@
 
 In environment e, the noise terms ε of the SCM follow
 
-    (I + D_e) ε + d_e  ~  independent Student t with ν degrees of freedom
+    (I + D_e) ε + d_e  ~  independent Student t with ν degrees of freedom and variance 1
 
 with D_e lower triangular. The entries of D_e and d_e are normal, with a scale that is itself unknown. Each latent has
 its own ν.
@@ -50,15 +50,15 @@ def free_entries(targets: Tensor) -> Tensor:
 
 def freedom_of(tails: Tensor) -> Tensor:
     """ν, from its parameter. At 0 a noise term is nearly normal, and at 1.1 it is t₃."""
-    return 2 + 30 * (-3 * tails.clamp(min=-4)).exp()
+    return 2 + 30 * (-3 * tails.clamp(-4, 2)).exp()
 
 
 def noise_density(noise: Tensor, tails: Tensor) -> Tensor:
     """The log-density of (..., n) drifted noise terms."""
     freedom = freedom_of(tails)
     wide = freedom.double()  # the difference of two large log-gammas
-    constant = (((wide + 1) / 2).lgamma() - (wide / 2).lgamma() - (math.pi * wide).log() / 2).to(noise)
-    return (constant - (freedom + 1) / 2 * (noise.square() / freedom).log1p()).sum(-1)
+    constant = (((wide + 1) / 2).lgamma() - (wide / 2).lgamma() - (math.pi * (wide - 2)).log() / 2).to(noise)
+    return (constant - (freedom + 1) / 2 * (noise.square() / (freedom - 2)).log1p()).sum(-1)
 
 
 class Scale(nn.Module):
@@ -137,7 +137,8 @@ class Drifted(dist.TorchDistribution):
         return noise_density(noise @ self.linear.mT + self.shift, self.tails) + log_det
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        noise = dist.StudentT(freedom_of(self.tails).expand(self.shape(torch.Size(sample_shape)))).sample()
+        freedom = freedom_of(self.tails).expand(self.shape(torch.Size(sample_shape)))
+        noise = dist.StudentT(freedom, 0, (1 - 2 / freedom).sqrt()).sample()
         return self.scm.solve((noise - self.shift) @ self.linear.inverse().mT)
 
     def expand(self, batch_shape: Sequence[int], _instance: None = None) -> Self:

@@ -52,7 +52,7 @@ def _from_dict(arviz: Any, groups: dict[str, Any], coords: dict[str, Any], dims:
 
 def _chain(record: Record, restart: int) -> Draws:
     model, guide, kept = record.program.model, record.program.restarts[restart], record.program.draws
-    choice = Categorical(logits=guide.target_logits).sample((DRAWS,))
+    choice = Categorical(logits=guide.target_logits).sample((DRAWS,))[:, list(record.groups)]
     targets = model.targets[torch.arange(len(model.targets)), choice]
     if kept is not None:
         return _kept(record, MechanismDraws(*(values[restart] for values in vars(kept).values())), targets)

@@ -5,13 +5,14 @@ import pyro
 import pytest
 import torch
 
-from pyro_crl import simulate
+from pyro_crl import Simulation, simulate
 from pyro_crl._inference.estimate import Estimate
 from pyro_crl._inference.initialise.matching import match
 from pyro_crl._inference.laplace.gaussian import Expansion
-from pyro_crl._inference.laplace.restarts import expand
+from pyro_crl._inference.laplace.restarts import approximate, expand, target_posterior
 from pyro_crl._inference.laplace.saturated import Parameters
 from pyro_crl._inference.moments import measure
+from pyro_crl._inference.program import likely_targets
 from pyro_crl._inference.proposals import Draws
 from pyro_crl._inference.rows import Rows
 from pyro_crl._inference.svi import SaturatedProgram
@@ -116,3 +117,20 @@ def test_proposed_codes_have_exactly_the_mean_and_covariance_of_the_guide():
     centred = (codes - guide.mean).movedim(0, -1)
     torch.testing.assert_close(codes.mean(0), guide.mean)
     torch.testing.assert_close(centred @ centred.mT / len(codes), guide.covariance_matrix)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_heavy_tails_give_null_experiments_no_target(seed, unmixed):
+    targets = np.arange(8)[:, None] == 1
+    latents = np.random.default_rng(seed).standard_t(3, (8, 4000, 1)) / 3**0.5 + 2 * targets[:, None]
+    estimate, draws = unmixed(Simulation({}, dict(enumerate(latents)), np.zeros((1, 1)), targets))
+    layout = replace(estimate.layout, log_prior=torch.zeros_like(estimate.layout.log_prior))
+    probabilities = target_posterior(approximate(estimate, 0, draws), layout).exp()[:, 1]
+    assert probabilities[1] > 0.99 and probabilities[2:].max() < 0.5
+
+
+def test_the_targets_that_were_fitted_come_first_even_if_they_are_not_the_most_probable():
+    log_probs = torch.tensor([[[0.2, 0.8, 0.0], [0.0, 0.0, 1.0]]]).log()
+    candidates, kept = likely_targets(log_probs, torch.tensor([0, 2]))
+    assert candidates.tolist() == [[0, 1], [2, 2]]
+    assert kept.exp().flatten().tolist() == pytest.approx([0.2, 0.8, 0.5, 0.5])

@@ -134,3 +134,28 @@ def test_a_newer_format_and_missing_paths_are_named(post, tmp_path, monkeypatch)
         load(tmp_path)
     with pytest.raises(FileNotFoundError, match="no folder"):
         post.save(tmp_path / "absent" / "fit.crl")
+
+
+def test_the_names_in_a_file_are_those_of_the_format(post, tmp_path):
+    post.save(tmp_path / "fit.crl")
+    linear = "coefficients coefficients_scale_tril log_precision precision_shape"
+    linear += " intervened_mean intervened_log_precision intervened_rows"
+    groups = {
+        "": "edges prior_links order loadings held_out outliers tails",
+        "graphs.": "edges log_prior log_probs",
+        "targets.": "candidates log_prior log_probs",
+        "columns.": "mean scale",
+        "reduction.": "down up",
+        "flow.": "whitening affine stiffness coupling.hidden coupling.output",
+        "flow.columns.": "knots start bends",
+        "flow.spline.": "knots start bends",
+        "residual.": "weights frequencies spreads",
+        "offsets.": "standard scale movable",
+        "drift.": "standard scale factors",
+        "draws.": "edges weights intercept noise_scale intervened_mean intervened_scale",
+        "latents.": "0 1 2",
+        "index.": "0 1 2",
+        **{f"mechanisms.0.{name}.": "values index" for name in linear.split()},
+    }
+    expected = {start + name for start, names in groups.items() for name in names.split()}
+    assert set(safetensors.torch.load_file(tmp_path / "fit.crl")) == expected

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from ..._model.drift import freedom_of
 from ..laplace.approximation import Approximation
 from ..layout import Layout
 from ..program import MechanismDraws
@@ -26,9 +25,8 @@ def draw_mechanisms(
         for part in (samples.choice == choice).nonzero()[:, 0].split(DRAWS_AT_ONCE):
             interventions[part] = prior.point(*marginal.complete(weights[part], random=True)).interventions
 
-    weights, freedom = weights.view(-1, n, n), freedom_of(found.laplace.point.tails)
-    noise, slopes = (freedom / (freedom - 2)).sqrt(), interventions[..., 0].exp()
-    means, scales = interventions[..., 1] / slopes, noise / slopes  # the usual ones, where there is no target
+    weights, scales = weights.view(-1, n, n), (-interventions[..., 0]).exp()
+    means = interventions[..., 1] * scales  # 0 and 1, the usual ones, where there is no target
     own_mean, own_spread = _reference(weights, means, scales, found.laplace.model.draws.sizes, layout)
     scale = spread / own_spread
     shift = mean - scale * own_mean
@@ -36,7 +34,7 @@ def draw_mechanisms(
     values = (
         weights.mT,
         shift - (weights * shift[:, None]).sum(-1),
-        noise * scale.abs(),
+        scale.abs(),
         (means * scale[:, None] + shift[:, None])[:, targets],
         (scales * scale[:, None].abs())[:, targets],
     )

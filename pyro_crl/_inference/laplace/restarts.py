@@ -18,6 +18,8 @@ from ..proposals import Draws
 from .approximation import STEPS, Approximation, Laplace, Prior
 from .saturated import Saturated
 
+MOST_INFLATION = 30.0  # that of a few thousand t₃ values, as a sample's kurtosis is finite
+
 
 def approximate(estimate: Estimate, restart: int, draws: Draws) -> Approximation:
     """Give the restart's mixing a residual layer, and expand around the mode.
@@ -75,16 +77,18 @@ def under_graph(laplace: Laplace, graph: Tensor, offsets: float) -> Laplace:
 def target_posterior(found: Approximation, layout: Layout) -> Tensor:
     """(E, T) log-probabilities of the candidates under the saturated model, given the latents and usual mechanisms.
 
-    A drift of scale s adds s² to the variance 1 / N of an environment's moments. So once it is integrated out, they
-    hold the information of N / (1 + N s²) rows.
+    Heavy tails make the variance of an environment's moments c / N, and a drift of scale s adds s². So they hold the
+    information of N / (c + N s²) normal rows.
     """
     point, candidates = found.laplace.point, layout.candidates
+    inflation = (
+        1 + 30 / (freedom_of(point.tails).min() - 2) ** 2
+    )  # (kurtosis − 1) / 2, where that is finite, roughly
     scatter = found.laplace.model.scatter(point)
-    scatter = scatter / (1 + scatter[:, -1:, -1:] * found.best.drift**2)
-    eye, rows, freedom = torch.eye(layout.n).to(scatter), scatter[:, -1, -1:], freedom_of(point.tails)
-    variances = freedom / (freedom - 2)
+    scatter = scatter / (inflation.clamp(max=MOST_INFLATION) + scatter[:, -1:, -1:] * found.best.drift**2)
+    eye, rows = torch.eye(layout.n).to(scatter), scatter[:, -1, -1:]
     squares = ((eye - point.weights) @ scatter[:, :-1, :-1] * (eye - point.weights)).sum(-1)
-    usual = -(squares / variances + rows * (2 * math.pi * variances).log()) / 2
+    usual = -(squares + rows * math.log(2 * math.pi)) / 2
     gains = (conjugate.intervened_evidence(scatter) - usual) @ candidates.T.to(scatter)
     feedback = torch.linalg.slogdet(eye - point.weights * ~candidates[..., None])[1]
     return layout.weigh(gains + rows * feedback).log_softmax(-1)

@@ -103,7 +103,7 @@ class Saturated:
             own.new_zeros(len(shared), len(shared)),
             own.new_zeros(*own.shape, gradient.shape[1]),
         )
-        strides = (self.draws.sizes * len(own) / INFORMATION_ROWS).round().clamp(min=1).long().tolist()
+        strides = (self.draws.sizes * len(own) / INFORMATION_ROWS).ceil().long().tolist()
         resolution = self.reliability(at).inverse()
         for batch in self._batches(at, True):
             scores, e = batch.scores(resolution), batch.environment
