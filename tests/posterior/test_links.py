@@ -73,7 +73,7 @@ def test_offsets_and_outliers_are_taken_out_of_the_latents(rng):
     }
     envs[0][:30] += rng.normal(0, 8, (30, 2))
     post = infer(envs, mechanisms="linear", progress=False)
-    assert post.links().probability[0] < 0.7 and "offsets" in str(post)
+    assert post.links().verdict[0] != "linked" and "offsets" in str(post)
     assert 20 <= post._record.notes.rows_left_out <= 35 and abs(post.latents[0]).max() < 6
     assert post.transform(envs[1], env=1) == pytest.approx(post.latents[1])
     assert not np.allclose(post.transform(envs[1]), post.latents[1], atol=0.05)
