@@ -116,12 +116,17 @@ class Laplace:
         fit, prior = self, self.prior
         for _ in range(steps):
             goal, height = fit.mean(prior), fit.value + prior.log_prob(fit.point)
+            best, most = fit.point, 0.0
+            # A step that overshoots can gain little, though a shorter one would gain much.
             for share in (0.5**k for k in range(HALVINGS)):
                 trial = fit.point.towards(goal, share)
-                if (gain := self.model.log_likelihood(trial) + prior.log_prob(trial) - height) > 0:
-                    fit = self.at(self.model, prior, trial)
+                gain = self.model.log_likelihood(trial) + prior.log_prob(trial) - height
+                if gain > most:
+                    best, most = trial, gain
+                elif most:
                     break
-            if not gain > TOLERANCE:
+            fit = self.at(self.model, prior, best) if most else fit
+            if most < TOLERANCE:
                 break
         return fit
 
