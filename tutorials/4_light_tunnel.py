@@ -91,7 +91,7 @@ plot.loadings(post);
 plot.edges(post);
 
 # %% [markdown]
-# No edge is likely, and the true graph has none. But none is ruled out. The runs don't overlap, so a bend in the
+# The true graph has no edge, and the fit establishes none. But none is ruled out. The runs don't overlap, so a bend in the
 # mixing between two of them looks like an edge, and the posterior stays close to the prior. The links say so.
 
 # %%

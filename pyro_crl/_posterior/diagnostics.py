@@ -1,7 +1,7 @@
 """Measuring how far the rows are from the assumptions, under the most probable graph and targets.
 
-Each statistic of the rows is compared with its value on rows simulated from the fit, which go through the same
-unmixing. What chance could give is then taken off, so a size is a lower bound.
+Each statistic of the rows is compared with its value on rows simulated from the fit, whose latents under noise
+are estimated in the same way. What chance could give is then taken off, so a size is a lower bound.
 """
 
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._inference.rows import Rows
 from .._model.graphs import paths
+from .._model.noisy import Noisy
 from .departures import departures
 from .fitted import Fitted
 
@@ -54,7 +55,7 @@ class Diagnostics:
         misfit, excess = [], []
         for e in range(len(rows.sizes)):
             own = rows[rows.environment == e]
-            simulated = _View.of(fitted, fitted.measure(fitted.draw(count, e), e), e)
+            simulated = _View.simulated(fitted, count, e)
             misfit.append(_misfit(_View.of(fitted, own.values[own.held_out].cpu(), e), simulated))
             real = _View.of(fitted, own.values[torch.randperm(len(own.values))[:count]].cpu(), e)
             excess.append(real.departures(others) - simulated.departures(others))
@@ -72,11 +73,17 @@ class _View:
     noise: Tensor
 
     @classmethod
-    def of(cls, fitted: Fitted, x: Tensor, environment: int) -> Self:
-        z = fitted.estimate(x, environment)
+    def of(cls, fitted: Fitted, x: Tensor, environment: int, latents: Tensor | None = None) -> Self:
+        z = fitted.estimate(x, environment) if latents is None else latents
         noise = fitted.scm(environment).to_noise(z, z)[0]
         finite = torch.cat([x, noise], 1).isfinite().all(1)  # one NaN would hide every violation
         return cls(x[finite], z[finite], noise[finite])
+
+    @classmethod
+    def simulated(cls, fitted: Fitted, rows: int, environment: int) -> Self:
+        """Without noise the latents are kept, as an autoencoder need not return a code that no real row has."""
+        z, noisy = fitted.draw(rows, environment), isinstance(fitted.model._observation, Noisy)
+        return cls.of(fitted, fitted.measure(z, environment), environment, None if noisy else z)
 
     def departures(self, others: Tensor) -> Tensor:
         return torch.cat(departures(self.noise, self.latents, others), 1)
