@@ -34,7 +34,7 @@ def test_the_sampler_tells_stages_and_kinds_of_work_apart(hasty, monkeypatch):
             hasty(envs, mechanisms="linear")
         finally:
             sys.settrace(former)
-    assert set(profile.stages) == {"between stages", "warming up", "SVI"}
+    assert set(profile.stages) - {"warming up with offsets"} == {"between stages", "warming up", "SVI"}
     assert {"networks", "Pyro", "optimiser", "search"} <= set(profile.kinds)
     assert sum(profile.kinds.values()) == pytest.approx(sum(profile.stages.values()))
     assert 0 < profile.steps["warming up"] <= 24

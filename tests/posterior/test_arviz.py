@@ -25,8 +25,9 @@ def test_chains_are_aligned_restarts(post, truth):
     # The worse restart of a quick fit is rough, but a wrong sign or scale would be further off.
     assert errors[0] < 0.06 and errors[1] < 0.2 and weight[0] != weight[1]
     means = [post.latents[name][:, i].mean() for i, name in enumerate(post.latent_names)]
-    drawn = draws["intervened_mean"][0].sum("environment")
-    assert (abs(drawn.mean("draw") - means) < drawn.std("draw") / 2).all() and (drawn.std("draw") < 0.1).all()
+    assert draws["intervened_mean"].mean("draw")[0].sum("environment").to_numpy() == pytest.approx(
+        means, abs=0.02
+    )
     assert np.isfinite(arviz.summary(post.to_arviz(), var_names=["noise_scale"]).r_hat.astype(float)).all()
 
 

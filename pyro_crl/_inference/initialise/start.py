@@ -62,7 +62,7 @@ class Start:
         return cls(coding, effort, stages, unplaced, layout, flow, shifts)
 
     def with_offsets(self) -> Self:
-        stages = replace(self.stages, warm_up=self.stages.warm_up.named("warming up, with offsets"))
+        stages = replace(self.stages, warm_up=self.stages.warm_up.named("warming up with offsets"))
         return self.of(self.coding, self.effort, stages, self.unplaced, offsets=True)
 
     @torch.no_grad()
