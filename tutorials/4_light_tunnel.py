@@ -91,8 +91,9 @@ plot.loadings(post);
 plot.edges(post);
 
 # %% [markdown]
-# The true graph has no edge, and the fit establishes none. But none is ruled out. The runs don't overlap, so a bend in the
-# mixing between two of them looks like an edge, and the posterior stays close to the prior. The links say so.
+# The true graph has no edge, and the fit establishes none. But none is ruled out. The runs don't overlap, so a
+# bend in the mixing between two of them looks like an edge, and the posterior stays close to the prior. The links
+# say so.
 
 # %%
 post.links()
