@@ -23,7 +23,7 @@ HEAD = """<!DOCTYPE html>
 html { color: #222; background: #fff }
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
 h2 { margin-top: 2.2rem; border-bottom: 1px solid #ddd }
-table { border-collapse: collapse; margin: 1rem 0 }
+table { border-collapse: collapse; margin: 1rem 0; display: block; overflow-x: auto }
 th, td { text-align: left; vertical-align: top; padding: .2rem 1.2rem .2rem 0; border-bottom: 1px solid #eee }
 td, pre, li { overflow-wrap: anywhere }
 figure { margin: 1.2rem 0 } img { max-width: 100% } figcaption { color: #555; font-size: .9rem }
