@@ -18,10 +18,8 @@ from pyro_crl._inference.estimate import Estimate
 from pyro_crl._inference.initialise.matching import match
 from pyro_crl._inference.layout import Layout
 from pyro_crl._inference.moments import measure
-from pyro_crl._inference.proposals import Draws
 from pyro_crl._inference.rows import Rows
 from pyro_crl._model.flow import Flow
-from pyro_crl._model.reduction import Reduction
 
 matplotlib.use("agg")
 
@@ -132,19 +130,19 @@ def layout_of():
 
 @pytest.fixture
 def unmixed(layout_of):
-    """The estimate and the draws for a simulation's latents, of which only an affine map is unknown."""
+    """The estimate and the codes for a simulation's latents, of which only an affine map is unknown."""
 
     def build(truth):
         layout, rows = layout_of(truth.targets), Rows.split([torch.tensor(z) for z in truth.latents.values()])
         flow = Flow(1, layout.n)
         flow.affine.matrix.data[:] = torch.eye(layout.n, layout.n + 1)
-        offsets, reduction = torch.zeros(1, *truth.targets.shape), Reduction(layout.n, layout.n).double()
+        offsets, codes = torch.zeros(1, *truth.targets.shape), replace(rows, values=rows.values.float())
         estimate = Estimate(
             flow,
-            match(measure(flow, replace(rows, values=rows.values.float()))[0], offsets, layout),
+            match(measure(flow, codes)[0], offsets, layout),
             layout,
             0.0,
         )
-        return estimate, Draws.of(reduction, rows)
+        return estimate, codes
 
     return build

@@ -7,21 +7,20 @@ from torch import Tensor
 
 from .._model import conjugate
 from .._model.drift import Drift
+from .._model.flow import through
 from .._model.graphs import MAX_LISTED
 from .._model.mixing import Mixing
 from .._model.program import Guide, Model
 from .._model.residual import Residual
-from .estimate import Estimate
 from .graphs.draws import draw_mechanisms
 from .graphs.posterior import GraphPosterior, prior_links
 from .initialise.coding import Coding, expected_codes
-from .laplace.approximation import Approximation, Laplace
-from .laplace.restarts import expand, under_graph
-from .laplace.saturated import through
+from .laplace.approximation import Approximation
+from .laplace.expansion import Laplace
+from .laplace.restarts import under_graph
 from .layout import Layout
 from .moments import Moments
 from .program import NEGLIGIBLE, MechanismDraws, Program, behind, likely_targets, pool
-from .proposals import Draws
 from .request import Result
 from .rows import Rows
 
@@ -31,19 +30,19 @@ COMPARED_ROWS = 8192  # on which the restarts' latents are compared
 @torch.no_grad()
 def assemble(
     coding: Coding,
-    estimate: Estimate,
+    layout: Layout,
+    kept: Approximation,
     restarts: list[Approximation],
     found: GraphPosterior,
     targets: Tensor,
     rows: Rows,
 ) -> Result:
-    """All graphs share the first restart's mixing, at its mode under the most probable graph."""
-    layout, codes = estimate.layout, expected_codes(coding.reduction, rows)
+    """All graphs share the mixing of ``kept``, at its mode under the most probable graph."""
+    codes = expected_codes(coding.reduction, rows)
     graphs, log_probs, edges = _worth_keeping(found)
-    mode = _mode(estimate, restarts[0], graphs[0], coding.codes)
+    mode = under_graph(kept.laplace, graphs[0])
     outliers = mode.model.outliers(mode.point)
-    mixing, drift, head = _standardised(mode, restarts[0], codes[~outliers], layout)
-    mixing.stiffness.fill_(estimate.stiffness)
+    mixing, drift, head = _standardised(mode, kept, codes[~outliers], layout)
     latents = Moments(mode.model.scatter(mode.point)[None], head.new_zeros(1)).after(head[None])
 
     candidates, target_logits = likely_targets(targets, layout.choice)
@@ -62,8 +61,8 @@ def assemble(
         guide.graph_logits, guide.target_logits = own_graphs.cpu(), own_targets.cpu()
 
     sample = codes.sample(COMPARED_ROWS)
-    kept, each = _ranks(mode, sample), torch.stack([_ranks(own.laplace, sample) for own in restarts])
-    signs = torch.where((each * kept).sum((1, 2)) < 0, -1, 1) * head.diagonal().sign()
+    shown, each = _ranks(mode, sample), torch.stack([_ranks(own.laplace, sample) for own in restarts])
+    signs = torch.where((each * shown).sum((1, 2)) < 0, -1, 1) * head.diagonal().sign()
     mean, covariance = layout.reference(latents)
     spreads = signs * covariance[0].diagonal().sqrt()
     draws = [
@@ -92,16 +91,6 @@ def _worth_keeping(found: GraphPosterior) -> tuple[Tensor, Tensor, Tensor]:
     return graphs, log_probs.log_softmax(1), torch.tensordot(log_probs.softmax(1), graphs.to(log_probs), 1)
 
 
-def _mode(estimate: Estimate, best: Approximation, graph: Tensor, codes: Rows) -> Laplace:
-    """Under noise only the affine part moves, as the instruments' own prior decides how they bend."""
-    laplace = best.laplace
-    if not best.exact:
-        laplace = expand(
-            estimate, 0, Draws(codes.values[None], codes.values[:, :0], codes.environment), bends=False
-        )
-    return under_graph(laplace, graph, best.fitted_offsets)
-
-
 def _standardised(
     mode: Laplace, best: Approximation, codes: Rows, layout: Layout
 ) -> tuple[Mixing, Drift, Tensor]:
@@ -111,7 +100,7 @@ def _standardised(
     """
     point, n = mode.point, layout.n
     mixing = Mixing(
-        deepcopy(mode.model.flow), point.residual[None], mode.model.frequencies, layout.movable
+        deepcopy(mode.model.flow), mode.model.weights(point)[None], mode.model.frequencies, layout.movable
     ).double()
     mixing.set(mode.prior.offsets, point.offsets[None], point.outliers[None])
     z = mixing.unmix(codes.values[None].double(), codes.environment.new_zeros(()), codes.environment)[0][0]
@@ -122,7 +111,7 @@ def _standardised(
     scale = signs / spread
     mixing.weights.mul_(scale[:, None])
     mixing.weights[0, :, n] -= scale * mean
-    mixing.spreads = mode.prior.spreads / spread
+    mixing.scales = mode.prior.cosines / spread[:, None]
 
     drift, maps = Drift(1, len(layout.targets), n).to(z), best.laplace.mean(best.best).drift
     maps = signs[:, None] * maps * torch.cat([signs, signs.new_ones(1)])
@@ -133,5 +122,5 @@ def _standardised(
 def _ranks(laplace: Laplace, codes: Tensor) -> Tensor:
     """Centred ranks of the latents of (E, rows, n) codes within environments, as any fit tells those apart."""
     y = through(laplace.model.flow, (codes - laplace.point.offsets[:, None]).to(codes))[0]
-    z = Residual(laplace.point.residual.to(y), laplace.model.frequencies.to(y), y).latents
+    z = Residual(laplace.model.weights(laplace.point).to(y), laplace.model.frequencies.to(y), y).latents
     return z.argsort(1).argsort(1).double() - (z.shape[1] - 1) / 2

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._model.flow import Flow
-from .laplace.saturated import Parameters
+from .laplace.parameters import Parameters
 from .layout import Layout
 
 
@@ -18,7 +18,6 @@ class Estimate:
     points: list[Parameters]
     layout: Layout
     offset_scale: float
-    stiffness: float = 1.0  # as in :class:`Mixing`
 
     def flow_of(self, restart: int) -> Flow:
         return self.flow.select(self.layout.choice.new_tensor([restart])).requires_grad_(False)

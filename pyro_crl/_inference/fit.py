@@ -6,23 +6,22 @@ import torch
 from torch import Tensor
 
 from .._isolation import own_stream
-from .._model.drift import DRIFT_SCALES
 from .._model.reduction import Reduction
 from .assemble import assemble
 from .estimate import Estimate, stacked
 from .graphs.posterior import weigh_graphs
-from .initialise.clean import dequantised, tame
+from .initialise.clean import tame
 from .initialise.dimension import Count, count_latents
 from .initialise.matching import match
 from .initialise.reduce import unexplained
 from .initialise.start import Start, initialise
 from .laplace.approximation import Approximation
+from .laplace.noisy import amplitudes_of, approximate_noisy
 from .laplace.restarts import approximate, target_posterior
 from .layout import Layout
 from .moments import measure
 from .neural.route import fit_neural
 from .program import Program, pool
-from .proposals import Draws
 from .request import Notes, Request, Result
 from .rows import Rows
 from .svi import run_svi
@@ -30,6 +29,7 @@ from .training import Curve, Diverged, Stage, announced
 
 RATES = (0.005, 0.0015, 0.0005)  # of learning, tried in turn if a fit diverges
 FEW = 0.05  # an environment with a larger share of outliers keeps them for the checks, as a misfit
+MISFIT = 0.2  # a scale of drift at which a fit is worth starting again
 RETARGETS = 2  # times that an approximation is repeated because it calls for other targets
 
 
@@ -93,25 +93,41 @@ def _attempt(request: Request, rows: Rows, kept: Tensor, count: Count, base: Sta
 
 
 def fit_linear(start: Start, rows: Rows) -> Result:
-    """SVI and the Laplace approximation in turn, until the latter calls for no change; then graphs."""
-    state = _State.of(start.estimate(), start, rows, 1)
+    """The Laplace approximation for each restart, and then the graphs."""
+    coding, stage = start.coding, start.stages.linear
+    if coding.noise is not None:
+        # The mixing that is kept must suit the guide, so it is fitted to drawn codes. Those are no evidence of edges.
+        state = _State.of(start.estimate(), start, 1)
+        with announced("Laplace approximation", stage):
+            restarts = approximate_noisy(
+                state.estimate, coding.noise.estimates, coding.codes, start.effort.restarts
+            )
+    else:
+        state = _refined(start)
+        restarts = state.approximations
+
+    layout, targets = state.estimate.layout, state.targets.expand(len(restarts), -1, -1)
+    with announced("weighing graphs", stage):
+        graphs = weigh_graphs([each.likelihoods for each in restarts], layout.graph_prior)
+        return assemble(coding, layout, state.approximations[0], restarts, graphs, targets, rows)
+
+
+def _refined(start: Start) -> "_State":
+    """SVI and the Laplace approximation in turn, until the latter calls for no change."""
+    state = _State.of(start.estimate(), start, 1)
     if state.misfits or state.offset_scale:
         # Offsets bend a flow that was trained without them too far for SVI to straighten it.
-        other = _State.of(start.with_offsets().estimate(), start, rows, 1)
+        other = _State.of(start.with_offsets().estimate(), start, 1)
         state = max(state, other, key=lambda each: each.approximations[0].laplace.value)
 
     for number in range(start.effort.rounds):
         before = replace(state.estimate, offset_scale=state.offset_scale)
         stage = start.stages.linear.named(f"SVI, round {number + 1}")
         trained = run_svi(before, pool(state.targets), start.coding.codes, stage)
-        state = _State.of(trained, start, rows, start.effort.restarts)
+        state = _State.of(trained, start, start.effort.restarts)
         if state.estimate is trained and state.offset_scale <= before.offset_scale and not state.misfits:
             break
-
-    layout = state.estimate.layout
-    with announced("weighing graphs", start.stages.linear):
-        graphs = weigh_graphs([each.likelihoods for each in state.approximations], layout.graph_prior)
-        return assemble(start.coding, state.estimate, state.approximations, graphs, state.targets, rows)
+    return state
 
 
 @dataclass(frozen=True)
@@ -123,27 +139,27 @@ class _State:
     targets: Tensor
 
     @classmethod
-    def of(cls, estimate: Estimate, start: Start, rows: Rows, restarts: int) -> "_State":
-        reduction = start.coding.reduction
+    def of(cls, estimate: Estimate, start: Start, restarts: int) -> "_State":
+        codes, noise = start.coding.codes, start.coding.noise
         with announced("Laplace approximation", start.stages.linear):
-            draws = Draws.of(reduction, dequantised(rows) if isinstance(reduction, Reduction) else rows)
             for retargets_left in range(RETARGETS, -1, -1):
                 layout = estimate.layout
-                found = [approximate(estimate, r, draws) for r in range(restarts)]
+                amplitudes = None if noise is None else amplitudes_of(estimate, noise.estimates, codes)
+                found = [approximate(estimate, r, codes, amplitudes) for r in range(restarts)]
                 targets = torch.stack([target_posterior(each, layout) for each in found])
                 choice = pool(targets).argmax(1)
                 if torch.equal(choice, layout.choice) or not retargets_left:
                     break
                 layout, offsets = layout.choosing(choice)[0], stacked(estimate.points, "offsets")
-                points = match(measure(estimate.flow, start.coding.codes, offsets)[0], offsets, layout)
+                points = match(measure(estimate.flow, codes, offsets)[0], offsets, layout)
                 estimate = replace(estimate, points=points, layout=layout)
         return cls(estimate, found, targets)
 
     @property
     def offset_scale(self) -> float:
-        return self.approximations[0].fitted_offsets
+        return self.approximations[0].best.offsets
 
     @property
     def misfits(self) -> bool:
-        """Whether a restart leaves the largest drift that the prior has, where no noise could be to blame."""
-        return any(each.exact and each.best.drift == max(DRIFT_SCALES) for each in self.approximations)
+        """Whether a restart leaves the largest drift that the prior expects."""
+        return any(each.largest_drift > MISFIT for each in self.approximations)

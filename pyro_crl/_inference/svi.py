@@ -22,7 +22,7 @@ from .._model.mechanisms import MechanismGuide, by_environment
 from .._model.mixing import Mixing
 from .._model.program import Guide, Model
 from .estimate import Estimate, stacked
-from .laplace.saturated import Parameters
+from .laplace.parameters import Parameters
 from .program import likely_targets
 from .rows import Rows
 from .training import Stage, robust_loss, train
@@ -82,7 +82,6 @@ class SaturatedProgram(nn.Module):
         heads = stacked(points, "residual")
         self.mixing = Mixing(estimate.flow, heads, heads.new_zeros(0, n + 1), layout.movable)
         self.mixing.set(estimate.offset_scale, stacked(points, "offsets"), stacked(points, "outliers"))
-        self.mixing.stiffness.fill_(estimate.stiffness)
         self.drift = Drift(len(points), len(targets), n).to(heads)
         self.drift.set(0.0, heads.new_ones(n), stacked(points, "drift"), stacked(points, "tails"))
         self.drift.standard.requires_grad_(False)
@@ -120,8 +119,14 @@ class SaturatedProgram(nn.Module):
 
     def points(self) -> list[Parameters]:
         mixing, drift, mechanisms = self.mixing, self.drift, self.mechanisms
-        shared = mixing.weights, drift.tails[:, 0], mixing.outliers[:, 0], mechanisms.weights
-        own = mechanisms.interventions, drift.maps, mixing.shifts, mixing.shifts[..., :0]
+        shared = (
+            mixing.weights,
+            drift.tails[:, 0],
+            mixing.outliers[:, 0],
+            mixing.weights[..., :0],
+            mechanisms.weights,
+        )
+        own = mechanisms.interventions, drift.maps, mixing.shifts
         return [
             Parameters(*each) for each in zip(*(x.detach().double() for x in (*shared, *own)), strict=True)
         ]

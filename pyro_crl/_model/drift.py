@@ -4,8 +4,8 @@ In environment e, the noise terms ε of the SCM follow
 
     (I + D_e) ε + d_e  ~  independent Student t with ν degrees of freedom and variance 1
 
-with D_e lower triangular. The entries of D_e and d_e are normal, with a scale that is itself unknown. Each latent has
-its own ν.
+with D_e lower triangular. The entries of D_e and d_e are Student t too, so that one misfit does not
+widen all else, and their scale is itself unknown. Each latent has its own ν.
 """
 
 import math
@@ -26,6 +26,7 @@ from .scm import SCM
 DRIFT_SCALES = {0.01: 0.5, 0.025: 0.125, 0.05: 0.125, 0.12: 0.125, 0.3: 0.125}
 # Each latent multiplies that scale by a factor, whose inverse square is χ² with this many degrees of freedom.
 FACTOR_FREEDOM = 1.0
+DRIFT_FREEDOM = 4.0  # of each entry's t prior: the heaviest tails that leave its variance well defined
 TAILS_SCALE = 0.7  # of the normal prior on the parameter of ν
 
 
@@ -97,11 +98,8 @@ class Drift(nn.Module):
         self.scale_prior(self.scale)
         half = torch.full_like(self.factors, FACTOR_FREEDOM / 2)
         pyro.sample("drift_precision", dist.Gamma(half, half).to_event(1), obs=self.factors**-2)
-        pyro.sample(
-            "drift",
-            dist.Normal(self.scale.new_zeros(()), 1).expand(self.standard.shape[1:]).to_event(),
-            obs=self.standard[copy],
-        )
+        entry = dist.StudentT(DRIFT_FREEDOM, self.scale.new_zeros(()), math.sqrt(1 - 2 / DRIFT_FREEDOM))
+        pyro.sample("drift", entry.expand(self.standard.shape[1:]).to_event(), obs=self.standard[copy])
         environment = torch.arange(self.standard.shape[1], device=copy.device)[:, None]
         tails = dist.Normal(torch.zeros_like(self.factors), TAILS_SCALE).to_event()
         return self.maps[copy, environment], pyro.sample("tails", tails, obs=self.tails[copy, 0])

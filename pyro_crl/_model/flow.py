@@ -75,6 +75,27 @@ class Flow(nn.Module):
         return list(chain(columns, whitening, *zip(*repeated, strict=True)))
 
 
+class MarginalFlow(Flow):
+    """An affine map, then a spline of each coordinate: all that is left to do behind instruments that bend.
+
+    It gives latents with any marginal laws a normal one, so that the instruments need not bend for that.
+    """
+
+    def __init__(self, copies: int, n: int) -> None:
+        nn.Module.__init__(self)
+        self.copies, self.n, self.blocks = copies, n, 1
+        self.affine, self.spline = Affine(copies, 1, n), Spline(copies, 1, n, length=1.0)
+
+    def _maps(self, copy: Tensor) -> list[Map]:
+        return [*self.affine.maps(copy), *self.spline.maps(copy)]
+
+
+def through(flow: Flow, codes: Tensor) -> tuple[Tensor, Tensor]:
+    """A single flow's output for (..., n) codes, and its log-determinant."""
+    y, log_det = flow(codes.flatten(0, -2).T)
+    return y[0].T.reshape(codes.shape), log_det[0].view(codes.shape[:-1])
+
+
 def _through(maps: list[Map], x: Tensor) -> tuple[Tensor, Tensor]:
     total = x.new_zeros(())
     for each in maps:

@@ -74,13 +74,14 @@ class Spline(Layer):
     start: Tensor
     smoother: Tensor
 
-    def __init__(self, copies: int, blocks: int, n: int, gain: float = 1.0) -> None:
+    def __init__(self, copies: int, blocks: int, n: int, gain: float = 1.0, length: float = 2.0) -> None:
+        """``length`` is that of the smoothing, in bins."""
         super().__init__()
         self.bends = nn.Parameter(torch.zeros(copies, blocks, n, BINS + 1))
         self.register_buffer("start", torch.zeros_like(self.bends))
         self.register_buffer("knots", torch.linspace(-BOUND, BOUND, BINS + 1).repeat(copies, blocks, n, 1))
         steps = torch.arange(BINS + 1.0)
-        kernel = torch.exp(-((steps[:, None] - steps) ** 2) / 8)
+        kernel = torch.exp(-((steps[:, None] - steps) ** 2) / (2 * length**2))
         self.register_buffer("smoother", gain * kernel / kernel.norm(dim=0), persistent=False)
 
     def maps(self, copy: Tensor) -> list[Map]:

@@ -11,7 +11,7 @@ from torch.nn.functional import logsigmoid
 from .drift import Scale
 from .flow import Flow
 from .observation import Environment, Observation, by_copy
-from .residual import Residual, amplitude_scales, invert
+from .residual import Residual, invert
 
 # The prior on the scale of the offsets, in standard deviations of a column: most instruments hold steady.
 OFFSET_SCALES = {0.0: 0.8, 0.03: 0.1, 0.15: 0.1}
@@ -40,17 +40,15 @@ class Mixing(Observation):
 
     Attributes:
         weights: (C, n, n + 1 + K), the residual layer's Θ.
-        spreads: (n,), the latents' standard deviations over all rows, which scale its prior.
-        stiffness: multiplies the precision of the flow's prior.
+        scales: (n, K), the prior scale of its cosines' weights.
         offsets: (C, E, n), in units of ``offset_scale``.
         movable: (E,) booleans, false for the one environment that the others' offsets are measured from.
     """
 
     frequencies: Tensor
-    spreads: Tensor
+    scales: Tensor
     offset_scale: Tensor
     movable: Tensor
-    stiffness: Tensor
 
     def __init__(self, flow: Flow, weights: Tensor, frequencies: Tensor, movable: Tensor) -> None:
         copies, n, _ = weights.shape
@@ -62,8 +60,7 @@ class Mixing(Observation):
         self.offset_prior = Scale("offset_scale", OFFSET_SCALES)
         self.register_buffer("frequencies", frequencies.clone())
         self.register_buffer("movable", movable.clone())
-        self.register_buffer("stiffness", weights.new_ones(()))
-        self.register_buffer("spreads", weights.new_ones(n))
+        self.register_buffer("scales", weights.new_ones(n, len(frequencies)))
         self.register_buffer("offset_scale", weights.new_zeros(()))
 
     @property
@@ -79,11 +76,10 @@ class Mixing(Observation):
 
     def prior(self, graph: Tensor) -> None:
         copy, zero = self._copy(graph), self.offset_scale.new_zeros(())
-        pyro.factor("flow", -self.stiffness * self.flow.penalty()[copy])
-        scales = amplitude_scales(self.spreads, len(self.frequencies))
+        pyro.factor("flow", -self.flow.penalty()[copy])
         pyro.sample(
             "residual",
-            dist.Normal(zero, scales).to_event(),
+            dist.Normal(zero, self.scales).to_event(),
             obs=self.weights[..., self.n_columns + 1 :][copy],
         )
         self.offset_prior(self.offset_scale)

@@ -12,11 +12,6 @@ from .instruments import Instruments, Readings
 from .observation import Environment, Mixed, Observation
 
 DRAWS = 128  # for importance sampling
-PROPOSED = 12  # draws a row behind the evidence; a budget, as its cost is linear in them
-NOISE_DRIFT = (
-    0.1  # the prior scale of the logarithm of a column's noise in one environment, over its usual noise
-)
-NOISE_GROUPS = 16  # a budget: further columns share those parameters, as many columns pin them down
 WIDER = 3.0  # the scale of the proposal's defensive half
 
 
@@ -43,25 +38,6 @@ class Variational(nn.Module):
         """The law of (..., environments, rows, d) values in the user's units."""
         standard = self.instruments.readings(self.instruments.signal(code), environments)
         return standard.in_units(self.mean, self.scale)
-
-    def propose(self, x: Tensor, environment: int) -> Tensor:
-        """Draws that have exactly the guide's mean and covariance, as their own noise would pass for information."""
-        guide = self.guide(x, torch.tensor(environment, device=x.device))
-        pairs = max(PROPOSED // 2, self.encoder.n + 1)
-        normal = torch.linalg.qr(x.new_empty(len(x), pairs, self.encoder.n).normal_()).Q * pairs**0.5
-        steps = (normal @ guide.scale_tril.mT).transpose(0, 1)
-        return guide.mean + torch.cat([steps, -steps])
-
-    @property
-    def n_drifting(self) -> int:
-        """What may drift is each column's level of noise."""
-        return min(len(self.mean), NOISE_GROUPS)
-
-    def log_likelihood(self, x: Tensor, code: Tensor, environment: int, drift: Tensor) -> Tensor:
-        law = self.readings(code[None], slice(environment, environment + 1))
-        group = torch.arange(x.shape[1], device=x.device) % self.n_drifting
-        law.scale = law.scale * (NOISE_DRIFT * drift[:, group]).exp()
-        return law.log_prob(x)[0]
 
 
 class Noisy(Observation):

@@ -13,7 +13,6 @@ class Reduction(nn.Module):
     scale: Tensor
     down: Tensor
     up: Tensor
-    n_drifting = 0
 
     def __init__(self, d: int, n: int) -> None:
         super().__init__()
@@ -31,13 +30,6 @@ class Reduction(nn.Module):
 
     def decode(self, code: Tensor) -> Tensor:
         return code @ self.up
-
-    def propose(self, x: Tensor, environment: int) -> Tensor:
-        """Without noise a row has one code."""
-        return self.encode(self.standardise(x))[None]
-
-    def log_likelihood(self, x: Tensor, code: Tensor, environment: int, drift: Tensor) -> Tensor:
-        return drift.sum(-1)
 
 
 class Autoencoder(Reduction):

@@ -15,7 +15,6 @@ from torch.nn.functional import pad
 
 # The Gaussian process, in standard deviations of the latents over all rows. A third of this amplitude, or twice this
 # length, lets a flow's error pass for an edge.
-AMPLITUDE = 1.0
 LENGTH = 1.5  # at n = 2; it grows with the distance between rows, as √n
 FEATURES_A_LATENT, MOST_WEIGHTS = 30, 1500  # a budget: the cost is cubic in the number of weights
 NEWTON_STEPS = 20  # of the inverse
@@ -29,9 +28,9 @@ def random_frequencies(standardising: Tensor) -> Tensor:
     return frequencies + pad(2 * math.pi * torch.rand(count, 1).to(standardising), (n, 0))
 
 
-def amplitude_scales(spreads: Tensor, count: int) -> Tensor:
-    """The (..., n, K) prior scale of the cosines' weights, for latents with these standard deviations."""
-    return (spreads * AMPLITUDE * math.sqrt(2 / max(count, 1)))[..., None].expand(*spreads.shape, count)
+def amplitude_scales(amplitudes: Tensor, count: int) -> Tensor:
+    """The (n, K) prior scale of the cosines' weights, which together move each latent by this much."""
+    return (amplitudes * math.sqrt(2 / max(count, 1)))[:, None].expand(-1, count)
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,12 @@ class Residual:
         return self._angles.sin()
 
     @cached_property
+    def _slopes(self) -> Tensor:
+        """(..., K, n²): what each sine takes from the Jacobian."""
+        n = self.y.shape[-1]
+        return (self.weights[..., n + 1 :].mT[..., None] * self.frequencies[:, None, :n]).flatten(-2)
+
+    @cached_property
     def features(self) -> Tensor:
         return torch.cat([pad(self.y, (0, 1), value=1.0), self._angles.cos()], -1)
 
@@ -65,27 +70,29 @@ class Residual:
         linear = self.weights[..., None, :, :n]
         if not len(self.frequencies):
             return linear
-        slopes = self.weights[..., n + 1 :].mT[..., None] * self.frequencies[:, None, :n]
-        return linear - (self._sines @ slopes.flatten(-2)).unflatten(-1, (n, n))
+        return linear - (self._sines @ self._slopes).unflatten(-1, (n, n))
 
     def log_det(self) -> Tensor:
         return torch.linalg.slogdet(self.jacobian)[1].expand(self.latents.shape[:-1])
 
-    def scores(self, gradient: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-        """Derivatives of log p(z) + log |det J| for (S, rows, n) draws, each times its (S, rows) share.
+    def scores(self, gradient: Tensor, shares: Tensor, some: slice) -> tuple[Tensor, Tensor, Tensor]:
+        """Derivatives of log p(z) + log |det J| for (rows, n) values, each times its row's share.
 
-        ``gradient`` is g, that of the first term in z. Returns the (rows, n, n + 1 + K) derivative in the weights,
-        g φᵀ + J⁻ᵀ ∇φᵀ summed over the draws; and each draw's derivative in y.
+        ``gradient`` is g, that of the first term in z. The derivative in the weights is g φᵀ + J⁻ᵀ ∇φᵀ. Returns its
+        (n, n + 1 + K) sum, its value in ``some`` rows, and each row's derivative in y.
         """
         n, frequencies = self.y.shape[-1], self.frequencies[:, :-1]
         back = torch.linalg.inv_ex(self.jacobian.expand(*self.y.shape, n))[0].mT.nan_to_num(0, 0, 0)
-        back = shares[..., None, None] * back
-        projected = back @ frequencies.T
-        in_weights = torch.einsum("srj,srk->rjk", gradient, self.features)
-        in_weights[..., :n] += back.sum(0)
-        in_weights[..., n + 1 :] -= (projected * self._sines[..., None, :]).sum(0)
-        bending = (projected * self.weights[:, n + 1 :]).sum(-2) * self.features[..., n + 1 :]
-        return in_weights, (gradient[..., None] * self.jacobian).sum(-2) - bending @ frequencies
+        back = shares[:, None, None] * back
+
+        total = gradient.T @ self.features
+        total[:, :n] += back.sum(0)
+        total[:, n + 1 :] -= ((back.flatten(1).T @ self._sines).view(n, n, -1) * frequencies.T).sum(1)
+        each = gradient[some, :, None] * self.features[some, None]
+        each[..., :n] += back[some]
+        each[..., n + 1 :] -= (back[some] @ frequencies.T) * self._sines[some, None]
+        bending = (back.flatten(1) @ self._slopes.T) * self.features[:, n + 1 :]
+        return total, each, (gradient[..., None] * self.jacobian).sum(-2) - bending @ frequencies
 
 
 def invert(weights: Tensor, frequencies: Tensor, z: Tensor) -> Tensor:

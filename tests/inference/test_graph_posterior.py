@@ -12,7 +12,7 @@ from pyro_crl._inference.graphs.evidence import log_evidence
 from pyro_crl._inference.graphs.posterior import prior_links, weigh_graphs
 from pyro_crl._inference.initialise.matching import marginals
 from pyro_crl._inference.laplace.gaussian import Block, Quadratic
-from pyro_crl._inference.laplace.restarts import expand
+from pyro_crl._inference.laplace.restarts import affine_laplace
 from pyro_crl._inference.moments import Moments
 from pyro_crl._model import conjugate
 from pyro_crl._model.graphs import all_dags
@@ -71,7 +71,7 @@ def test_given_the_latents_the_probabilities_are_the_exact_conjugate_ones(seed, 
         exact.append(torch.stack(terms).logsumexp(0))
     exact = (torch.stack(exact) + torch.tensor(prior.of_graphs(graphs.numpy()))).softmax(0)
 
-    estimate, draws = unmixed(truth)
+    estimate, codes = unmixed(truth)
     (point,), zeros = estimate.points, torch.zeros(3, 3).double()
     normal = replace(
         point,
@@ -81,7 +81,9 @@ def test_given_the_latents_the_probabilities_are_the_exact_conjugate_ones(seed, 
         tails=zeros[0] - 4,
         outliers=zeros[0, :1] - 9,
     )
-    laplace = expand(replace(estimate, points=[normal]), 0, draws, bends=False)
+    laplace = replace(
+        affine_laplace(codes, estimate.flow, normal, estimate.layout, estimate.layout.movable), final=True
+    )
     shared, own = laplace.prior.scales
     # Given the latents, only their scales and origins are left of the mixing.
     shared = shared[:-9] * pad(pad(torch.eye(3), (0, 1), value=1.0).flatten(), (0, len(shared) - 21))

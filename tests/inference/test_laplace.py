@@ -9,17 +9,22 @@ from pyro_crl import Simulation, simulate
 from pyro_crl._inference.estimate import Estimate
 from pyro_crl._inference.initialise.matching import match
 from pyro_crl._inference.laplace.gaussian import Expansion
-from pyro_crl._inference.laplace.restarts import approximate, expand, target_posterior
-from pyro_crl._inference.laplace.saturated import Parameters
+from pyro_crl._inference.laplace.parameters import Parameters
+from pyro_crl._inference.laplace.restarts import affine_laplace, approximate, target_posterior, with_cosines
 from pyro_crl._inference.moments import measure
 from pyro_crl._inference.program import likely_targets
-from pyro_crl._inference.proposals import Draws
 from pyro_crl._inference.rows import Rows
 from pyro_crl._inference.svi import SaturatedProgram
 from pyro_crl._model.flow import Flow
 from pyro_crl._model.mixing import Mixing
-from pyro_crl._model.noisy import Variational
-from pyro_crl._model.reduction import Reduction
+from pyro_crl._model.residual import amplitude_scales, random_frequencies
+
+
+def bendable(laplace):
+    frequencies = random_frequencies(laplace.point.residual / 2)
+    return with_cosines(
+        laplace, frequencies, amplitude_scales(torch.ones_like(laplace.point.tails), len(frequencies))
+    )
 
 
 def test_the_scores_are_the_gradient_of_the_pyro_model(layout_of):
@@ -35,8 +40,9 @@ def test_the_scores_are_the_gradient_of_the_pyro_model(layout_of):
         parameter.data += 0.03 * torch.randn_like(parameter)
     rows, offsets = Rows.split(list(x.float())), 0.1 * torch.randn(1, 4, 3) * layout.movable[:, None]
     estimate = Estimate(flow, match(measure(flow, rows, offsets)[0], offsets, layout), layout, 0.15)
-    laplace = expand(estimate, 0, Draws.of(Reduction(3, 3), rows))
-    bent = laplace.point.residual + 0.005 * torch.randn_like(laplace.point.residual)
+    laplace = bendable(affine_laplace(rows, flow, estimate.points[0], layout, layout.movable, 0.15))
+    bent = laplace.point.residual.clone()
+    bent[:, 4:] = 0.005 * torch.randn_like(bent[:, 4:])
     point = replace(laplace.point, residual=bent, tails=torch.tensor([1.0, 0.0, -0.5]).double())
     found = laplace.model.expand(point)
     scores = point.like(found.shared, found.own)
@@ -55,16 +61,18 @@ def test_the_scores_are_the_gradient_of_the_pyro_model(layout_of):
     value = site["fn"].log_prob(x).sum()
     value.backward()
     assert found.value.item() == pytest.approx(value.item(), rel=1e-5)
+    in_residual = mixing.weights.grad[0].clone()  # the linear part carries the cosines along
+    in_residual[:, :3] += in_residual[:, 4:] @ torch.linalg.solve(bent[:, :3], bent[:, 4:]).T
     below = torch.ones(3, 4).tril(-1).index_fill(1, torch.tensor(3), 0).bool()
     expected = Parameters(
-        mixing.weights.grad[0],
+        in_residual,
         drift.tails.grad[0, 0],
         mixing.outliers.grad[0, 0],
+        scores.noise,
         program.mechanisms.weights.grad[0],
         program.mechanisms.interventions.grad[0],
         drift.standard.grad[0] / torch.where(below, 2**0.5, 1),
         mixing.offsets.grad[0],
-        scores.instruments,
     )
     scores = replace(
         scores, weights=scores.weights.fill_diagonal_(0), offsets=scores.offsets * layout.movable[:, None]
@@ -109,23 +117,54 @@ def test_integrating_out_by_environment_is_the_dense_gaussian_integral():
     assert not drawn[:, [1, 6]].any()
 
 
-def test_proposed_codes_have_exactly_the_mean_and_covariance_of_the_guide():
-    instruments, x = Variational(2, 6, 3).double(), torch.randn(5, 6).double()
-    for parameter in instruments.encoder.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    codes, guide = instruments.propose(x, 1), instruments.guide(x, torch.tensor(1))
-    centred = (codes - guide.mean).movedim(0, -1)
-    torch.testing.assert_close(codes.mean(0), guide.mean)
-    torch.testing.assert_close(centred @ centred.mT / len(codes), guide.covariance_matrix)
+def test_the_expansion_has_the_slope_of_the_likelihood_and_an_information_that_is_not_negative(unmixed):
+    """Away from the first estimate, with a drift and an error of the codes."""
+    estimate, codes = unmixed(simulate(3, rows=200, seed=2))
+    codes, flow, layout = (
+        replace(codes, values=codes.values.double()),
+        estimate.flow.double(),
+        estimate.layout,
+    )
+    point = replace(estimate.points[0], noise=0.3 * torch.randn(3, 3).double())
+    laplace = bendable(affine_laplace(codes, flow, point, layout, layout.movable))
+    model, point = laplace.model, laplace.point
+    at = [x + 0.01 * torch.randn_like(x) for x in point.flat()]
+    found = model.expand(point.like(*at))
+    for _ in range(5):
+        shared, own = (1e-6 * torch.randn_like(x) for x in at)
+        above, below = (
+            model.log_likelihood(point.like(at[0] + s * shared, at[1] + s * own)) for s in (1, -1)
+        )
+        assert (above - below) / 2 == pytest.approx(
+            (found.shared @ shared + (found.own * own).sum()).item(), rel=1e-4
+        )
+    between = found.between.flatten(0, 1)
+    rows = [found.among_shared, between.T], [between, torch.block_diag(*found.among_own)]
+    information = torch.cat([torch.cat(row, 1) for row in rows])
+    torch.testing.assert_close(information, information.T)
+    assert torch.linalg.eigvalsh(information)[0] > -1e-6
+
+
+def test_the_cosines_say_nothing_of_the_weights(unmixed):
+    """Other latents with the same noise terms fit the control alike, and must have the same prior, bent or not."""
+    estimate, codes = unmixed(simulate(2, rows=200, seed=2))
+    layout = estimate.layout
+    laplace = bendable(affine_laplace(codes, estimate.flow, estimate.points[0], layout, layout.movable))
+    bent = laplace.point.residual.clone()
+    bent[:, 3:] = 0.01 * torch.randn_like(bent[:, 3:])
+    change = torch.tensor([[1.0, 0.7], [-0.2, 1.0]]).double()
+    other = torch.cat([change @ bent[:, :3], bent[:, 3:]], 1)
+    before, after = (laplace.model.weights(replace(laplace.point, residual=each)) for each in (bent, other))
+    torch.testing.assert_close(after, change @ before)
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_heavy_tails_give_null_experiments_no_target(seed, unmixed):
     targets = np.arange(8)[:, None] == 1
     latents = np.random.default_rng(seed).standard_t(3, (8, 4000, 1)) / 3**0.5 + 2 * targets[:, None]
-    estimate, draws = unmixed(Simulation({}, dict(enumerate(latents)), np.zeros((1, 1)), targets))
+    estimate, codes = unmixed(Simulation({}, dict(enumerate(latents)), np.zeros((1, 1)), targets))
     layout = replace(estimate.layout, log_prior=torch.zeros_like(estimate.layout.log_prior))
-    probabilities = target_posterior(approximate(estimate, 0, draws), layout).exp()[:, 1]
+    probabilities = target_posterior(approximate(estimate, 0, codes), layout).exp()[:, 1]
     assert probabilities[1] > 0.99 and probabilities[2:].max() < 0.5
 
 

@@ -6,8 +6,9 @@ from pyro_crl import simulate
 from pyro_crl._environments.knowledge import Knowledge
 from pyro_crl._inference.initialise.axes import principal_axes
 from pyro_crl._inference.initialise.coding import Coding
+from pyro_crl._inference.initialise.noise.codes import NoisyStart
 from pyro_crl._inference.initialise.noise.decision import has_noise
-from pyro_crl._inference.initialise.noise.prior import NoiseTerms
+from pyro_crl._inference.initialise.noise.prior import CodePrior, NoiseTerms
 from pyro_crl._inference.initialise.noise.reliability import reliabilities
 from pyro_crl._inference.initialise.reduce import fit_reduction
 from pyro_crl._inference.initialise.targets import find_targets, without_the_unchanged
@@ -16,6 +17,7 @@ from pyro_crl._inference.moments import Moments
 from pyro_crl._inference.neural.misfit import overdispersion
 from pyro_crl._inference.rows import Rows
 from pyro_crl._inference.training import Stage
+from pyro_crl._model.flow import MarginalFlow
 
 PROBE = Stage("", 0.005, 200, 0.02, False)
 
@@ -73,9 +75,11 @@ def test_overdispersion_ignores_an_edge_between_two_targets():
 
 
 def test_the_information_lost_is_that_of_the_two_least_reliable_terms():
-    prior = NoiseTerms(torch.eye(3, 4) / 2, torch.zeros(1, 3, 4), torch.zeros(1, 3, dtype=torch.bool))
-    shares = reliabilities(torch.tensor([2.0, 0.1, 3.0]).diag(), prior)
-    assert Coding(None, None, None, shares).information_lost == pytest.approx(1 / (0.5 * 0.25))
+    terms = NoiseTerms(torch.eye(3, 4) / 2, torch.zeros(1, 3, 4), torch.zeros(1, 3, dtype=torch.bool))
+    draws = torch.randn(400_000, 3) + torch.randn(2, 400_000, 3) * torch.tensor([2.0, 0.1, 3.0]).sqrt()
+    shares = reliabilities(*draws, CodePrior(MarginalFlow(1, 3), terms))
+    found = Coding(None, None, NoisyStart(None, None, None, shares))
+    assert found.information_lost == pytest.approx(1 / (0.5 * 0.25), rel=0.03)
 
 
 def test_only_an_environment_like_the_control_is_denied_a_target(rng):

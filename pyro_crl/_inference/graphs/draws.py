@@ -27,7 +27,7 @@ def draw_mechanisms(
 
     weights, scales = weights.view(-1, n, n), (-interventions[..., 0]).exp()
     means = interventions[..., 1] * scales  # 0 and 1, the usual ones, where there is no target
-    own_mean, own_spread = _reference(weights, means, scales, found.laplace.model.draws.sizes, layout)
+    own_mean, own_spread = _reference(weights, means, scales, found.laplace.model.codes.sizes, layout)
     scale = spread / own_spread
     shift = mean - scale * own_mean
     weights = weights * scale[..., None] / scale[:, None]

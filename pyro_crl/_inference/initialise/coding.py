@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from ..._model.noisy import Variational
@@ -12,7 +13,7 @@ from ..effort import Stages
 from ..layout import Layout
 from ..rows import Rows
 from .clean import dequantised
-from .noise.codes import fit_codes
+from .noise.codes import NoisyStart, fit_codes
 from .noise.decision import has_noise
 from .reduce import fit_reduction, polished
 
@@ -23,18 +24,17 @@ LEAST_RELIABILITY = 0.05  # a numerical floor
 class Coding:
     reduction: Reduction | Variational
     codes: Rows  # one for each row: with its ties broken, or under noise drawn
-    layout: Layout | None  # under noise, with the targets that the instruments were fitted to
-    reliabilities: Tensor  # of the codes' n directions
+    noise: NoisyStart | None
+
+    @property
+    def reliabilities(self) -> Tensor:
+        """Of the codes' n directions."""
+        return torch.ones_like(self.codes.values[0]) if self.noise is None else self.noise.reliabilities
 
     @property
     def information_lost(self) -> float:
         """Of the information on a correlation, noise leaves the product of two reliabilities: here the least two."""
         return 1 / self.reliabilities.clamp(min=LEAST_RELIABILITY).sort().values[:2].prod().item()
-
-    @property
-    def stiffness(self) -> float:
-        """Of the flow's prior. A flow's bends follow fourth moments, and so it would fit the guide's own draws."""
-        return self.information_lost**2
 
 
 def encode(
@@ -44,9 +44,7 @@ def encode(
     if has_noise(given, layout.n, rough) if noise == "auto" else noise:
         return Coding(*fit_codes(given, layout, n_is_given, stages))
     reduction = polished(rough(), given, stages.reduction)
-    return Coding(
-        reduction, expected_codes(reduction, dequantised(given)), None, given.values.new_ones(layout.n)
-    )
+    return Coding(reduction, expected_codes(reduction, dequantised(given)), None)
 
 
 def expected_codes(reduction: Reduction | Variational, rows: Rows) -> Rows:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..laplace.saturated import Parameters
+from ..laplace.parameters import Parameters
 from ..layout import Layout
 from ..moments import Moments
 from .targets import noise_terms, to_latents
@@ -34,11 +34,11 @@ def _match(moments: Moments, offsets: Tensor, layout: Layout) -> Parameters:
         residual=head,
         tails=head.new_zeros(n),
         outliers=head.new_zeros(1),
+        noise=head[:, :0],
         weights=(torch.eye(n).to(head) - noise @ head[:, :n].inverse()).fill_diagonal_(0),
         interventions=marginals(moments.after(head[None])),
         drift=head.new_zeros(len(mean), n, n + 1),
         offsets=offsets,
-        instruments=offsets[:, :0],
     )
 
 

@@ -44,21 +44,15 @@ class Start:
         cls, coding: Coding, effort: Effort, stages: Stages, unplaced: Layout, offsets: bool = False
     ) -> Self:
         """With ``offsets``, the flows are trained with an offset for each environment's codes."""
-        codes = coding.codes
-        pairs = find_pairs(unplaced.groups)
+        codes, pairs = coding.codes, find_pairs(unplaced.groups)
+        if coding.noise is not None:
+            shifts = codes.values.new_zeros(1, len(codes.sizes), unplaced.n)
+            return cls(coding, effort, stages, unplaced, coding.noise.layout, coding.noise.flow, shifts)
         flow, shifts = warm_up(
-            codes,
-            coding.stiffness,
-            unplaced.movable & offsets,
-            pairs,
-            effort.starts,
-            effort.restarts,
-            stages.warm_up,
+            codes, unplaced.movable & offsets, pairs, effort.starts, effort.restarts, stages.warm_up
         )
-        layout = coding.layout
-        if layout is None:
-            best = measure(flow.select(pairs.new_zeros(1)), codes, shifts[:1])[0]
-            layout = find_targets(best, unplaced, discount(best))[0]
+        best = measure(flow.select(pairs.new_zeros(1)), codes, shifts[:1])[0]
+        layout = find_targets(best, unplaced, discount(best))[0]
         return cls(coding, effort, stages, unplaced, layout, flow, shifts)
 
     def with_offsets(self) -> Self:
@@ -69,7 +63,7 @@ class Start:
     def estimate(self) -> Estimate:
         points = match(measure(self.flow, self.coding.codes, self.offsets)[0], self.offsets, self.layout)
         scale = max(OFFSET_SCALES) if self.offsets.any() else 0.0
-        return Estimate(self.flow, points, self.layout, scale, self.coding.stiffness)
+        return Estimate(self.flow, points, self.layout, scale)
 
 
 def initialise(request: Request, given: Rows, count: Count, base: Stage) -> tuple[Start, int | None]:

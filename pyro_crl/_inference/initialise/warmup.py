@@ -24,7 +24,7 @@ REWEIGHTINGS = 2  # steps of EM in each batch
 
 
 def warm_up(
-    rows: Rows, stiffness: float, movable: Tensor, pairs: Tensor, starts: int, keep: int, stage: Stage
+    rows: Rows, movable: Tensor, pairs: Tensor, starts: int, keep: int, stage: Stage
 ) -> tuple[Flow, Tensor]:
     """Train independent flows and keep the best, with the (keep, E, n) offsets of the ``movable`` environments.
 
@@ -32,10 +32,8 @@ def warm_up(
     """
     flow = Flow(starts, rows.values.shape[1]).to(rows.values)
     sample = rows[~rows.held_out].batch(16 * _batch_size(rows)).flatten(0, 1).T
-    flow.adapt(sample, torch.linspace(0, 0.6 / stiffness, starts).to(rows.values))
-    tasks = [
-        partial(_train, flow.select(group), rows, stiffness, movable, pairs) for group in groups(flow, starts)
-    ]
+    flow.adapt(sample, torch.linspace(0, 0.6, starts).to(rows.values))
+    tasks = [partial(_train, flow.select(group), rows, movable, pairs) for group in groups(flow, starts)]
     trained, offsets, losses = zip(*spread(tasks, stage, rows.values.device), strict=True)
     flow.load_state_dict(joined(trained))
     best = torch.cat(losses).argsort()[:keep]
@@ -80,7 +78,7 @@ class Students:
 
 
 def _train(
-    flow: Flow, rows: Rows, stiffness: float, movable: Tensor, pairs: Tensor, stage: Stage
+    flow: Flow, rows: Rows, movable: Tensor, pairs: Tensor, stage: Stage
 ) -> tuple[Flow, Tensor, Tensor]:
     training, held_out = rows[~rows.held_out], rows[rows.held_out]
     n_environments, batch, total = len(rows.sizes), _batch_size(rows), training.sizes.sum()
@@ -125,7 +123,7 @@ def _train(
         # With the t's mean and scale at their best, the volumes alone have the likelihood's gradient in the flow.
         volumes = ordinary * (Students.weighted(y, own, tails).log_volume() - log_det)
         each = (volumes - log_density).mean(-1)
-        penalty = stiffness * flow.penalty() + offsets.square().sum((1, 2)) / 2
+        penalty = flow.penalty() + offsets.square().sum((1, 2)) / 2
         return (each @ shares + confusion + penalty / total).sum()
 
     def held_out_loss() -> Tensor:

@@ -9,66 +9,98 @@ from torch.nn.functional import pad
 
 from ..._model import conjugate
 from ..._model.drift import freedom_of
-from ..._model.residual import random_frequencies
+from ..._model.flow import Flow
+from ..._model.residual import amplitude_scales, random_frequencies
 from ..estimate import Estimate
 from ..initialise.matching import marginals
 from ..layout import Layout
 from ..moments import Moments
-from ..proposals import Draws
-from .approximation import STEPS, Approximation, Laplace, Prior
+from ..rows import Rows
+from .approximation import Approximation
+from .expansion import STEPS, Laplace
+from .parameters import Parameters
+from .prior import Prior
 from .saturated import Saturated
 
 MOST_INFLATION = 30.0  # that of a few thousand t₃ values, as a sample's kurtosis is finite
 
 
-def approximate(estimate: Estimate, restart: int, draws: Draws) -> Approximation:
+def approximate(
+    estimate: Estimate, restart: int, codes: Rows, amplitudes: Tensor | None = None
+) -> Approximation:
     """Give the restart's mixing a residual layer, and expand around the mode.
 
-    Draws of noisy rows hold only near the estimate that they were drawn for, so there the expansion stays.
+    The layer may move each latent by its spread. Drawn codes come with the (n,) shares of that which the instruments
+    leave in doubt, and have no offsets.
     """
-    laplace = expand(estimate, restart, draws)
-    if not draws.exact:
-        return Approximation.of(laplace)
+    point, layout = estimate.points[restart], estimate.layout
+    movable = layout.movable & (amplitudes is None)
+    laplace = affine_laplace(codes, estimate.flow_of(restart), point, layout, movable, estimate.offset_scale)
+    spreads = spreads_of(laplace)
+    frequencies = random_frequencies(point.residual / spreads[:, None])
+    scales = amplitude_scales(spreads if amplitudes is None else amplitudes * spreads, len(frequencies))
+    laplace = with_cosines(laplace, frequencies, scales)
     found = Approximation.of(laplace.climbed())
     if found.best.offsets > estimate.offset_scale:
-        laplace = found.laplace
-        return Approximation.of(
-            replace(laplace, prior=replace(laplace.prior, offsets=found.best.offsets)).climbed()
-        )
+        prior = replace(laplace.prior, offsets=found.best.offsets)
+        return Approximation.of(replace(found.laplace, prior=prior).climbed())
     return found
 
 
-def expand(estimate: Estimate, restart: int, draws: Draws, bends: bool = True) -> Laplace:
-    """At the estimate itself. Unless it ``bends``, the residual layer is affine."""
-    point, layout, n = estimate.points[restart], estimate.layout, estimate.layout.n
-    head = point.residual
-    affine = Saturated(draws, estimate.flow_of(restart), head.new_zeros(0, n + 1), layout.targets)
-    spreads = Moments(affine.scatter(point).sum(0), head.new_zeros(())).gaussians()[1].diagonal().sqrt()
-    frequencies = random_frequencies(head / spreads[:, None]) if bends else affine.frequencies
-    instruments = head.new_zeros(len(layout.targets), draws.scores.shape[1])
-    point = replace(point, residual=pad(head, (0, len(frequencies))), instruments=instruments)
-
-    mean = replace(point.like(*map(torch.zeros_like, point.flat())), residual=point.residual)
-    # One normal stands for the weights' prior. As that has heavy tails, a large weight gets a scale of its own size.
-    edges = (1 + point.weights.square()).sqrt() * torch.as_tensor(
-        ~layout.graph_prior.forbidden.T, device=head.device
-    )
+def affine_laplace(
+    codes: Rows, flow: Flow, point: Parameters, layout: Layout, movable: Tensor, offsets: float = 0.0
+) -> Laplace:
+    """At a point whose residual layer is affine, with no drift and this scale of the offsets."""
+    head, allowed = point.residual, torch.as_tensor(~layout.graph_prior.forbidden.T)
+    zero = point.like(*map(torch.zeros_like, point.flat()))
     prior = Prior(
-        mean, layout.targets, edges, spreads, layout.movable, head.new_ones(n), 0.0, estimate.offset_scale
+        mean=replace(
+            zero, residual=head, noise=point.noise, tails=point.tails if point.noise.numel() else zero.tails
+        ),
+        targets=layout.targets,
+        # One normal stands for the weights' prior. As that has heavy tails, a large weight gets a scale of its size.
+        edges=(1 + point.weights.square()).sqrt() * allowed.to(head),
+        cosines=head[:, :0],
+        movable=movable,
+        factors=torch.ones_like(point.tails),
+        excess=torch.ones_like(point.drift),
+        offsets=offsets,
     )
-    return Laplace.at(replace(affine, frequencies=frequencies), prior, point)
+    return Laplace.at(Saturated(codes, flow, head[:0], layout.targets, head[:, :-1]), prior, point)
 
 
-def under_graph(laplace: Laplace, graph: Tensor, offsets: float) -> Laplace:
-    """At the mode of the model that has only this graph's edges, and this scale of the offsets."""
-    prior = replace(laplace.prior, edges=laplace.prior.edges * graph.T, offsets=offsets)
+def spreads_of(laplace: Laplace) -> Tensor:
+    """The measured latents' standard deviations over all rows."""
+    scatter = laplace.model.scatter(laplace.point).sum(0)
+    return Moments(scatter, scatter.new_zeros(())).gaussians()[1].diagonal().sqrt()
+
+
+def with_cosines(laplace: Laplace, frequencies: Tensor, scales: Tensor, final: bool = False) -> Laplace:
+    """Add cosines to an affine residual layer, with weights of 0 and these (n, K) prior scales."""
+
+    def widened(point: Parameters) -> Parameters:
+        return replace(point, residual=pad(point.residual, (0, len(frequencies))))
+
+    prior = replace(laplace.prior, mean=widened(laplace.prior.mean), cosines=scales)
+    return Laplace.at(
+        replace(laplace.model, frequencies=frequencies, first=laplace.point.residual[:, :-1]),
+        prior,
+        widened(laplace.point),
+        final,
+    )
+
+
+def under_graph(laplace: Laplace, graph: Tensor) -> Laplace:
+    """At the mode of the model that has only this graph's edges."""
+    prior = replace(laplace.prior, edges=laplace.prior.edges * graph.T)
     point, eye = prior.allowing(laplace.point), torch.eye(len(graph)).to(prior.edges)
     # One start keeps the noise terms as they are, and the other is the approximation's own answer.
-    point = replace(
-        point,
-        residual=torch.linalg.solve(eye - point.weights, (eye - laplace.point.weights) @ point.residual),
+    affine, cosines = point.residual.tensor_split([len(eye) + 1], 1)
+    change = torch.linalg.solve(eye - point.weights, eye - laplace.point.weights)
+    point = replace(point, residual=torch.cat([change @ affine, cosines], 1))
+    latents = Moments(laplace.model.scatter(laplace.point)[None], eye.new_zeros(1)).after(
+        pad(change, (0, 1))[None]
     )
-    latents = Moments(laplace.model.scatter(point)[None], eye.new_zeros(1))
     starts = replace(point, interventions=marginals(latents)), laplace.mean(prior)
     start = max(starts, key=lambda point: laplace.model.log_likelihood(point) + prior.log_prob(point))
     return Laplace.at(laplace.model, prior, start).climbed(2 * STEPS)
@@ -85,7 +117,10 @@ def target_posterior(found: Approximation, layout: Layout) -> Tensor:
         1 + 30 / (freedom_of(point.tails).min() - 2) ** 2
     )  # (kurtosis − 1) / 2, where that is finite, roughly
     scatter = found.laplace.model.scatter(point)
-    scatter = scatter / (inflation.clamp(max=MOST_INFLATION) + scatter[:, -1:, -1:] * found.best.drift**2)
+    scatter = scatter / (
+        inflation.clamp(max=MOST_INFLATION)
+        + scatter[:, -1:, -1:] * found.best.drift**2 * found.best.factors.square().mean()
+    )
     eye, rows = torch.eye(layout.n).to(scatter), scatter[:, -1, -1:]
     squares = ((eye - point.weights) @ scatter[:, :-1, :-1] * (eye - point.weights)).sum(-1)
     usual = -(squares + rows * math.log(2 * math.pi)) / 2

@@ -3,11 +3,14 @@
 from dataclasses import replace
 from typing import Literal
 
+import torch
+
 from ..._model.mechanisms import Kind
-from ..._model.noisy import Variational
 from ..effort import Stages
 from ..initialise import start as initial
 from ..initialise.coding import expected_codes
+from ..initialise.pairs import find_pairs
+from ..initialise.warmup import warm_up
 from ..request import Result
 from ..rows import Rows
 from ..training import Stage
@@ -26,9 +29,15 @@ def fit_neural(
     if asked == "linear":
         return None, None
     rows, layout, effort, stages = first.coding.codes, first.unplaced, first.effort, first.stages
+    flow = first.flow
+    if (
+        first.coding.noise is not None
+    ):  # its own flow can't undo what the instruments made of curved mechanisms
+        pairs, movable = find_pairs(layout.groups), torch.zeros_like(layout.movable)
+        flow = warm_up(rows, movable, pairs, effort.starts, effort.restarts, stages.warm_up)[0]
     rows = replace(rows, temperature=first.coding.information_lost)
-    start = Start.of(first.flow, rows, layout)
-    if isinstance(first.coding.reduction, Variational):
+    start = Start.of(flow, rows, layout)
+    if first.coding.noise is not None:
         rows = replace(rows, temperature=rows.temperature * overdispersion(start.moments, start.layout))
         start = replace(start, temperature=max(start.temperature, rows.temperature))
         stages = Stages.of(effort, rows, layout.n, base)

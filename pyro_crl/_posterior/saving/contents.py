@@ -13,7 +13,7 @@ from ..._inference.training import Curve
 from ..._model.custom import Custom, absent
 from ..._model.drift import Drift
 from ..._model.families import check_kind
-from ..._model.flow import Flow
+from ..._model.flow import Flow, MarginalFlow
 from ..._model.mechanisms import Family, Kind, Mechanism, MechanismGuide, name_of
 from ..._model.mixing import Mixing
 from ..._model.noisy import Noisy, Variational
@@ -141,7 +141,7 @@ def _observation(header: Header, tensors: Tensors) -> Observation:
     (kind,) = (kind for kind, name in REDUCTIONS.items() if name == header["reduction"])
     d = len(header["fitted_columns"])
     reduction = Variational(environments, d, n) if kind is Variational else kind(d, n)
-    flow = Flow(len(tensors["flow.affine"]), n)
+    flow = (Flow if "flow.whitening" in tensors else MarginalFlow)(len(tensors["flow.affine"]), n)
     mixing: Observation
     if "graphs.flow" in tensors:
         mixing = FlowMixing(flow, tensors["graphs.flow"])

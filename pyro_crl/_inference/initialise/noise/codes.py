@@ -4,11 +4,12 @@ A draw keeps the latents' variances and correlations, which the expected code do
 """
 
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from ...._model.flow import MarginalFlow
 from ...._model.noisy import Variational
 from ...effort import Stages
 from ...layout import Layout
@@ -16,32 +17,53 @@ from ...moments import Moments
 from ...rows import Rows
 from ..targets import cover_targets, find_targets, noise_terms, without_the_unchanged
 from .elbo import JITTER, Problem
+from .estimates import Estimates
 from .opening import opening
-from .prior import NoiseTerms
+from .prior import CodePrior, NoiseTerms
 from .reliability import reliabilities
 
 DISCOUNT = 16.0  # of the rows, in the first search for targets
 # Nats a row of one environment, granted to targets that cover all latents that the user asked for.
 BENEFIT = 0.2
+SAMPLE = 4096  # rows that give the first codes' range
+FILLED = 6.5  # of the splines' range of 8, which leaves the codes room to spread
+
+
+@dataclass(frozen=True)
+class NoisyStart:
+    """What the fit of the instruments hands on, beside them and the codes.
+
+    Attributes:
+        layout: with the targets that they were fitted to.
+        flow: from the codes to a linear mix of the latents.
+        reliabilities: of n directions.
+    """
+
+    layout: Layout
+    flow: MarginalFlow
+    estimates: Estimates
+    reliabilities: Tensor
 
 
 def fit_codes(
     given: Rows, layout: Layout, n_is_given: bool, stages: Stages
-) -> tuple[Variational, Rows, Layout, Tensor]:
-    """The fitted model in float64, each row's drawn code, the targets, and the reliability of n directions."""
+) -> tuple[Variational, Rows, NoisyStart]:
+    """The fitted model is in float64, and each row has a drawn code."""
     model, rows = opening(given, layout.n)
     problem = Problem.of(model, rows)
     problem.imitate(model, stages.opening)
     first = problem.features[:, : layout.n]
-    moments = _moments(replace(rows, values=first + JITTER * torch.randn_like(first)))
+    first_codes = replace(rows, values=first + JITTER * torch.randn_like(first))
+    flow = _first_flow(first_codes, layout)
     # A latent that the codes let go of becomes shared noise for good, so at first they pay less for what they hold.
-    problem.ascend(model, NoiseTerms.free(moments), stages.instruments, stages.instruments.max_steps // 4)
+    free = CodePrior(flow, NoiseTerms.free(_moments(first_codes, flow)))
+    problem.ascend(model, free, stages.instruments, stages.instruments.max_steps // 4)
 
-    # Free Gaussians can't tell the latents' variance from noise that columns share. The targets can. The signal
-    # stays fixed, as it could otherwise meet their constraints by bending between environments that don't overlap.
-    model.instruments.linear.requires_grad_(False)
+    # Free Gaussians can't tell the latents' variance from noise that columns share. The targets can. The bends
+    # stay fixed, as they could otherwise meet those constraints between environments that don't overlap.
     model.instruments.network.requires_grad_(False)
-    moments = _moments(_draw(model, problem)[0])
+    flow.requires_grad_(False)
+    moments = _moments(_draw(model, problem), flow)
     found = find_targets(moments, without_the_unchanged(moments, layout, DISCOUNT), DISCOUNT)[0]
     covering = cover_targets(moments, found, DISCOUNT)
     starts = [(found, noise_terms(moments, found, DISCOUNT))]
@@ -49,14 +71,31 @@ def fit_codes(
         starts += [(covering[0], terms) for terms in _covering_starts(moments, covering[0])]
     fits = []
     for each, terms in starts:
-        copy, prior = deepcopy(model), NoiseTerms.targeted(moments, each, terms)
+        copy, prior = deepcopy(model), CodePrior(flow, NoiseTerms.targeted(moments, each, terms))
         elbo = problem.ascend(copy, prior, stages.noise).mean(1).sum().item()
         fits.append((elbo + BENEFIT * (n_is_given and each is not found), copy, prior, each))
     _, model, prior, found = max(fits, key=lambda fit: fit[0])
     model.requires_grad_(False)
 
-    drawn, doubt = _draw(model, problem)
-    return model.double(), drawn, replace(found, log_prior=layout.log_prior), reliabilities(doubt, prior)
+    drawn = _draw(model, problem)
+    shares = reliabilities(drawn.values, _draw(model, problem).values, prior)
+    estimates = Estimates.of(model.double(), given, drawn)
+    # Behind straight columns a spline only hides the latent's own law, so there the latent keeps their scale.
+    flow.spline.bends.mul_(estimates.bends.amplitudes(flow.affine.matrix[0, 0, :, :-1])[:, None].square())
+    return model, drawn, NoisyStart(replace(found, log_prior=layout.log_prior), flow, estimates, shares)
+
+
+@torch.no_grad()
+def _first_flow(codes: Rows, layout: Layout) -> MarginalFlow:
+    """Along the axes that the targets suggest, and scaled to the splines' range."""
+    moments = Moments.of(codes.values.T[None], None, codes)
+    head = find_targets(moments, without_the_unchanged(moments, layout, DISCOUNT), DISCOUNT)[1][0].float()
+    latents = codes.sample(SAMPLE).flatten(0, 1) @ head[:, :-1].T
+    low, high = latents.quantile(latents.new_tensor([0.001, 0.999]), 0)
+    head[:, -1] = -(low + high) / 2
+    flow = MarginalFlow(1, layout.n).to(head)
+    flow.affine.matrix.copy_(head * (FILLED / (high - low))[:, None])
+    return flow
 
 
 def _covering_starts(moments: Moments, layout: Layout) -> list[Tensor]:
@@ -73,12 +112,10 @@ def _covering_starts(moments: Moments, layout: Layout) -> list[Tensor]:
 
 
 @torch.no_grad()
-def _draw(model: Variational, problem: Problem) -> tuple[Rows, Tensor]:
-    """The codes, and the guide's mean (n, n) covariance."""
-    guide = model.encoder(problem.features, problem.table.environment)
-    doubt = torch.einsum("rab,rcb->ac", guide.scale_tril, guide.scale_tril) / len(guide.mean)
-    return replace(problem.table, values=guide.sample()), doubt
+def _draw(model: Variational, problem: Problem) -> Rows:
+    return replace(problem.table, values=model.encoder(problem.features, problem.table.environment).sample())
 
 
-def _moments(codes: Rows) -> Moments:
-    return Moments.of(codes.values.T[None], None, codes)
+@torch.no_grad()
+def _moments(codes: Rows, flow: MarginalFlow) -> Moments:
+    return Moments.of(flow(codes.values.T)[0], None, codes)

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from ...._model.noisy import Variational
 from ...rows import Rows
 from ...training import ROW_LIMIT, Stage, train
-from .prior import NoiseTerms
+from .bends import bend_penalty
+from .prior import CodePrior
 
 BATCH = 512  # rows over all environments
 VALUES = 160_000  # in a batch, which many columns thus make smaller
 LEAST = 16  # rows an environment
 CHECKED = 6  # batches of held-out rows
-BEND = 20.0  # over √rows: the cost, in nats a row, of bending every column by a standard deviation
 FIRST_PRICE = 0.5  # the weight of the guide's divergence at the start of a ramp
 JITTER = 0.1  # of the first codes, in standard deviations over all rows
 
@@ -74,13 +74,13 @@ class Problem:
 
         train(model, loss, lambda: -_robust(log_density(*self._check)).mean(), stage)
 
-    def ascend(self, model: Variational, prior: NoiseTerms, stage: Stage, ramp: int = 0) -> Tensor:
+    def ascend(self, model: Variational, prior: CodePrior, stage: Stage, ramp: int = 0) -> Tensor:
         """Train all that is not frozen. Return the (E, rows) ELBO of held-out rows.
 
         Over the first ``ramp`` steps the weight of the guide's divergence from the prior rises to 1.
         """
         sizes = self._training.sizes
-        total, n = sizes.sum(), model.encoder.n
+        total, n = int(sizes.sum()), model.encoder.n
         prices = chain(np.linspace(FIRST_PRICE, 1, ramp).tolist(), repeat(1.0))
 
         def loss() -> Tensor:
@@ -89,11 +89,11 @@ class Problem:
             elbo, codes, bends = self._elbo(model, prior, rows, normal, next(prices))
             # The guide for an unknown environment learns the mixture of those for the known ones.
             elbo = elbo + model.encoder(rows[..., self.d :]).log_prob(codes.detach()).mean(0)
-            bend = ((bends.square().mean((0, 1, 2)) + 1e-6).sqrt() / self._spread).mean()
-            weights = sum(matrix.square().sum() for matrix in model.instruments.network.matrices)
-            penalty = (weights + model.instruments.shared.square().sum()) / (
-                2 * total
-            ) + BEND * bend / total.sqrt()
+            bend = bend_penalty(bends.square().mean((0, 1, 2)) / self._spread.square(), total)
+            weights = [*model.instruments.network.matrices, model.instruments.shared]
+            penalty = (
+                bend + (sum(each.square().sum() for each in weights) / 2 + prior.flow.penalty()[0]) / total
+            )
             return penalty - elbo.mean(1) @ (sizes / total)
 
         @torch.no_grad()
@@ -107,7 +107,7 @@ class Problem:
         return self.table.values[self._training.batch(self._batch_size)]
 
     def _elbo(
-        self, model: Variational, prior: NoiseTerms, rows: Tensor, normal: Tensor, price: float = 1.0
+        self, model: Variational, prior: CodePrior, rows: Tensor, normal: Tensor, price: float = 1.0
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Each row's ELBO, the codes drawn, and the network's part of their signal."""
         x, features = rows.tensor_split([self.d], -1)

@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from ...._model.flow import MarginalFlow, through
 from ...layout import Layout
 from ...moments import Moments
 
@@ -54,6 +55,19 @@ class NoiseTerms(nn.Module):
         noise = codes @ maps[..., :-1].mT + maps[:, None, :, -1]
         log_det = torch.linalg.slogdet(maps[..., :-1])[1][:, None]
         return log_det - (noise.square() + math.log(2 * math.pi)).sum(-1) / 2
+
+
+class CodePrior(nn.Module):
+    """A marginal flow, and then the noise terms."""
+
+    def __init__(self, flow: MarginalFlow, terms: NoiseTerms) -> None:
+        super().__init__()
+        self.flow, self.terms = flow, terms
+
+    def log_prob(self, codes: Tensor) -> Tensor:
+        """Of (..., environments, rows, n) codes."""
+        y, log_det = through(self.flow, codes)
+        return self.terms.log_prob(y) + log_det
 
 
 def _centred(linear: Tensor, mean: Tensor) -> Tensor:

@@ -1,0 +1,89 @@
+"""The seam between noisy instruments and the evidence: an unbiased estimate of each row's code, and its error.
+
+From the guide's proposal m, one step of Fisher scoring on log p(x | code) gives
+
+    m + (Jᵀ Ψ⁻¹ J)⁻¹ Jᵀ Ψ⁻¹ (x − f(m))
+
+with J the slope of the signal f, and Ψ the covariance of the noise. Unlike an expected or a drawn code, that owes
+nothing to the prior that the guide was trained under. It is the true code plus an error, whose covariance the evidence
+integrates out. A column's bend counts as further noise, so that the estimate rests on the straightest columns.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ...._model.instruments import Instruments
+from ...._model.noisy import Variational
+from ...rows import Rows
+from .bends import Bends
+
+SAMPLE, SAMPLE_VALUES = 16_384, 1 << 23  # budgets: the rows, and the values, on which bends are measured
+VALUES_AT_ONCE = 1 << 19  # bounds the memory of a pass over the columns
+STEP = 0.01  # of the central differences, in standard deviations of the codes
+DAMPING = 0.05  # the share of the usual information that a row is granted where its signal is flat
+
+
+@dataclass(frozen=True)
+class Estimates:
+    codes: Rows
+    error: Tensor  # (n, n), its covariance
+    bends: Bends
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, model: Variational, rows: Rows, drawn: Rows) -> Self:
+        """``drawn`` has a draw of each row's code, from whose signal the row differs as by noise."""
+        instruments, (count, d) = model.instruments, rows.values.shape
+        sample = drawn.sample(min(SAMPLE, SAMPLE_VALUES // d)).double()
+        law = instruments.readings(instruments.signal(sample))
+        scales = law.scale.square().mean((0, 1)).sqrt()
+        shared = scales[:, None] * law.shared
+        bends = Bends.of(
+            sample.flatten(0, 1), law.signal.flatten(0, 1), scales.square() + shared.square().sum(1), count
+        )
+        own, seen = scales.square() + bends.squares, _reliability(model, rows, drawn)
+        usual = bends.slopes.T @ _weighted(bends.slopes, 1 / own, shared)
+
+        codes, errors, size = [], [], max(1, VALUES_AT_ONCE // d)
+        parts = zip(rows.by_environment(rows.values.T), drawn.by_environment(drawn.values.T), strict=True)
+        for clamped, (values, draws) in zip(instruments.clamped, parts, strict=True):
+            for x, draw in zip(values.T.split(size), draws.T.split(size), strict=True):
+                proposal, standard = model.guide(x).mean, model.standardise(x)
+                # Along a direction that the rows barely show, the network's own slope is arbitrary.
+                slopes = bends.slopes + (_slopes(instruments, proposal) - bends.slopes) @ seen
+                weighted = _weighted(slopes, ~clamped / own, shared).mT
+                misses = [standard - instruments.signal(code) for code in (proposal, draw.double())]
+                information = (weighted @ slopes).lerp(usual, DAMPING)
+                steps = torch.linalg.solve(information, weighted @ torch.stack(misses, -1))
+                codes.append(proposal + steps[..., 0])
+                errors.append(steps[..., 1])
+        error = torch.cat(errors)
+        return cls(replace(rows, values=torch.cat(codes).float()), error.T @ error / count, bends)
+
+
+def _reliability(model: Variational, rows: Rows, drawn: Rows) -> Tensor:
+    """The (n, n) slope of a row's expected code in its true one, within environments."""
+    expected = model.guide(rows.values, rows.environment).mean
+
+    def scatter(codes: Tensor) -> Tensor:
+        centred = torch.cat([x - x.mean(1, keepdim=True) for x in rows.by_environment(codes.double().T)], 1)
+        return centred @ centred.T
+
+    return scatter(expected) @ scatter(drawn.values).inverse()
+
+
+def _slopes(instruments: Instruments, codes: Tensor) -> Tensor:
+    """(rows, d, n)."""
+    steps = STEP * torch.eye(codes.shape[1]).to(codes)
+    rises = instruments.signal(codes[:, None] + steps) - instruments.signal(codes[:, None] - steps)
+    return rises.mT / (2 * STEP)
+
+
+def _weighted(values: Tensor, precisions: Tensor, shared: Tensor) -> Tensor:
+    """Ψ⁻¹ times (..., d, n) values, by Woodbury's identity for Ψ = diag(1 / precisions) + shared sharedᵀ."""
+    scaled = precisions[:, None] * shared
+    inner = shared.T @ scaled + torch.eye(shared.shape[1]).to(shared)
+    return precisions[:, None] * values - scaled @ (torch.linalg.solve(inner, scaled.T) @ values)

@@ -1,0 +1,92 @@
+"""The saturated model's log-likelihood to second order, and Gauss-Newton steps towards the mode."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+from ..._model.linear import WEIGHT_SCALES
+from .gaussian import Block, Expansion, Marginal, Quadratic
+from .parameters import Parameters
+from .prior import Prior
+from .saturated import Saturated
+
+# Budgets and tolerances of the search for the mode. The approximation itself makes up for what is left.
+STEPS, HALVINGS = 6, 5
+TOLERANCE = 2.0  # nats
+
+
+@dataclass(frozen=True)
+class Laplace:
+    """The log-likelihood to second order at ``point``, as a function of the deviation from the prior's mean.
+
+    One that is not ``final`` serves only to take a step from.
+    """
+
+    model: Saturated
+    prior: Prior
+    point: Parameters
+    final: bool
+    _local: list[Expansion] = field(
+        default_factory=list
+    )  # made when first needed, and kept under another prior
+
+    @classmethod
+    def at(cls, model: Saturated, prior: Prior, point: Parameters, final: bool = False) -> Self:
+        return cls(model, prior, prior.allowing(point), final)
+
+    @property
+    def local(self) -> Expansion:
+        if not self._local:
+            in_offsets = bool(self.prior.movable.any()) and (self.final or self.prior.offsets > 0)
+            self._local.append(self.model.expand(self.point, in_offsets, rough=not self.final))
+        return self._local[0]
+
+    @property
+    def value(self) -> float:
+        return float(self.local.value)
+
+    @cached_property
+    def expansion(self) -> Expansion:
+        return self.local.moved(*(-x for x in self.prior.deviation(self.point)))
+
+    def marginal(self, prior: Prior) -> Marginal:
+        shared, own = prior.scales
+        return self.expansion.marginal(shared[: -prior.edges.numel()], own)
+
+    def mean(self, prior: Prior) -> Parameters:
+        return Parameters(*(values[0] for values in vars(self.draw(prior, 0)).values()))
+
+    def draw(self, prior: Prior, draws: int) -> Parameters:
+        """Draws of all parameters under the saturated model, or else their mean as one draw."""
+        marginal = self.marginal(prior)
+        weights = weights_of(marginal.likelihood, prior).given(
+            prior.cosines.new_zeros(draws or 1, 0), draws > 0
+        )
+        return prior.point(*marginal.complete(weights, draws > 0))
+
+    def climbed(self, steps: int = STEPS) -> Self:
+        """Gauss-Newton steps towards the mode."""
+        fit = self
+        for left in range(steps - 1, -1, -1):
+            # Most weights are faint or absent, so each step draws the small ones in. The large keep their size.
+            edges = (min(WEIGHT_SCALES) ** 2 + fit.point.weights.square()).sqrt() * (self.prior.edges > 0)
+            prior = replace(self.prior, edges=edges)
+            goal, height = fit.mean(prior), fit.value + prior.log_prob(fit.point)
+            best, most = fit.point, 0.0
+            # A step that overshoots can gain little, though a shorter one would gain much.
+            for share in (0.5**k for k in range(HALVINGS)):
+                trial = fit.point.towards(goal, share)
+                gain = self.model.log_likelihood(trial) + prior.log_prob(trial) - height
+                if gain > most:
+                    best, most = trial, gain
+                elif most:
+                    break
+            fit = self.at(self.model, self.prior, best, final=most < TOLERANCE or not left)
+            if most < TOLERANCE:
+                break
+        return fit
+
+
+def weights_of(likelihood: Quadratic, prior: Prior) -> Block:
+    """The weights' posterior under the saturated model."""
+    return Block.of(likelihood.slope, likelihood.precision, prior.scales[0][-prior.edges.numel() :])

@@ -1,0 +1,87 @@
+"""The Laplace approximation for codes that are estimated with an error.
+
+Such estimates are less regular than the latents: noise grows with the signal, and its tails are heavy. So the drift
+takes part in the search for the mode, or weights would stand in for it. The terms are taken to be normal, as each mixes
+several latents with noise, and its tails say nothing of their graph.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..._model.flow import through
+from ..._model.residual import amplitude_scales, random_frequencies
+from ..estimate import Estimate
+from ..initialise.noise.estimates import Estimates
+from ..moments import Moments
+from ..rows import Rows
+from .approximation import Approximation
+from .expansion import Laplace
+from .parameters import Parameters
+from .restarts import affine_laplace, spreads_of, with_cosines
+
+NORMAL = -2.0  # the tails' parameter of a t with 12,000 degrees of freedom
+FIRST_DRIFT = 0.12  # the scale that the search for the mode starts from
+ROUNDS = 3  # of Gauss-Newton steps and new scales of the drift; a budget
+# A mechanism that levels off misses its child's mean by much where the parent is moved far. One search for the mode
+# starts with this many times the drift in the means, or it would deny the edge to meet them.
+LOOSE = 10.0
+
+
+def amplitudes_of(estimate: Estimate, estimates: Estimates, drawn: Rows) -> Tensor:
+    """(n,): the residual layer's amplitude for each latent, as a share of its spread."""
+    return estimates.bends.amplitudes(estimate.points[0].residual[:, :-1] @ _slopes(estimate, drawn))
+
+
+def approximate_noisy(
+    estimate: Estimate, estimates: Estimates, drawn: Rows, restarts: int
+) -> list[Approximation]:
+    """From an estimate on ``drawn`` codes. The restarts share the better of two modes, and differ in their cosines."""
+    layout, flow, slopes = estimate.layout, estimate.flow_of(0), _slopes(estimate, drawn)
+    point = _unlinked(estimate.points[0], Moments.of(flow(drawn.values.T)[0], None, drawn))
+    variances, axes = torch.linalg.eigh(slopes @ estimates.error @ slopes.T)
+    point = replace(
+        point, noise=axes * variances.clamp(min=0).sqrt(), tails=torch.full_like(point.tails, NORMAL)
+    )
+    start = affine_laplace(estimates.codes, flow, point, layout, torch.zeros_like(layout.movable))
+    mode = max(
+        (_mode(start, means) for means in (1.0, LOOSE)), key=lambda found: float(found.evidence.logsumexp(0))
+    )
+
+    laplace = replace(mode.laplace, prior=replace(mode.best, movable=layout.movable))
+    head, measured = laplace.point.residual, spreads_of(laplace)
+    spreads = (measured.square() - (head[:, :-1] @ laplace.point.noise).square().sum(1)).clamp(min=1).sqrt()
+    amplitudes = spreads * estimates.bends.amplitudes(head[:, :-1] @ slopes)
+    found = []
+    for _ in range(restarts):
+        frequencies = random_frequencies(head / measured[:, None])
+        bent = with_cosines(laplace, frequencies, amplitude_scales(amplitudes, len(frequencies)), final=True)
+        found.append(Approximation.of(bent))
+    return found
+
+
+def _slopes(estimate: Estimate, drawn: Rows) -> Tensor:
+    """The (n, n) slopes of the plane that is nearest to the flow."""
+    y, inputs = (
+        through(estimate.flow_of(0), drawn.values)[0].double(),
+        pad(drawn.values.double(), (0, 1), value=1.0),
+    )
+    return torch.linalg.solve(inputs.T @ inputs, inputs.T @ y)[:-1].T
+
+
+def _unlinked(point: Parameters, moments: Moments) -> Parameters:
+    """The same noise terms, taken for the latents, so that weights which noise leaves open stay small."""
+    head = point.residual - point.weights @ point.residual
+    means = moments.after(head[None]).gaussians()[0][0]
+    return replace(point, residual=head, weights=0 * point.weights, interventions=pad(means, (1, 0)))
+
+
+def _mode(laplace: Laplace, means: float) -> Approximation:
+    excess = pad(laplace.prior.excess[..., :-1], (0, 1), value=means)
+    prior = replace(laplace.prior, drift=FIRST_DRIFT, excess=excess)
+    for _ in range(ROUNDS):
+        found = Approximation.of(laplace := replace(laplace, prior=prior).climbed())
+        prior = found.best
+    return found
