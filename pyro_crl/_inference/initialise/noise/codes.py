@@ -64,16 +64,11 @@ def fit_codes(
     model.instruments.network.requires_grad_(False)
     flow.requires_grad_(False)
     moments = _moments(_draw(model, problem), flow)
-    found = find_targets(moments, without_the_unchanged(moments, layout, DISCOUNT), DISCOUNT)[0]
-    covering = cover_targets(moments, found, DISCOUNT)
-    starts = [(found, noise_terms(moments, found, DISCOUNT))]
-    if covering is not None:
-        starts += [(covering[0], terms) for terms in _covering_starts(moments, covering[0])]
-    fits = []
+    starts, fits = _starts(moments, layout), []
     for each, terms in starts:
         copy, prior = deepcopy(model), CodePrior(flow, NoiseTerms.targeted(moments, each, terms))
         elbo = problem.ascend(copy, prior, stages.noise).mean(1).sum().item()
-        fits.append((elbo + BENEFIT * (n_is_given and each is not found), copy, prior, each))
+        fits.append((elbo + BENEFIT * (n_is_given and each is not starts[0][0]), copy, prior, each))
     _, model, prior, found = max(fits, key=lambda fit: fit[0])
     model.requires_grad_(False)
 
@@ -87,15 +82,25 @@ def fit_codes(
 
 @torch.no_grad()
 def _first_flow(codes: Rows, layout: Layout) -> MarginalFlow:
-    """Along the axes that the targets suggest, and scaled to the splines' range."""
+    """Along the noise terms that the targets suggest, and scaled to the splines' range."""
     moments = Moments.of(codes.values.T[None], None, codes)
-    head = find_targets(moments, without_the_unchanged(moments, layout, DISCOUNT), DISCOUNT)[1][0].float()
-    latents = codes.sample(SAMPLE).flatten(0, 1) @ head[:, :-1].T
+    axes = _starts(moments, layout)[-1][1].float()
+    latents = codes.sample(SAMPLE).flatten(0, 1) @ axes.T
     low, high = latents.quantile(latents.new_tensor([0.001, 0.999]), 0)
-    head[:, -1] = -(low + high) / 2
+    head = torch.cat([axes, -(low + high)[:, None] / 2], 1)
     flow = MarginalFlow(1, layout.n).to(head)
     flow.affine.matrix.copy_(head * (FILLED / (high - low))[:, None])
     return flow
+
+
+def _starts(moments: Moments, layout: Layout) -> list[tuple[Layout, Tensor]]:
+    """Targets, with a map to their noise terms: the best, and then any that give every latent an experiment."""
+    found = find_targets(moments, without_the_unchanged(moments, layout, DISCOUNT), DISCOUNT)[0]
+    covering = cover_targets(moments, found, DISCOUNT)
+    starts = [(found, noise_terms(moments, found, DISCOUNT))]
+    if covering is not None:
+        starts += [(covering[0], terms) for terms in _covering_starts(moments, covering[0])]
+    return starts
 
 
 def _covering_starts(moments: Moments, layout: Layout) -> list[Tensor]:
