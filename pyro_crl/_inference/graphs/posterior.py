@@ -59,8 +59,8 @@ def weigh_graphs(restarts: list[Quadratic], prior: GraphPrior) -> GraphPosterior
         else:
             index = torch.randperm(len(chains[r].graphs), device=device)[:DRAWS]
             drawn = Samples(chains[r].graphs[index], chains[r].choice[index])
-            edges.append(chains[r].graphs.to(logits).mean(0))
-            logits = logits + _log_mass(graphs, chains[r].graphs, edges[-1])
+            logits = logits + _log_mass(graphs, chains[r].graphs)
+            edges.append(_edges(graphs, logits.exp(), chains[r].graphs))
         log_probs.append(logits)
         samples.append(Samples(drawn.graphs, plausible[r][drawn.choice]))
     return GraphPosterior(graphs, torch.stack(log_probs), torch.stack(edges), samples)
@@ -123,15 +123,22 @@ def _log_independent(graphs: Tensor, edges: Tensor) -> Tensor:
     return pairs.clamp(min=1e-6).log().triu(1).sum((1, 2))
 
 
-def _log_mass(listed: Tensor, samples: Tensor, edges: Tensor) -> Tensor:
+def _log_mass(listed: Tensor, samples: Tensor) -> Tensor:
     """The share of the posterior that the listed graphs hold, by the samples that did not propose them.
 
     Where few of those fall among them, it leans on what they would hold if pairs of latents were independent.
     """
     fresh = samples[len(samples) // 2 :]
     hits = (positions(fresh, listed) >= 0).sum()
-    guess = _log_independent(listed, edges).logsumexp(0).clamp(max=0)
+    guess = _log_independent(listed, samples.double().mean(0)).logsumexp(0).clamp(max=0)
     return (hits + 1).to(guess).log() - (-guess).logaddexp(guess.new_tensor(len(fresh)).log())
+
+
+def _edges(listed: Tensor, probs: Tensor, samples: Tensor) -> Tensor:
+    """The listed graphs' part of each edge's probability, and the other samples' for the rest."""
+    unlisted = positions(samples, listed) < 0
+    rest = (samples[unlisted] if unlisted.any() else samples).to(probs).mean(0)
+    return torch.tensordot(probs, listed.to(probs), 1) + (1 - probs.sum()) * rest
 
 
 def positions(graphs: Tensor, listed: Tensor) -> Tensor:
