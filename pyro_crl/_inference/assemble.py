@@ -40,7 +40,7 @@ def assemble(
     """All graphs share the mixing of ``kept``, at its mode under the most probable graph."""
     codes = expected_codes(coding.reduction, rows)
     graphs, log_probs, edges = _worth_keeping(found)
-    mode = under_graph(kept.laplace, graphs[0])
+    mode = under_graph(kept, graphs[0])
     outliers = mode.model.outliers(mode.point)
     mixing, drift, head = _standardised(mode, kept, codes[~outliers], layout)
     latents = Moments(mode.model.scatter(mode.point)[None], head.new_zeros(1)).after(head[None])

@@ -14,11 +14,8 @@ from ..._model.priors import GraphPrior
 from ..laplace.gaussian import Quadratic
 from .evidence import Present, mixture, pick
 
-CHAINS, BURN_IN, SWEEPS = (
-    200,
-    40,
-    60,
-)  # a budget, for a Monte Carlo error of about 0.01 in an edge's probability
+# A budget, for a Monte Carlo error of about 0.01 in an edge's probability.
+CHAINS, BURN_IN, SWEEPS = 200, 40, 60
 
 
 @dataclass(frozen=True)

@@ -46,9 +46,8 @@ def approximate_noisy(
         point, noise=axes * variances.clamp(min=0).sqrt(), tails=torch.full_like(point.tails, NORMAL)
     )
     start = affine_laplace(estimates.codes, flow, point, layout, torch.zeros_like(layout.movable))
-    mode = max(
-        (_mode(start, means) for means in (1.0, LOOSE)), key=lambda found: float(found.evidence.logsumexp(0))
-    )
+    modes = [_mode(start, means) for means in (1.0, LOOSE)]
+    mode = max(modes, key=lambda found: float(found.evidence.logsumexp(0)))
 
     laplace = replace(mode.laplace, prior=replace(mode.best, movable=layout.movable))
     head, measured = laplace.point.residual, spreads_of(laplace)
@@ -64,10 +63,8 @@ def approximate_noisy(
 
 def _slopes(estimate: Estimate, drawn: Rows) -> Tensor:
     """The (n, n) slopes of the plane that is nearest to the flow."""
-    y, inputs = (
-        through(estimate.flow_of(0), drawn.values)[0].double(),
-        pad(drawn.values.double(), (0, 1), value=1.0),
-    )
+    y = through(estimate.flow_of(0), drawn.values)[0].double()
+    inputs = pad(drawn.values.double(), (0, 1), value=1.0)
     return torch.linalg.solve(inputs.T @ inputs, inputs.T @ y)[:-1].T
 
 

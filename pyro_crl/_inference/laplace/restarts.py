@@ -53,10 +53,9 @@ def affine_laplace(
     """At a point whose residual layer is affine, with no drift and this scale of the offsets."""
     head, allowed = point.residual, torch.as_tensor(~layout.graph_prior.forbidden.T)
     zero = point.like(*map(torch.zeros_like, point.flat()))
+    tails = point.tails if point.noise.numel() else zero.tails
     prior = Prior(
-        mean=replace(
-            zero, residual=head, noise=point.noise, tails=point.tails if point.noise.numel() else zero.tails
-        ),
+        mean=replace(zero, residual=head, noise=point.noise, tails=tails),
         targets=layout.targets,
         # One normal stands for the weights' prior. As that has heavy tails, a large weight gets a scale of its size.
         edges=(1 + point.weights.square()).sqrt() * allowed.to(head),
@@ -82,25 +81,21 @@ def with_cosines(laplace: Laplace, frequencies: Tensor, scales: Tensor, final: b
         return replace(point, residual=pad(point.residual, (0, len(frequencies))))
 
     prior = replace(laplace.prior, mean=widened(laplace.prior.mean), cosines=scales)
-    return Laplace.at(
-        replace(laplace.model, frequencies=frequencies, first=laplace.point.residual[:, :-1]),
-        prior,
-        widened(laplace.point),
-        final,
-    )
+    model = replace(laplace.model, frequencies=frequencies, first=laplace.point.residual[:, :-1])
+    return Laplace.at(model, prior, widened(laplace.point), final)
 
 
-def under_graph(laplace: Laplace, graph: Tensor) -> Laplace:
-    """At the mode of the model that has only this graph's edges."""
-    prior = replace(laplace.prior, edges=laplace.prior.edges * graph.T)
+def under_graph(found: Approximation, graph: Tensor) -> Laplace:
+    """At the mode of the model that has only this graph's edges, and the most probable scale of the offsets."""
+    laplace = found.laplace
+    prior = replace(laplace.prior, edges=laplace.prior.edges * graph.T, offsets=found.best.offsets)
     point, eye = prior.allowing(laplace.point), torch.eye(len(graph)).to(prior.edges)
     # One start keeps the noise terms as they are, and the other is the approximation's own answer.
     affine, cosines = point.residual.tensor_split([len(eye) + 1], 1)
     change = torch.linalg.solve(eye - point.weights, eye - laplace.point.weights)
     point = replace(point, residual=torch.cat([change @ affine, cosines], 1))
-    latents = Moments(laplace.model.scatter(laplace.point)[None], eye.new_zeros(1)).after(
-        pad(change, (0, 1))[None]
-    )
+    before = Moments(laplace.model.scatter(laplace.point)[None], eye.new_zeros(1))
+    latents = before.after(pad(change, (0, 1))[None])
     starts = replace(point, interventions=marginals(latents)), laplace.mean(prior)
     start = max(starts, key=lambda point: laplace.model.log_likelihood(point) + prior.log_prob(point))
     return Laplace.at(laplace.model, prior, start).climbed(2 * STEPS)
@@ -113,14 +108,10 @@ def target_posterior(found: Approximation, layout: Layout) -> Tensor:
     information of N / (c + N s²) normal rows.
     """
     point, candidates = found.laplace.point, layout.candidates
-    inflation = (
-        1 + 30 / (freedom_of(point.tails).min() - 2) ** 2
-    )  # (kurtosis − 1) / 2, where that is finite, roughly
-    scatter = found.laplace.model.scatter(point)
-    scatter = scatter / (
-        inflation.clamp(max=MOST_INFLATION)
-        + scatter[:, -1:, -1:] * found.best.drift**2 * found.best.factors.square().mean()
-    )
+    # This is (kurtosis − 1) / 2, roughly, where that is finite.
+    inflation = (1 + 30 / (freedom_of(point.tails).min() - 2) ** 2).clamp(max=MOST_INFLATION)
+    scatter, drift = found.laplace.model.scatter(point), found.best.drift * found.best.factors
+    scatter = scatter / (inflation + scatter[:, -1:, -1:] * drift.square().mean())
     eye, rows = torch.eye(layout.n).to(scatter), scatter[:, -1, -1:]
     squares = ((eye - point.weights) @ scatter[:, :-1, :-1] * (eye - point.weights)).sum(-1)
     usual = -(squares + rows * math.log(2 * math.pi)) / 2
