@@ -23,7 +23,7 @@ from .parameters import Parameters
 VALUES_AT_ONCE = 1 << 21  # bounds the memory of the rows' scores
 INFORMATION_ROWS = 24_000  # a budget: enough for ten times the most parameters. The gradient takes all rows
 ROUNDING = 1e-4  # added to the diagonal of a sum in single precision, to keep it positive definite
-FOLD = 30.0  # nats that a row loses where the residual layer is not invertible
+FOLD = 30.0  # nats that a row loses where the residual layer is not invertible, even as an outlier
 
 
 @dataclass(frozen=True)
@@ -180,12 +180,13 @@ class _Batch:
         self.noise = self.layer.latents @ self.map.T + noise_map[:, -1].to(y)
 
         sign, log_det = torch.linalg.slogdet(self.layer.jacobian)
-        log_det = torch.where(sign == at.residual[:, :n].det().sign(), log_det, -FOLD)
+        folded = sign != at.residual[:, :n].det().sign()
+        log_det = torch.where(folded, -FOLD, log_det)
         log_det = log_det + unmixed.log_det[rows] + torch.linalg.slogdet(self.map)[1]
         density = noise_density(self.noise, self.tails) + log_det
         ordinary, outlying = with_outliers(density, unmixed.codes[rows], self.outliers)
         self.shares = (ordinary - outlying).sigmoid()
-        self.log_likelihood = ordinary.logaddexp(outlying).double().sum()
+        self.log_likelihood = (ordinary.logaddexp(outlying) - FOLD * folded).double().sum()
 
     def scores(self, stride: int, flow: Flow | None) -> tuple[Tensor, Tensor]:
         """In the map, the offset, Θ, the tails and the outliers: their sum, and those of one row in ``stride``."""

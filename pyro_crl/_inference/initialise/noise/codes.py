@@ -54,7 +54,8 @@ def fit_codes(
     problem.imitate(model, stages.opening)
     first = problem.features[:, : layout.n]
     first_codes = replace(rows, values=first + JITTER * torch.randn_like(first))
-    flow = _first_flow(first_codes, layout)
+    # A spare code with a free law can stand in for the columns' bends, and would then be counted as a latent.
+    flow = _first_flow(first_codes, layout).requires_grad_(n_is_given)
     # A latent that the codes let go of becomes shared noise for good, so at first they pay less for what they hold.
     free = CodePrior(flow, NoiseTerms.free(_moments(first_codes, flow)))
     problem.ascend(model, free, stages.instruments, stages.instruments.max_steps // 4)
