@@ -56,7 +56,7 @@ shifts.div(reference[SENSORS].std(), axis=0).round(1)
 # ## The model
 #
 # A mixing without noise would explain the noise with false edges. `infer` sees that the rows lie on no surface, and
-# takes $x = f(v) + \text{noise}$. It keeps $f$ close to linear unless the data object, which is what ties the
+# takes $x = f(v) + \text{noise}$. It keeps each sensor linear unless the data object, which is what ties the
 # environments together. We tell it that there are five latents.
 #
 # ## The fit
@@ -91,9 +91,9 @@ plot.loadings(post);
 plot.edges(post);
 
 # %% [markdown]
-# The true graph has no edge, and the fit establishes none. But none is ruled out. The runs don't overlap, so a
-# bend in the mixing between two of them looks like an edge, and the posterior stays close to the prior. The links
-# say so.
+# The true graph has no edge, and the fit establishes none. The angle sensors are linear and exact, so the polarisers'
+# link falls well below its prior of 0.5. The sensors can barely tell one mix of the lamps, and the links among those
+# stay close to the prior.
 
 # %%
 post.links()

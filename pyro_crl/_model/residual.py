@@ -75,6 +75,14 @@ class Residual:
     def log_det(self) -> Tensor:
         return torch.linalg.slogdet(self.jacobian)[1].expand(self.latents.shape[:-1])
 
+    def folds(self) -> Tensor:
+        """Whether the cosines turn some direction of the linear part by a right angle or more, at each row.
+
+        A map that does so nowhere is one to one. A determinant of one sign is not enough, as the map could wind.
+        """
+        relative = self.jacobian @ self.weights[..., None, :, : self.y.shape[-1]].inverse()
+        return torch.linalg.cholesky_ex(relative + relative.mT)[1] > 0
+
     def scores(self, gradient: Tensor, shares: Tensor, some: slice) -> tuple[Tensor, Tensor, Tensor]:
         """Derivatives of log p(z) + log |det J| for (rows, n) values, each times its row's share.
 

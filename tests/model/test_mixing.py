@@ -6,7 +6,7 @@ from pyro_crl._model.flow import Flow
 from pyro_crl._model.linear import LinearSCM
 from pyro_crl._model.mixing import Mixing
 from pyro_crl._model.observation import Mixed
-from pyro_crl._model.residual import random_frequencies
+from pyro_crl._model.residual import Residual, random_frequencies
 
 GRAPH = torch.tensor(0)
 
@@ -52,3 +52,10 @@ def test_the_density_with_drift_cycles_and_outliers_integrates_to_one(mixing):
     )
     second = (grid.T * masses / masses.sum()) @ grid
     torch.testing.assert_close(drawn.T @ drawn / len(drawn), second, atol=0.03, rtol=0)
+
+
+def test_a_layer_that_turns_a_row_about_folds_though_its_determinant_is_positive():
+    frequencies = torch.tensor([[1.0, 0, -torch.pi / 2], [0, 1, -torch.pi / 2]])  # a sine of each coordinate
+    y = torch.tensor([[0.0, 0], [3, 3]])
+    layer = Residual(torch.cat([torch.eye(2, 3), -3 * torch.eye(2)], 1), frequencies, y)
+    assert (layer.jacobian.det() > 0).all() and layer.folds().tolist() == [True, False]

@@ -23,7 +23,7 @@ from .parameters import Parameters
 VALUES_AT_ONCE = 1 << 21  # bounds the memory of the rows' scores
 INFORMATION_ROWS = 24_000  # a budget: enough for ten times the most parameters. The gradient takes all rows
 ROUNDING = 1e-4  # added to the diagonal of a sum in single precision, to keep it positive definite
-FOLD = 30.0  # nats that a row loses where the residual layer is not invertible, even as an outlier
+FOLD = 30.0  # nats that a row loses where the residual layer may not be invertible, even as an outlier
 
 
 @dataclass(frozen=True)
@@ -174,14 +174,13 @@ class _Batch:
     def __init__(
         self, at: Parameters, frequencies: Tensor, noise_map: Tensor, unmixed: Unmixed, rows: slice
     ) -> None:
-        y, n = unmixed.y[rows], len(at.weights)
+        y = unmixed.y[rows]
         self.unmixed, self.rows, self.tails, self.outliers = unmixed, rows, at.tails.to(y), at.outliers.to(y)
         self.layer, self.map = Residual(at.residual.to(y), frequencies.to(y), y), noise_map[:, :-1].to(y)
         self.noise = self.layer.latents @ self.map.T + noise_map[:, -1].to(y)
 
-        sign, log_det = torch.linalg.slogdet(self.layer.jacobian)
-        folded = sign != at.residual[:, :n].det().sign()
-        log_det = torch.where(folded, -FOLD, log_det)
+        folded = self.layer.folds()
+        log_det = torch.where(folded, -FOLD, self.layer.log_det())
         log_det = log_det + unmixed.log_det[rows] + torch.linalg.slogdet(self.map)[1]
         density = noise_density(self.noise, self.tails) + log_det
         ordinary, outlying = with_outliers(density, unmixed.codes[rows], self.outliers)
