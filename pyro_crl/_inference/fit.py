@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from .._isolation import own_stream
 from .._model.reduction import Reduction
@@ -97,7 +98,11 @@ def fit_linear(start: Start, rows: Rows) -> Result:
     coding, stage = start.coding, start.stages.linear
     if coding.noise is not None:
         # The mixing that is kept must suit the guide, so it is fitted to drawn codes. Those are no evidence of edges.
-        state = _State.of(start.estimate(), start, 1)
+        estimate = start.estimate()
+        if coding.noise.flow is None:
+            chosen = one_hot(estimate.layout.choice, len(estimate.layout.candidates)).double().log()
+            estimate = run_svi(estimate, chosen, coding.codes, stage)
+        state = _State.of(estimate, start, 1)
         with announced("Laplace approximation", stage):
             restarts = approximate_noisy(
                 state.estimate, coding.noise.estimates, coding.codes, start.effort.restarts

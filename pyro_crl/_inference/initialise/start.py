@@ -44,15 +44,17 @@ class Start:
         cls, coding: Coding, effort: Effort, stages: Stages, unplaced: Layout, offsets: bool = False
     ) -> Self:
         """With ``offsets``, the flows are trained with an offset for each environment's codes."""
-        codes, pairs = coding.codes, find_pairs(unplaced.groups)
-        if coding.noise is not None:
+        codes, pairs, noise = coding.codes, find_pairs(unplaced.groups), coding.noise
+        if noise is not None and noise.flow is not None:
             shifts = codes.values.new_zeros(1, len(codes.sizes), unplaced.n)
-            return cls(coding, effort, stages, unplaced, coding.noise.layout, coding.noise.flow, shifts)
-        flow, shifts = warm_up(
-            codes, unplaced.movable & offsets, pairs, effort.starts, effort.restarts, stages.warm_up
-        )
-        best = measure(flow.select(pairs.new_zeros(1)), codes, shifts[:1])[0]
-        layout = find_targets(best, unplaced, discount(best))[0]
+            return cls(coding, effort, stages, unplaced, noise.layout, noise.flow, shifts)
+        movable = unplaced.movable & offsets
+        flow, shifts = warm_up(codes, movable, pairs, effort.starts, effort.restarts, stages.warm_up)
+        if noise is None:
+            best = measure(flow.select(pairs.new_zeros(1)), codes, shifts[:1])[0]
+            layout = find_targets(best, unplaced, discount(best))[0]
+        else:
+            layout = noise.layout
         return cls(coding, effort, stages, unplaced, layout, flow, shifts)
 
     def with_offsets(self) -> Self:

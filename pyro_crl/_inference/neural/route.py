@@ -5,6 +5,7 @@ from typing import Literal
 
 import torch
 
+from ..._model.flow import MarginalFlow
 from ..._model.mechanisms import Kind
 from ..effort import Stages
 from ..initialise import start as initial
@@ -30,9 +31,7 @@ def fit_neural(
         return None, None
     rows, layout, effort, stages = first.coding.codes, first.unplaced, first.effort, first.stages
     flow = first.flow
-    if (
-        first.coding.noise is not None
-    ):  # its own flow can't undo what the instruments made of curved mechanisms
+    if isinstance(flow, MarginalFlow):  # which can't undo what the instruments made of curved mechanisms
         pairs, movable = find_pairs(layout.groups), torch.zeros_like(layout.movable)
         flow = warm_up(rows, movable, pairs, effort.starts, effort.restarts, stages.warm_up)[0]
     rows = replace(rows, temperature=first.coding.information_lost)

@@ -35,12 +35,13 @@ class NoisyStart:
 
     Attributes:
         layout: with the targets that they were fitted to.
-        flow: from the codes to a linear mix of the latents.
+        flow: from the codes to a linear mix of the latents. None if no latent has straight columns, as a
+            full flow then has the network's errors to mend, and no straightness to spoil.
         reliabilities: of n directions.
     """
 
     layout: Layout
-    flow: MarginalFlow
+    flow: MarginalFlow | None
     estimates: Estimates
     reliabilities: Tensor
 
@@ -77,8 +78,10 @@ def fit_codes(
     shares = reliabilities(drawn.values, _draw(model, problem).values, prior)
     estimates = Estimates.of(model.double(), given, drawn)
     # Behind straight columns a spline only hides the latent's own law, so there the latent keeps their scale.
-    flow.spline.bends.mul_(estimates.bends.amplitudes(flow.affine.matrix[0, 0, :, :-1])[:, None].square())
-    return model, drawn, NoisyStart(replace(found, log_prior=layout.log_prior), flow, estimates, shares)
+    amplitudes = estimates.bends.amplitudes(flow.affine.matrix[0, 0, :, :-1])
+    flow.spline.bends.mul_(amplitudes[:, None].square())
+    kept = flow if (amplitudes < 1).any() else None
+    return model, drawn, NoisyStart(replace(found, log_prior=layout.log_prior), kept, estimates, shares)
 
 
 @torch.no_grad()
