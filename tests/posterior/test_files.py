@@ -6,7 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from pyro_crl import load, simulate
+from pyro_crl import infer, load, simulate
 from pyro_crl._posterior.saving import files, indices
 
 
@@ -50,14 +50,15 @@ def test_every_kind_of_fit_is_saved(mechanisms, n, hasty, tmp_path):
     assert np.array_equal(post.log_prob(envs[0], 1), loaded.log_prob(envs[0], 1))
 
 
-def test_odd_names_survive(hasty, truth, tmp_path):
+def test_odd_names_survive(truth, tmp_path):
     columns = pd.MultiIndex.from_tuples([("a", 1), ("é", 2)])
     names = [0.5, ("drug", 10), "environment"]
     envs = {
-        name: pd.DataFrame(x[:50], columns=columns)
+        name: pd.DataFrame(x[:300], columns=columns)
         for name, x in zip(names, truth.envs.values(), strict=True)
     }
-    post = hasty(envs, observational=0.5)
+    post = infer(envs, observational=0.5, mechanisms="linear", effort="quick", progress=False)
+    assert post.target_probs.max(0).min() > 0.9  # so the latents take these names
     assert list(post.to_frame().columns) == ["environment_", ("drug", 10), "environment"]
     assert_same(post, reloaded(post, tmp_path), envs[0.5])
 
