@@ -6,8 +6,17 @@ import pytest
 from matplotlib import pyplot
 from scipy import stats
 
+from pyro_crl import infer
+
 OLD = arviz.__version__.startswith("0.")
 GROUPS = ("posterior", "posterior_predictive", "observed_data", "log_likelihood")
+
+
+@pytest.fixture(scope="module")
+def post(frames):
+    """Only linear mechanisms have these variables, and rounding can flip the default's choice of them."""
+    options = {"mechanisms": "linear", "effort": "quick", "progress": False, "device": "cpu"}
+    return infer(frames, observational="control", **options)
 
 
 @pytest.fixture(scope="module")
