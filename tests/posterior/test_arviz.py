@@ -15,8 +15,7 @@ GROUPS = ("posterior", "posterior_predictive", "observed_data", "log_likelihood"
 @pytest.fixture(scope="module")
 def post(frames):
     """Only linear mechanisms have these variables, and rounding can flip the default's choice of them."""
-    options = {"mechanisms": "linear", "effort": "quick", "progress": False, "device": "cpu"}
-    return infer(frames, observational="control", **options)
+    return infer(frames, observational="control", mechanisms="linear", progress=False, device="cpu")
 
 
 @pytest.fixture(scope="module")
