@@ -76,10 +76,12 @@ def test_overdispersion_ignores_an_edge_between_two_targets():
 
 def test_the_information_lost_is_that_of_the_two_least_reliable_terms():
     terms = NoiseTerms(torch.eye(3, 4) / 2, torch.zeros(1, 3, 4), torch.zeros(1, 3, dtype=torch.bool))
-    draws = torch.randn(400_000, 3) + torch.randn(2, 400_000, 3) * torch.tensor([2.0, 0.1, 3.0]).sqrt()
-    shares = reliabilities(*draws, CodePrior(MarginalFlow(1, 3), terms))
+    gaps = (
+        (6 * torch.tensor([2.0, 0.1, 3.0])).sqrt().diag()
+    )  # half of their mean square is the guide's variance
+    shares = reliabilities(gaps / 2, -gaps / 2, CodePrior(MarginalFlow(1, 3), terms))
     found = Coding(None, None, NoisyStart(None, None, None, shares))
-    assert found.information_lost == pytest.approx(1 / (0.5 * 0.25), rel=0.03)
+    assert found.information_lost == pytest.approx(1 / (0.5 * 0.25))
 
 
 def test_only_an_environment_like_the_control_is_denied_a_target(rng):
