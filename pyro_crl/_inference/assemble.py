@@ -12,7 +12,7 @@ from .._model.graphs import MAX_LISTED
 from .._model.mixing import Mixing
 from .._model.program import Guide, Model
 from .._model.residual import Residual
-from .graphs.draws import draw_mechanisms
+from .graphs.draws import draw_mechanisms, join_draws
 from .graphs.posterior import GraphPosterior, prior_links
 from .initialise.coding import Coding, expected_codes
 from .laplace.approximation import Approximation
@@ -20,7 +20,7 @@ from .laplace.expansion import Laplace
 from .laplace.restarts import under_graph
 from .layout import Layout
 from .moments import Moments
-from .program import NEGLIGIBLE, MechanismDraws, Program, behind, likely_targets, pool
+from .program import NEGLIGIBLE, Program, behind, likely_targets, pool
 from .request import Result
 from .rows import Rows
 
@@ -69,9 +69,7 @@ def assemble(
         draw_mechanisms(own, samples, layout, mean[0, :, 0], spread)
         for own, samples, spread in zip(restarts, found.samples, spreads, strict=True)
     ]
-    joined = MechanismDraws(
-        *(torch.stack(parts).cpu() for parts in zip(*(vars(d).values() for d in draws), strict=True))
-    )
+    joined = join_draws(draws, latents.gaussians()[0][0, ..., 0][layout.targets])
     program = Program.of(model, guides, edges.cpu(), prior_links(layout.graph_prior), joined)
     agreement = torch.cosine_similarity(each[:1], each[1:], 2).mean(1).abs().amin(0).tolist()
     settled = torch.equal(pool(targets).argmax(1), layout.choice)

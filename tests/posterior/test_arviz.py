@@ -36,6 +36,8 @@ def test_chains_are_aligned_restarts(post, truth):
     assert draws["intervened_mean"].mean("draw")[0].sum("environment").to_numpy() == pytest.approx(
         means, abs=0.02
     )
+    others = draws["intervened_mean"].mean("draw")[1:].sum("environment").to_numpy()
+    assert abs(others - means).max() < 0.2 and abs(others - means).min() > 0
     assert np.isfinite(arviz.summary(post.to_arviz(), var_names=["noise_scale"]).r_hat.astype(float)).all()
 
 

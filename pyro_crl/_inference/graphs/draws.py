@@ -1,5 +1,7 @@
 """Draws of the mechanisms, from the approximation that weighed the graphs."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -39,6 +41,18 @@ def draw_mechanisms(
         (scales * scale[:, None].abs())[:, targets],
     )
     return MechanismDraws(samples.graphs, *(each.float() for each in values))
+
+
+def join_draws(restarts: list[MechanismDraws], means: Tensor) -> MechanismDraws:
+    """All restarts' draws, for latents that have these means where they are targets.
+
+    A smooth stretch of a latent moves its mean under an intervention, and the rows hardly fix that stretch. So the
+    first restart's draws are centred on the latents that are reported. The others keep their distance from it.
+    """
+    parts = zip(*(vars(draws).values() for draws in restarts), strict=True)
+    joined = MechanismDraws(*(torch.stack(each).cpu() for each in parts))
+    drawn = joined.intervened_mean
+    return replace(joined, intervened_mean=drawn + means.to(drawn) - drawn[0].mean(0))
 
 
 def _reference(
