@@ -29,13 +29,7 @@ class Effort:
         if n <= MAX_LISTED:
             return self
         restarts = max(2, self.restarts - 1)
-        return replace(
-            self,
-            starts=restarts,
-            restarts=restarts,
-            warm_up_steps=2 * self.warm_up_steps,
-            refine_steps=2 * self.refine_steps,
-        )
+        return replace(self, starts=restarts, restarts=restarts, warm_up_steps=2 * self.warm_up_steps)
 
 
 EFFORTS = {
@@ -89,7 +83,7 @@ class Stages:
             noise=stage("fitting noise", effort.reduction_steps // 3, pace=2, patience=8),
             warm_up=stage("warming up", share * effort.warm_up_steps, pace=4, patience=patient),
             linear=stage("SVI", share * effort.refine_steps, patience=patient),
-            neural=stage("SVI", effort.refine_steps * (2 if n <= MAX_LISTED else 1), patience=patient),
+            neural=stage("SVI", 2 * effort.refine_steps, patience=patient),
             trial=stage("SVI", effort.trial_steps, patience=patient),
             bout=stage("SVI", 2 * effort.trial_steps, patience=patient),
             # These have no restarts, so their curves are not kept.

@@ -74,6 +74,13 @@ class Moments:
         return log_det - (self.distances(y, rows) + self.gaussians()[1].logdet()[:, rows.environment]) / 2
 
 
+def nearest_plane(inputs: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
+    """By least squares, for (rows, n) inputs and (rows, d) outputs: the (d, n) slopes, and the residuals."""
+    inputs = pad(inputs, (0, 1), value=1.0)
+    plane = torch.linalg.solve(inputs.T @ inputs, inputs.T @ outputs)
+    return plane[:-1].T, outputs - inputs @ plane
+
+
 @torch.no_grad()
 def measure(flow: Flow, rows: Rows, offsets: Tensor | None = None) -> tuple[Moments, Tensor]:
     """The flows' moments, and a mask of the rows that they are taken over.

@@ -72,6 +72,8 @@ class Laplace:
             edges = (min(WEIGHT_SCALES) ** 2 + fit.point.weights.square()).sqrt() * (self.prior.edges > 0)
             prior = replace(self.prior, edges=edges)
             goal, height = fit.mean(prior), fit.value + prior.log_prob(fit.point)
+            step = (to - now for to, now in zip(goal.flat(), fit.point.flat(), strict=True))
+            expected = float(fit.local.moved(*step).value) + prior.log_prob(goal) - height
             best, most = fit.point, 0.0
             # A step that overshoots can gain little, though a shorter one would gain much.
             for share in (0.5**k for k in range(HALVINGS)):
@@ -80,6 +82,9 @@ class Laplace:
                 if gain > most:
                     best, most = trial, gain
                 elif most:
+                    break
+                # On a parabola with the expected slope, half of the step then gains less.
+                if gain > 2 / 3 * share * expected:
                     break
             fit = self.at(self.model, self.prior, best, final=most < TOLERANCE or not left)
             if most < TOLERANCE:

@@ -15,7 +15,7 @@ from ..._model.flow import through
 from ..._model.residual import amplitude_scales, random_frequencies
 from ..estimate import Estimate
 from ..initialise.noise.estimates import Estimates
-from ..moments import Moments
+from ..moments import Moments, nearest_plane
 from ..rows import Rows
 from .approximation import Approximation
 from .expansion import Laplace
@@ -63,9 +63,7 @@ def approximate_noisy(
 
 def _slopes(estimate: Estimate, drawn: Rows) -> Tensor:
     """The (n, n) slopes of the plane that is nearest to the flow."""
-    y = through(estimate.flow_of(0), drawn.values)[0].double()
-    inputs = pad(drawn.values.double(), (0, 1), value=1.0)
-    return torch.linalg.solve(inputs.T @ inputs, inputs.T @ y)[:-1].T
+    return nearest_plane(drawn.values.double(), through(estimate.flow_of(0), drawn.values)[0].double())[0]
 
 
 def _unlinked(point: Parameters, moments: Moments) -> Parameters:

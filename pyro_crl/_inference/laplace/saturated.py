@@ -22,6 +22,7 @@ from .parameters import Parameters
 
 VALUES_AT_ONCE = 1 << 21  # bounds the memory of the rows' scores
 INFORMATION_ROWS = 24_000  # a budget: enough for ten times the most parameters. The gradient takes all rows
+BLOCK = 256  # columns under which a symmetric product is not worth splitting
 ROUNDING = 1e-4  # added to the diagonal of a sum in single precision, to keep it positive definite
 FOLD = 30.0  # nats that a row loses where the residual layer may not be invertible, even as an outlier
 
@@ -92,8 +93,7 @@ class Saturated:
             rows = torch.cat(sample)
             for scores in (rows, total[None]):
                 self._in_residual(at, scores[:, local : local + at.residual.numel()])
-            rows = rows if rough else rows.double()
-            information = (rows.T @ rows).double() * (size / len(rows))
+            information = _gram(rows if rough else rows.double()).double() * (size / len(rows))
             information.diagonal().mul_(1 + ROUNDING * rough)
 
             places, by_shared, by_own = _chain(at, e, self.targets)
@@ -142,14 +142,18 @@ class Saturated:
                 at.offsets[e], codes, *through(self.flow, codes - at.offsets[e].to(codes))
             )
         unmixed, size = self._unmixed[e], max(64, VALUES_AT_ONCE // at.residual.numel())
+        at = replace(at, residual=self.weights(at))
         for start in range(0, len(unmixed.y), size):
-            yield _Batch(
-                replace(at, residual=self.weights(at)),
-                self.frequencies,
-                noise_map,
-                unmixed,
-                slice(start, start + size),
-            )
+            yield _Batch(at, self.frequencies, noise_map, unmixed, slice(start, start + size))
+
+
+def _gram(rows: Tensor) -> Tensor:
+    """rowsᵀ rows. Torch has no product that uses its symmetry, which saves up to half of the work."""
+    if rows.shape[1] <= BLOCK:
+        return rows.T @ rows
+    left, right = rows.chunk(2, 1)
+    between = left.T @ right
+    return torch.cat([torch.cat([_gram(left), between], 1), torch.cat([between.T, _gram(right)], 1)])
 
 
 @torch.enable_grad()

@@ -9,7 +9,8 @@ from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+
+from ...moments import nearest_plane
 
 STRAIGHT = 0.01  # the least scale of a bend, in standard deviations of its column within environments
 FREEDOM = 1.5  # times √rows: the number of parameters that a column's bend is worth
@@ -40,12 +41,11 @@ class Bends:
     @classmethod
     def of(cls, codes: Tensor, signal: Tensor, noise: Tensor, rows: int) -> Self:
         """From a sample of codes and their signal, the (d,) variance of the noise, and the number of all rows."""
-        inputs = pad(codes, (0, 1), value=1.0)
-        plane = torch.linalg.solve(inputs.T @ inputs, inputs.T @ signal)
-        squares = (signal - inputs @ plane).square().mean(0)
+        slopes, bends = nearest_plane(codes, signal)
+        squares = bends.square().mean(0)
         # A bend b gains b² / (2 noise) a row, and the penalty's logarithm rises by about 2.
         hidden = 4 * FREEDOM / rows**0.5 * noise
-        return cls(plane[:-1].T, squares, (squares + hidden).sqrt(), signal.std(0))
+        return cls(slopes, squares, (squares + hidden).sqrt(), signal.std(0))
 
     def amplitudes(self, axes: Tensor) -> Tensor:
         """How far each of (n, n) linear functions of the code may be bent, as a share of its spread, up to 1.
