@@ -35,7 +35,7 @@ class Effort:
 EFFORTS = {
     "quick": Effort(3, 2, 4, 1, 800, warm_up_steps=600, refine_steps=250, trial_steps=150, tolerance=4e-3),
     "default": Effort(
-        4, 3, 6, 2, 2500, warm_up_steps=1500, refine_steps=600, trial_steps=300, tolerance=1e-3
+        4, 2, 6, 2, 2500, warm_up_steps=1500, refine_steps=600, trial_steps=300, tolerance=1e-3
     ),
     "thorough": Effort(
         6, 4, 10, 3, 6000, warm_up_steps=4000, refine_steps=1500, trial_steps=800, tolerance=3e-4
