@@ -5,6 +5,7 @@ import pyro
 import pytest
 import torch
 
+from models import imperfect
 from pyro_crl import infer, load, metrics, simulate
 from pyro_crl._inference.initialise import start
 from pyro_crl._inference.training import Diverged
@@ -120,6 +121,14 @@ def test_a_wild_row_makes_no_edge(size):
     post = quick(truth.envs)
     assert post.edge_probs.max() < 0.3 and "outliers" in str(post)
     assert np.delete(post.latents[0], 17, 0).std(0) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.slow
+def test_heavy_tails_stay_in_the_latents_and_make_no_link():
+    truth = imperfect.system(33_018)
+    post = infer(truth.envs, mechanisms="linear", progress=False)
+    assert metrics.mcc(post.latents, truth.latents, method="spearman") > 0.99
+    assert post.links().probability.max() < 0.5 and post.check().ok
 
 
 @pytest.mark.slow

@@ -62,6 +62,12 @@ def noise_density(noise: Tensor, tails: Tensor) -> Tensor:
     return (constant - (freedom + 1) / 2 * (noise.square() / (freedom - 2)).log1p()).sum(-1)
 
 
+def draw_noise(tails: Tensor) -> Tensor:
+    """A noise term for each of these tails."""
+    freedom = freedom_of(tails)
+    return dist.StudentT(freedom, 0, (1 - 2 / freedom).sqrt()).sample()
+
+
 class Scale(nn.Module):
     """The prior of a scale that takes one of a few values."""
 
@@ -135,8 +141,7 @@ class Drifted(dist.TorchDistribution):
         return noise_density(noise @ self.linear.mT + self.shift, self.tails) + log_det
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        freedom = freedom_of(self.tails).expand(self.shape(torch.Size(sample_shape)))
-        noise = dist.StudentT(freedom, 0, (1 - 2 / freedom).sqrt()).sample()
+        noise = draw_noise(self.tails.expand(self.shape(torch.Size(sample_shape))))
         return self.scm.solve((noise - self.shift) @ self.linear.inverse().mT)
 
     def expand(self, batch_shape: Sequence[int], _instance: None = None) -> Self:

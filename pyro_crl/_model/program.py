@@ -19,6 +19,7 @@ from .graphs import MAX_LISTED, all_dags, is_cyclic
 from .mechanisms import Family, Kind, MechanismGuide
 from .observation import FlowMixing, Observation
 from .priors import GraphPrior, target_log_prior
+from .scm import SCM
 
 MAX_FLOWS = 1000
 
@@ -139,6 +140,12 @@ class Model(nn.Module):
                 pyro.sample("latents", point, obs=z, infer={"_deterministic": True})
         return x
 
+    def _undrifted(self, scm: SCM) -> SCM | Drifted:
+        """The law of an SCM's latents with the fitted tails, if there are any, and no environment's drift."""
+        if self._drift is None:
+            return scm
+        return Drifted(scm, torch.zeros_like(self._drift.standard[0, :1]), self._drift.tails[0, 0])
+
     def _collapsed(self, log_evidence: Tensor) -> None:
         """The same program, with all sites but ``graph`` integrated out of the rows' density: (K,) values."""
         pyro.factor("x", log_evidence[_sample_graph(self._log_prior)])
@@ -226,7 +233,7 @@ def log_density(model: Model, guide: Guide, x: Tensor, environment: int, graphs:
     index = graphs[:, None, None]
     centre = guide._mechanisms.centre(index, graphs.new_full((1, 1), environment))
     latents = model._mechanisms.latents(centre, model.graphs[index], model.targets[environment, None, :1])
-    return model._observation.log_density(latents, index, x, environment)
+    return model._observation.log_density(model._undrifted(latents), index, x, environment)
 
 
 @effectful(type="param")

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._model.drift import draw_noise
 from .._model.program import Guide, Model
 from .._model.scm import SCM
 
@@ -33,9 +34,15 @@ class Fitted:
         centre = self.guide._mechanisms.centre(torch.tensor([self.index]), torch.tensor([environment or 0]))
         return self.model._mechanisms.latents(centre, self.graph[None], self.targets(environment)[None])
 
+    def noise(self, rows: int) -> Tensor:
+        """Draws of the noise terms."""
+        if self.model._drift is None:
+            return torch.randn(rows, len(self.graph), dtype=torch.float64)
+        return draw_noise(self.model._drift.tails[0].expand(rows, -1))
+
     def draw(self, rows: int, environment: int | None) -> Tensor:
         """Latents."""
-        return self.scm(environment).expand([rows]).sample()
+        return self.scm(environment).solve(self.noise(rows))
 
     def measure(self, z: Tensor, environment: int | None) -> Tensor:
         return self.model._observation.measure(z[None], torch.tensor(self.index), environment)[0]

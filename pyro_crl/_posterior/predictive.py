@@ -21,7 +21,9 @@ def predict(record: Record, graphs: Tensor, targets: Tensor) -> tuple[np.ndarray
                 name: value[:, e, None] if name.startswith("intervened") else value
                 for name, value in sites.items()
             }
-            latents = model._mechanisms.latents(here, model.graphs[index], masks[:, e, None])
+            latents = model._undrifted(
+                model._mechanisms.latents(here, model.graphs[index], masks[:, e, None])
+            )
             z = latents.expand((len(index), 1, len(own))).sample()
             rows.append(model._observation.measure(z, index, e)[:, 0])
             log_densities.append(model._observation.log_density(latents, index, own, e))

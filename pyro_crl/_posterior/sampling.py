@@ -79,7 +79,7 @@ def sample(
 
 def _latents(fitted: Fitted, rows: int, sources: list[int | None], held: dict[int, Tensor]) -> Tensor:
     """Latent j has its mechanism in the environment ``sources[j]``, unless it is held."""
-    noise = torch.randn(rows, len(sources), dtype=torch.float64)
+    noise = fitted.noise(rows)
     scms, z = {source: fitted.scm(source) for source in sources}, torch.zeros_like(noise)
     for _ in sources:  # each pass settles one more generation
         each = {source: scm.from_noise(noise, z) for source, scm in scms.items()}

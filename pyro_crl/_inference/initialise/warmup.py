@@ -1,4 +1,4 @@
-"""Train flows without a hypothesis, so that each environment becomes some multivariate t."""
+"""Train flows without a hypothesis, so that each environment follows some linear SCM with t errors."""
 
 import math
 from dataclasses import dataclass
@@ -46,35 +46,38 @@ def _batch_size(rows: Rows) -> int:
 
 
 @dataclass(frozen=True)
-class Students:
-    """A multivariate t for each copy and environment. Values are (C, E, n, rows), and ``freedom`` is (C, 1, 1)."""
+class Regressions:
+    """For each copy and environment: each coordinate is linear in those before it, plus a t error.
 
-    mean: Tensor
-    factor: Tensor
-    freedom: Tensor
+    That holds for the latents of any linear SCM, in a causal order. Values are (C, E, n, rows).
+    """
+
+    linear: Tensor  # (C, E, n, n), lower triangular: with ``shift``, it gives errors of scale 1
+    shift: Tensor
 
     @classmethod
-    def weighted(cls, y: Tensor, weights: Tensor, freedom: Tensor) -> Self:
-        weights = (weights / weights.sum(-1, keepdim=True))[:, :, None]
-        mean = (y * weights).sum(-1, keepdim=True)
-        return cls(mean, torch.linalg.cholesky_ex((y - mean) * weights @ (y - mean).mT)[0], freedom)
+    def weighted(cls, y: Tensor, weights: Tensor) -> Self:
+        """By least squares, with each coordinate's own weights."""
+        weights = (weights / weights.sum(-1, keepdim=True))[..., None, :]
+        means = y[:, :, None] @ weights.mT
+        centred = y[:, :, None] - means
+        inverse = torch.linalg.inv_ex(torch.linalg.cholesky_ex(centred * weights @ centred.mT)[0])[0]
+        linear = inverse.diagonal(dim1=2, dim2=3).mT
+        return cls(linear, -(linear * means[..., 0]).sum(-1, keepdim=True))
 
-    def of(self, environment: int) -> "Students":
-        return Students(self.mean[:, environment, None], self.factor[:, environment, None], self.freedom)
+    def of(self, environment: int) -> "Regressions":
+        return Regressions(self.linear[:, environment, None], self.shift[:, environment, None])
 
-    def distances(self, y: Tensor) -> Tensor:
-        """Squared Mahalanobis distances."""
-        return (torch.linalg.inv_ex(self.factor)[0] @ (y - self.mean)).square().sum(2)
+    def squares(self, y: Tensor) -> Tensor:
+        """Of the errors."""
+        return (self.linear @ y + self.shift).square()
 
-    def log_volume(self) -> Tensor:
-        return self.factor.diagonal(dim1=-2, dim2=-1).log().sum(-1, keepdim=True)
-
-    def log_prob(self, distances: Tensor) -> Tensor:
-        freedom, wide, n = self.freedom, self.freedom.double(), self.mean.shape[2]
-        constant = (((wide + n) / 2).lgamma() - (wide / 2).lgamma() - n / 2 * (math.pi * wide).log()).to(
-            freedom
-        )
-        return constant - self.log_volume() - (freedom + n) / 2 * (distances / freedom).log1p()
+    def log_prob(self, squares: Tensor, freedom: Tensor) -> Tensor:
+        """(C, E, rows), for (C, 1, n, 1) degrees of freedom."""
+        wide = freedom.double()
+        constant = (((wide + 1) / 2).lgamma() - (wide / 2).lgamma() - (math.pi * wide).log() / 2).to(freedom)
+        slopes = self.linear.diagonal(dim1=-2, dim2=-1)[..., None]
+        return (constant + slopes.log() - (freedom + 1) / 2 * (squares / freedom).log1p()).sum(2)
 
 
 def _train(
@@ -85,7 +88,7 @@ def _train(
     shares, probe = training.sizes / total, training.batch(1000)
     weights, offsets, tails, outliers = (
         nn.Parameter(rows.values.new_zeros(flow.copies, *shape))
-        for shape in ((len(pairs), flow.n + 1), (n_environments, flow.n), (1, 1), (1, 1))
+        for shape in ((len(pairs), flow.n + 1), (n_environments, flow.n), (flow.n, 1), (1, 1))
     )
     module = nn.ModuleList(
         [flow, nn.ParameterList([offsets, tails, outliers, *[weights] * bool(len(pairs))])]
@@ -99,39 +102,40 @@ def _train(
         y, log_det = flow((x - shifts()[:, which, None]).flatten(1, 2).mT)
         return y.unflatten(-1, x.shape[:2]).transpose(1, 2), log_det.unflatten(-1, x.shape[:2])
 
-    def terms(base: Students, distances: Tensor, log_det: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        return with_outliers(base.log_prob(distances) + log_det, x, outliers)
+    def terms(base: Regressions, squares: Tensor, log_det: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        return with_outliers(base.log_prob(squares, freedom_of(tails)[:, None]) + log_det, x, outliers)
 
-    def reweighted(y: Tensor, log_det: Tensor, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """By EM: the rows' weights in the t, their chances of being no outlier, and their log-density."""
-        y, log_det, freedom = y.detach(), log_det.detach(), freedom_of(tails)
-        weights = torch.ones_like(log_det)
+    def reweighted(y: Tensor, log_det: Tensor, x: Tensor) -> tuple[Regressions, Tensor, Tensor, Tensor]:
+        """By EM: the regressions, the rows' weights in them, their chances of being no outlier, and their density."""
+        y, log_det, freedom = y.detach(), log_det.detach(), freedom_of(tails.detach())[:, None]
+        weights = torch.ones_like(y)
         for _ in range(REWEIGHTINGS):
-            base = Students.weighted(y, weights, freedom)
-            distances = base.distances(y)
-            ordinary, outlying = terms(base, distances, log_det, x)
+            base = Regressions.weighted(y, weights)
+            squares = base.squares(y)
+            ordinary, outlying = terms(base, squares, log_det, x)
             shares = (ordinary - outlying).detach().sigmoid().clamp(min=1e-6)
-            weights = shares * ((freedom + flow.n) / (freedom + distances)).detach()
-        return weights, shares, ordinary.logaddexp(outlying)
+            weights = shares[:, :, None] * (freedom + 1) / (freedom + squares)
+        return Regressions.weighted(y, weights), weights, shares, ordinary.logaddexp(outlying)
 
     def loss() -> Tensor:
         y, log_det = unmix(x := training.batch(batch))
         confusion = (
             CONTRAST * contrast(y[:, pairs], weights).sum(-1) * 2 / n_environments if len(pairs) else 0
         )
-        own, ordinary, log_density = reweighted(y, log_det, x)
-        # With the t's mean and scale at their best, the volumes alone have the likelihood's gradient in the flow.
-        volumes = ordinary * (Students.weighted(y, own, tails).log_volume() - log_det)
+        base, own, ordinary, log_density = reweighted(y, log_det, x)
+        # With the regressions at their best, the volumes alone have the likelihood's gradient in the flow.
+        log_volume = (own * base.squares(y)).mean(-1, keepdim=True).log().sum(2) / 2
+        volumes = ordinary * (log_volume - log_det)
         each = (volumes - log_density).mean(-1)
         penalty = flow.penalty() + offsets.square().sum((1, 2)) / 2
         return (each @ shares + confusion + penalty / total).sum()
 
     def held_out_loss() -> Tensor:
         y, log_det = unmix(probe)
-        base, densities = Students.weighted(y, reweighted(y, log_det, probe)[0], freedom_of(tails)), []
+        base, densities = reweighted(y, log_det, probe)[0], []
         for e, x in enumerate(held_out.by_environment(held_out.values.T)):
             y, log_det = unmix(x.T[None], slice(e, e + 1))
-            densities.append(torch.logaddexp(*terms(base.of(e), base.of(e).distances(y), log_det, x.T)))
+            densities.append(torch.logaddexp(*terms(base.of(e), base.of(e).squares(y), log_det, x.T)))
         return robust_loss(torch.cat(densities, -1)[:, 0], held_out, shares)
 
     losses = train(module, loss, held_out_loss, stage)
