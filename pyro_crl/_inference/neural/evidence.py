@@ -65,14 +65,17 @@ def find_temperature(log_densities: Tensor, least: float) -> float:
 
 
 def discount_luck(scores: Tensor, refined: Tensor, best: Tensor) -> Tensor:
-    """Measure each refined graph's (R, K) lead or lag in units of its spread over restarts, if that is over a nat.
+    """Measure each refined graph's (R, K) lead or lag in units of the spread over restarts, if that is over a nat.
 
-    Where flows fit poorly, luck in training moves whole graphs by far more than the rows' noise does. The other
-    graphs were scored on the flow of ``refined[best[r]]``, and keep their distance from it.
+    Where flows fit poorly, luck in training moves whole graphs by far more than the rows' noise does. Two restarts
+    hardly measure one graph's spread, so the median graph's serves all. The other graphs were scored on the flow of
+    ``refined[best[r]]``, and keep their distance from it.
     """
     own = scores[:, refined]
-    lag = own - own[:, own.mean(0).argmax(), None]
-    lag = lag / lag.std(0).clamp(min=1)
+    leader = own.mean(0).argmax()
+    lag = own - own[:, leader, None]
+    luck = lag.std(0).index_fill(0, leader[None], torch.nan).nanmedian().nan_to_num()
+    lag = lag / luck.clamp(min=1)
     return (scores + (lag - own).gather(1, best[:, None])).index_copy(1, refined, lag)
 
 
