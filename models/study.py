@@ -73,6 +73,15 @@ def peak_gigabytes(most: float) -> Goal:
     return Goal("peak gigabytes", lambda table: table.gigabytes.max(), most=most)
 
 
+# For five draws of a kind of experiment or of mechanism.
+CURVED_GOALS = [
+    right(4),
+    median_mcc(0.97),
+    Goal("share of true links above 0.9", lambda table: table.found.sum() / table.links.sum(), least=0.85),
+    Goal("most probable false link", lambda table: table.false_link.max(), most=0.9),
+]
+
+
 def gigabytes() -> float:
     """The most memory that this process has held."""
     return (
@@ -96,10 +105,12 @@ def score(post: Posterior, truth: Simulation, seconds: float, method: Method = "
     )
     if len(post.latent_names) != n:
         worst = {"right": False, "mcc": 0.0, "shd": n * (n - 1) // 2, "expected_shd": n * (n - 1) / 2}
+        worst |= {"links": int(truth.graph.sum()), "found": 0, "false_link": 1.0}
         return worst | {"false_edge": 1.0, "n_found": False, "targets": 0.0, "seconds": seconds}
     order = metrics.match(post.latents, truth.latents, method=method)
     shd = metrics.shd(post.map_graph, truth.graph, order)
     edges = post.edge_probs[np.ix_(order, order)]
+    links, linked = edges + edges.T, truth.graph | truth.graph.T
     targets_right = (post.model.targets[:, 0].numpy()[:, order] == truth.targets).all(1)
     return {
         "right": bool(shd == 0 and targets_right.all()),
@@ -107,6 +118,9 @@ def score(post: Posterior, truth: Simulation, seconds: float, method: Method = "
         "shd": shd,
         "expected_shd": metrics.expected_shd(post, truth.graph, order),
         "false_edge": float(edges[~truth.graph].max()),
+        "links": int(truth.graph.sum()),
+        "found": int((links[truth.graph] > 0.9).sum()),
+        "false_link": float(links[~linked].max()),
         "n_found": True,
         "targets": float(targets_right[experiments].mean()),
         "seconds": seconds,

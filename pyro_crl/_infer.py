@@ -16,7 +16,7 @@ from ._inference.request import Request
 from ._isolation import exclusive
 from ._model import custom
 from ._model.families import check_kind
-from ._model.graphs import MAX_LATENTS, MAX_PARENTS
+from ._model.graphs import MAX_LATENTS
 from ._model.mechanisms import Mechanism
 from ._posterior.posterior import Posterior
 from ._posterior.provenance import Provenance
@@ -54,8 +54,8 @@ def infer(
         env_column: the column of a long table, or of an AnnData's ``.obs``, that names each row's environment.
         n_latents: the number of latents. None estimates it.
         columns: the columns to fit, by name, or by position for arrays. None takes all.
-        mechanisms: how a latent may depend on its parents. "auto" chooses on held-out rows, and a subclass of
-            :class:`Mechanism` is a kind of your own.
+        mechanisms: how a latent may depend on its parents. "auto" lets each edge be straight or curved, and each noise
+            term normal or not. A subclass of :class:`Mechanism` is a kind of your own.
         noise: whether the measurements have noise. "auto" decides from the data.
         pairs: environments, two at a time, that are known to share one unknown target.
         max_targets: the most latents that one environment may intervene on, 1 or 2.
@@ -88,8 +88,7 @@ def infer(
     most = min(int(n_latents), MAX_LATENTS) if isinstance(n_latents, Integral) else MAX_LATENTS
     data = read(envs, observational, columns, env_column, most)
     pairs = list(pairs) if isinstance(pairs, Iterator) else pairs
-    parents = MAX_LATENTS if mechanisms == "linear" else MAX_PARENTS
-    knowledge = read_knowledge(data, n_latents, max_targets, targets, pairs, edge_prior, parents)
+    knowledge = read_knowledge(data, n_latents, max_targets, targets, pairs, edge_prior)
     room = check_limits(data, knowledge, MAX_LATENTS)
     request = Request(data, knowledge, room, mechanisms, noise, EFFORTS[effort], n_jobs and int(n_jobs))
     provenance = Provenance.of(

@@ -40,7 +40,6 @@ def read_knowledge(
     targets: Any,
     pairs: Any,
     edge_prior: Any,
-    most_parents: int,
 ) -> Knowledge:
     if n_latents is not None and (not isinstance(n_latents, Integral) or int(n_latents) < 1):
         raise ValueError(f"n_latents={n_latents!r} can't be used. Pass a whole number from 1 up, or None.")
@@ -60,7 +59,7 @@ def read_knowledge(
     if len(places) == len(data.names) and not names:
         raise ValueError("targets says that no environment has an intervention. Pass at least one that may.")
     n = None if n_latents is None else int(n_latents)
-    return Knowledge(n, int(max_targets), names, places, groups, _edge_prior(edge_prior, names, most_parents))
+    return Knowledge(n, int(max_targets), names, places, groups, _edge_prior(edge_prior, names))
 
 
 def _targets(targets: Any, data: Environments) -> dict[int, Hashable]:
@@ -124,7 +123,7 @@ def _groups(pairs: list[list[int]], given: dict[int, Hashable], data: Environmen
 
 
 def _edge_prior(
-    edge_prior: Any, names: tuple[Hashable, ...], most_parents: int
+    edge_prior: Any, names: tuple[Hashable, ...]
 ) -> float | dict[tuple[int, int], float] | None:
     if edge_prior is None:
         return None
@@ -155,10 +154,4 @@ def _edge_prior(
         raise ValueError(
             f"edge_prior requires the cycle {cycle}. Give one of its edges less than 1."
         ) from None
-    for name, parents in required.items():
-        if len(parents) > most_parents:
-            raise ValueError(
-                f"edge_prior requires {len(parents)} parents of {name!r}. Require at most {most_parents}, "
-                'or pass mechanisms="linear".'
-            )
     return {(names.index(cause), names.index(effect)): float(p) for (cause, effect), p in edge_prior.items()}

@@ -1,24 +1,27 @@
 """From the approximations and the graphs' posterior to the Pyro model and guides that a posterior keeps."""
 
 from copy import deepcopy
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from .._model import conjugate
 from .._model.drift import Drift
 from .._model.flow import through
 from .._model.graphs import MAX_LISTED
+from .._model.mechanisms import Kind
 from .._model.mixing import Mixing
 from .._model.program import Guide, Model
 from .._model.residual import Residual
 from .graphs.draws import draw_mechanisms, join_draws
+from .graphs.evidence import Evidence
 from .graphs.posterior import GraphPosterior, prior_links
 from .initialise.coding import Coding, expected_codes
 from .laplace.approximation import Approximation
 from .laplace.expansion import Laplace
 from .laplace.restarts import under_graph
 from .layout import Layout
+from .mechanisms import fitted_mechanisms, gain_over_linear
 from .moments import Moments
 from .program import NEGLIGIBLE, Program, behind, likely_targets, pool
 from .request import Result
@@ -33,14 +36,16 @@ def assemble(
     layout: Layout,
     kept: Approximation,
     restarts: list[Approximation],
+    evidence: list[Evidence],
     found: GraphPosterior,
     targets: Tensor,
     rows: Rows,
+    asked: Kind | Literal["auto"],
 ) -> Result:
     """All graphs share the mixing of ``kept``, at its mode under the most probable graph."""
     codes = expected_codes(coding.reduction, rows)
     graphs, log_probs, edges = _worth_keeping(found)
-    mode = under_graph(kept, graphs[0])
+    mode = under_graph(kept, graphs[0], restarts[0].laplace.model.terms[restarts[0].probable_in(graphs[0])])
     outliers = mode.model.outliers(mode.point)
     mixing, drift, head = _standardised(mode, kept, codes[~outliers], layout)
     latents = Moments(mode.model.scatter(mode.point)[None], head.new_zeros(1)).after(head[None])
@@ -50,12 +55,10 @@ def assemble(
     model = Model(
         layout.n, graphs=graphs.cpu(), targets=layout.candidates[candidates].cpu(), mixing=observation
     )
+    model._mechanisms, mechanisms = fitted_mechanisms(mode, head, graphs, asked)
     model._drift = drift
     model.to("cpu", torch.float64)
     model._log_prior = torch.as_tensor(layout.graph_prior.of_graphs(graphs.cpu().numpy()))
-    mechanisms = conjugate.posterior(
-        latents.scatter.expand(len(graphs), -1, -1, -1), graphs, layout.targets
-    ).cpu()
     guides = tuple(Guide(model, mechanisms) for _ in restarts)
     for guide, own_graphs, own_targets in zip(guides, log_probs, target_logits, strict=True):
         guide.graph_logits, guide.target_logits = own_graphs.cpu(), own_targets.cpu()
@@ -66,14 +69,14 @@ def assemble(
     mean, covariance = layout.reference(latents)
     spreads = signs * covariance[0].diagonal().sqrt()
     draws = [
-        draw_mechanisms(own, samples, layout, mean[0, :, 0], spread)
-        for own, samples, spread in zip(restarts, found.samples, spreads, strict=True)
+        draw_mechanisms(*own, layout, mean[0, :, 0], spread)
+        for *own, spread in zip(restarts, evidence, found.samples, spreads, strict=True)
     ]
     joined = join_draws(draws, latents.gaussians()[0][0, ..., 0][layout.targets])
     program = Program.of(model, guides, edges.cpu(), prior_links(layout.graph_prior), joined)
     agreement = torch.cosine_similarity(each[:1], each[1:], 2).mean(1).abs().amin(0).tolist()
     settled = torch.equal(pool(targets).argmax(1), layout.choice)
-    return Result(program, layout, outliers, settled, agreement)
+    return Result(program, layout, outliers, settled, agreement, gain_over_linear(mode))
 
 
 def _worth_keeping(found: GraphPosterior) -> tuple[Tensor, Tensor, Tensor]:
@@ -106,6 +109,7 @@ def _standardised(
     reference = z if layout.observational is None else z[environment == layout.observational]
     mean, spread = reference.mean(0), reference.std(0, correction=0)
     signs = torch.where(((z - mean) * (environment[:, None] == layout.anchors)).sum(0) < 0, -1, 1).to(z)
+    signs = signs.abs() if mode.model.terms.lasting else signs  # a user's formula can't be mirrored
     scale = signs / spread
     mixing.weights.mul_(scale[:, None])
     mixing.weights[0, :, n] -= scale * mean

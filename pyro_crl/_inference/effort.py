@@ -1,6 +1,5 @@
 """What each level of ``effort`` buys. Step counts are limits: a stage that converges ends sooner."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -16,12 +15,11 @@ MANY_ROWS = 20_000  # fewer rows determine a flow less exactly, so it gets fewer
 class Effort:
     starts: int  # flows in the warm-up
     restarts: int  # how many of them go on; at least two, so that they can be compared
-    contenders: int  # graphs refined in a round, under neural mechanisms
     rounds: int
     reduction_steps: int
     warm_up_steps: int
     refine_steps: int
-    trial_steps: int
+    opening_steps: int
     tolerance: float  # nats a row
 
     def given(self, n: int) -> Self:
@@ -33,12 +31,12 @@ class Effort:
 
 
 EFFORTS = {
-    "quick": Effort(3, 2, 4, 1, 800, warm_up_steps=600, refine_steps=250, trial_steps=150, tolerance=4e-3),
+    "quick": Effort(3, 2, 1, 800, warm_up_steps=600, refine_steps=250, opening_steps=100, tolerance=4e-3),
     "default": Effort(
-        4, 2, 6, 2, 2500, warm_up_steps=1500, refine_steps=600, trial_steps=300, tolerance=1e-3
+        4, 2, 2, 2500, warm_up_steps=1500, refine_steps=600, opening_steps=200, tolerance=1e-3
     ),
     "thorough": Effort(
-        6, 4, 10, 3, 6000, warm_up_steps=4000, refine_steps=1500, trial_steps=800, tolerance=3e-4
+        6, 4, 3, 6000, warm_up_steps=4000, refine_steps=1500, opening_steps=533, tolerance=3e-4
     ),
 }
 
@@ -53,16 +51,12 @@ class Stages:
     instruments: Stage
     noise: Stage  # the same under targets, with the signal fixed
     warm_up: Stage
-    linear: Stage  # SVI
-    neural: Stage  # SVI
-    trial: Stage  # SVI, to compare kinds of mechanism
-    bout: Stage  # SVI, to compare orders
-    networks: Stage  # on fixed latents
+    svi: Stage
 
     @classmethod
     def of(cls, effort: Effort, rows: Rows, n: int, base: Stage) -> Self:
         """``base`` has the usual learning rate, and all that the stages share."""
-        worth = math.ceil(len(rows.values) / rows.temperature)
+        worth = len(rows.values)
         usual = effort.tolerance + 2 / worth
         patient = max(4, worth * n // 50_000)  # with more to learn, gains come more slowly than the noise
         share = min(1, max(0.4, (len(rows.values) / MANY_ROWS) ** 0.5))
@@ -78,14 +72,9 @@ class Stages:
         return cls(
             probe=stage("probing columns", min(effort.reduction_steps, PROBE_STEPS), tolerance=0.02),
             reduction=stage("reducing columns", effort.reduction_steps, tolerance=5 * usual),
-            opening=stage("starting instruments", effort.trial_steps * 2 // 3),
+            opening=stage("starting instruments", effort.opening_steps),
             instruments=stage("fitting instruments", effort.reduction_steps, tolerance=5 * usual, patience=8),
             noise=stage("fitting noise", effort.reduction_steps // 3, pace=2, patience=8),
             warm_up=stage("warming up", share * effort.warm_up_steps, pace=4, patience=patient),
-            linear=stage("SVI", share * effort.refine_steps, patience=patient),
-            neural=stage("SVI", 2 * effort.refine_steps, patience=patient),
-            trial=stage("SVI", effort.trial_steps, patience=patient),
-            bout=stage("SVI", 2 * effort.trial_steps, patience=patient),
-            # These have no restarts, so their curves are not kept.
-            networks=replace(stage("fitting mechanisms", effort.trial_steps, pace=4), curves=[]),
+            svi=stage("SVI", share * effort.refine_steps, patience=patient),
         )

@@ -1,15 +1,20 @@
 """The steps in order, from checked environments to a fitted model and guide."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
 from .._isolation import own_stream
+from .._model.families import terms_of
+from .._model.mechanisms import Kind
 from .._model.reduction import Reduction
+from .._model.terms import Terms
 from .assemble import assemble
 from .estimate import Estimate, stacked
+from .graphs.evidence import Evidence
 from .graphs.posterior import weigh_graphs
 from .initialise.clean import tame
 from .initialise.dimension import Count, count_latents
@@ -20,8 +25,6 @@ from .laplace.approximation import Approximation
 from .laplace.noisy import amplitudes_of, approximate_noisy
 from .laplace.restarts import approximate, target_posterior
 from .layout import Layout
-from .moments import measure
-from .neural.route import fit_neural
 from .program import Program, pool
 from .request import Notes, Request, Result
 from .rows import Rows
@@ -73,18 +76,17 @@ def _attempt(request: Request, rows: Rows, kept: Tensor, count: Count, base: Sta
     start, runner_up = initialise(request, rows, count, base)
     reduction = start.coding.reduction
     lost = unexplained(reduction, rows[rows.held_out]) if isinstance(reduction, Reduction) else []
-    result, gain = fit_neural(request.mechanisms, start, rows, base)
-    result = result or fit_linear(start, rows)
+    result = _from_start(start, rows, request.mechanisms)
     if not result.program.is_finite():
         raise Diverged("a fitted parameter was not finite")
     outliers = ~kept.masked_scatter(kept, ~result.outliers)
     notes = Notes(
-        temperature=result.temperature,
+        temperature=1.0,
         rows_left_out=int(outliers.sum()),
         unexplained=lost,
         settled=result.settled,
         runner_up=runner_up,
-        gain=gain,
+        gain=result.gain if request.mechanisms == "auto" else None,
         noise_was_given=request.noise != "auto",
         agreement=result.agreement,
     )
@@ -93,12 +95,13 @@ def _attempt(request: Request, rows: Rows, kept: Tensor, count: Count, base: Sta
     return Fit(result.program, result.layout, notes, checked, outliers.cpu(), base.curves)
 
 
-def fit_linear(start: Start, rows: Rows) -> Result:
+def _from_start(start: Start, rows: Rows, kind: Kind | Literal["auto"]) -> Result:
     """The Laplace approximation for each restart, and then the graphs."""
-    coding, stage = start.coding, start.stages.linear
+    coding, stage = start.coding, start.stages.svi
+    possible = terms_of(kind, start.layout.n)
     if coding.noise is not None:
         # The mixing that is kept must suit the guide, so it is fitted to drawn codes. Those are no evidence of edges.
-        estimate = start.estimate()
+        estimate = start.estimate(possible)
         if coding.noise.flow is None:
             chosen = one_hot(estimate.layout.choice, len(estimate.layout.candidates)).double().log()
             estimate = run_svi(estimate, chosen, coding.codes, stage)
@@ -108,29 +111,31 @@ def fit_linear(start: Start, rows: Rows) -> Result:
                 state.estimate, coding.noise.estimates, coding.codes, start.effort.restarts
             )
     else:
-        state = _refined(start)
+        state = _refined(start, possible)
         restarts = state.approximations
 
     layout, targets = state.estimate.layout, state.targets.expand(len(restarts), -1, -1)
     with announced("weighing graphs", stage):
-        graphs = weigh_graphs([each.likelihoods for each in restarts], layout.graph_prior)
-        return assemble(coding, layout, state.approximations[0], restarts, graphs, targets, rows)
+        evidence = [Evidence.of(each.likelihoods, layout.allowed, each.laplace.model.terms) for each in restarts]
+        graphs = weigh_graphs(evidence, layout.graph_prior)
+        return assemble(coding, layout, state.approximations[0], restarts, evidence, graphs, targets, rows, kind)
 
 
-def _refined(start: Start) -> "_State":
+def _refined(start: Start, possible: Terms) -> "_State":
     """SVI and the Laplace approximation in turn, until the latter calls for no change."""
-    state = _State.of(start.estimate(), start, 1)
+    state = _State.of(start.estimate(possible), start, 1)
     if state.misfits or state.offset_scale:
         # Offsets bend a flow that was trained without them too far for SVI to straighten it.
-        other = _State.of(start.with_offsets().estimate(), start, 1)
+        other = _State.of(start.with_offsets().estimate(possible), start, 1)
         state = max(state, other, key=lambda each: each.approximations[0].laplace.value)
 
     for number in range(start.effort.rounds):
-        before = replace(state.estimate, offset_scale=state.offset_scale)
-        stage = start.stages.linear.named(f"SVI, round {number + 1}")
+        before = replace(state.estimate.with_terms(state.terms), offset_scale=state.offset_scale)
+        stage = start.stages.svi.named(f"SVI, round {number + 1}")
         trained = run_svi(before, pool(state.targets), start.coding.codes, stage)
         state = _State.of(trained, start, start.effort.restarts)
-        if state.estimate is trained and state.offset_scale <= before.offset_scale and not state.misfits:
+        same = state.estimate is trained and state.terms.same(trained.terms).any(1).all()
+        if same and state.offset_scale <= before.offset_scale and not state.misfits:
             break
     return state
 
@@ -146,7 +151,7 @@ class _State:
     @classmethod
     def of(cls, estimate: Estimate, start: Start, restarts: int) -> "_State":
         codes, noise = start.coding.codes, start.coding.noise
-        with announced("Laplace approximation", start.stages.linear):
+        with announced("Laplace approximation", start.stages.svi):
             for retargets_left in range(RETARGETS, -1, -1):
                 layout = estimate.layout
                 amplitudes = None if noise is None else amplitudes_of(estimate, noise.estimates, codes)
@@ -156,9 +161,16 @@ class _State:
                 if torch.equal(choice, layout.choice) or not retargets_left:
                     break
                 layout, offsets = layout.choosing(choice)[0], stacked(estimate.points, "offsets")
-                points = match(measure(estimate.flow, codes, offsets)[0], offsets, layout)
-                estimate = replace(estimate, points=points, layout=layout)
+                anew = match(estimate.flow, codes, offsets, layout, estimate.possible)
+                estimate = replace(anew, offset_scale=estimate.offset_scale)
         return cls(estimate, found, targets)
+
+    @property
+    def terms(self) -> Terms:
+        """Those that any restart finds probable."""
+        allowed = self.estimate.allowed
+        each = [allowed.same(own.laplace.model.terms[own.probable]).any(1) for own in self.approximations]
+        return allowed[torch.stack(each).any(0)]
 
     @property
     def offset_scale(self) -> float:

@@ -66,6 +66,11 @@ class Layout:
         return self.candidates[self.choice]
 
     @property
+    def allowed(self) -> Tensor:
+        """The (n, n) graph of all edges that are not forbidden."""
+        return torch.as_tensor(~self.graph_prior.forbidden, device=self.choice.device)
+
+    @property
     def movable(self) -> Tensor:
         """The environments that may have offsets: all but the one that those are measured from."""
         return torch.arange(len(self.choice), device=self.choice.device) != (self.observational or 0)

@@ -16,10 +16,11 @@ NEGLIGIBLE = 1e-6  # a probability, relative to the most probable, under which a
 
 @dataclass(frozen=True)
 class MechanismDraws:
-    """(restarts, draws, ...) values of linear mechanisms, from the approximation that weighed the graphs."""
+    """(restarts, draws, ...) values of the mechanisms, from the approximation that weighed the graphs."""
 
     edges: Tensor  # (..., n, n) booleans
     weights: Tensor  # (..., n, n), where [i, j] is that of i → j
+    curvature: Tensor  # (..., n, n): the size of each edge's further terms, in units of its child's noise term
     intercept: Tensor  # (..., n)
     noise_scale: Tensor  # (..., n)
     intervened_mean: Tensor  # (..., targets), for each of the environments' most probable targets in turn
@@ -37,7 +38,7 @@ class Program:
         restarts: each restart's own guide.
         edges: (R, n, n), each restart's edge marginals, over the graphs listed and those not.
         prior_links: (n, n), the prior probability of an edge either way.
-        draws: None for mechanisms that are not linear, and in a file of format 1.
+        draws: None in a file of format 1.
     """
 
     model: Model

@@ -30,25 +30,23 @@ class Request:
 class Notes:
     """What a user should know of how the fit went, as plain values."""
 
-    temperature: (
-        float  # of neural mechanisms' evidence, and of linear ones' in a file of format 1; otherwise 1
-    )
+    temperature: float  # of the evidence, in a file of format 1; otherwise 1
     rows_left_out: int
     unexplained: list[float]  # the share of each column's variance that n coordinates miss; empty under noise
     settled: bool  # whether the most probable graph and targets are those that were fitted, or much like them
     runner_up: int | None  # the next most likely n, if it is close
-    gain: float | None  # over linear mechanisms, in nats a held-out row; None if the kind was given
+    gain: float | None  # over linear mechanisms, in nats a row; None if the kind was given
     noise_was_given: bool
     agreement: list[float]  # between restarts, on each latent
 
 
 @dataclass(frozen=True)
 class Result:
-    """What the route of either kind of mechanism hands in. See :class:`Notes`."""
+    """The outcome of the steps. See :class:`Notes`."""
 
     program: Program
     layout: Layout
     outliers: Tensor  # a mask of the rows
     settled: bool
     agreement: list[float]
-    temperature: float = 1.0
+    gain: float

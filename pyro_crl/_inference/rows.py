@@ -15,15 +15,11 @@ BATCH_SHARE = 0.15  # of the rows. A step that is more exact than the data are g
 
 @dataclass(frozen=True)
 class Rows:
-    """(N, d) values, with the environment of each row, in rising order, and whether it is held out.
-
-    ``temperature`` is the least by which neural mechanisms temper their evidence.
-    """
+    """(N, d) values, with the environment of each row, in rising order, and whether it is held out."""
 
     values: Tensor
     environment: Tensor
     held_out: Tensor
-    temperature: float = 1.0
 
     @classmethod
     def split(cls, environments: list[Tensor]) -> "Rows":
@@ -35,7 +31,7 @@ class Rows:
         return cls(values, environment.to(values.device), torch.cat(held_out).to(values.device))
 
     def __getitem__(self, mask: Tensor) -> "Rows":
-        return Rows(self.values[mask], self.environment[mask], self.held_out[mask], self.temperature)
+        return Rows(self.values[mask], self.environment[mask], self.held_out[mask])
 
     @cached_property
     def sizes(self) -> Tensor:

@@ -1,6 +1,6 @@
 """Step 2: SVI on the saturated Pyro model, with the targets enumerated.
 
-The saturated model has a weight for every ordered pair of latents, cycles allowed. It holds every DAG, so the mixing is
+The saturated model has a weight for every ordered pair of latents, cycles allowed, and the probable terms. It holds every DAG, so the mixing is
 not bent towards any one of them. Its ``graph`` site has that one graph once for each restart.
 Noisy rows enter by one draw each of their codes, which gives the ELBO for a fixed guide over codes.
 """
@@ -16,11 +16,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from .._model.curved import Curved
 from .._model.drift import Drift, Drifted
 from .._model.flow import Flow
 from .._model.mechanisms import MechanismGuide, by_environment
 from .._model.mixing import Mixing
 from .._model.program import Guide, Model
+from .._model.terms import Terms
 from .estimate import Estimate, stacked
 from .laplace.parameters import Parameters
 from .program import likely_targets
@@ -34,19 +36,20 @@ FIXED = ("drift", "drift_scale", "drift_precision", "offset_scale", "residual", 
 
 
 class SaturatedGuide(MechanismGuide):
-    """Point estimates of the weights and interventions, as in :mod:`.laplace.saturated`."""
+    """Point estimates of the weights, terms and interventions, as in :mod:`.laplace.saturated`."""
 
     def __init__(self, points: list[Parameters]) -> None:
         super().__init__()
         self.weights = nn.Parameter(stacked(points, "weights"))
+        self.curves = nn.Parameter(stacked(points, "curves"), requires_grad=len(points[0].curves) > 0)
         self.interventions = nn.Parameter(stacked(points, "interventions"))
 
     def centre(self, copy: Tensor, environment: Tensor) -> dict[str, Tensor]:
         return self._shared(copy) | self._own(self.interventions[copy, environment])
 
     def base(self, copy: Tensor, graph: Tensor) -> None:
-        for (name, value), event_dim in zip(self._shared(copy).items(), (1, 2), strict=True):
-            pyro.sample(name, dist.Delta(value, event_dim=event_dim))
+        for name, value in self._shared(copy).items():
+            pyro.sample(name, dist.Delta(value, event_dim=1 if name == "precision" else 2))
 
     def intervened(self, copy: Tensor, targeted: Tensor) -> None:
         for name, value in self._own(by_environment(self.interventions, copy)).items():
@@ -54,7 +57,8 @@ class SaturatedGuide(MechanismGuide):
 
     def _shared(self, copy: Tensor) -> dict[str, Tensor]:
         weights = self.weights[copy]
-        return {"precision": torch.ones_like(weights[..., 0]), "coefficients": pad(weights, (0, 1))}
+        linear = {"precision": torch.ones_like(weights[..., 0]), "coefficients": pad(weights, (0, 1))}
+        return linear | ({"curves": self.curves[copy]} if self.curves.numel() else {})
 
     def _own(self, interventions: Tensor) -> dict[str, Tensor]:
         slope = interventions[..., 0].exp()
@@ -63,14 +67,20 @@ class SaturatedGuide(MechanismGuide):
 
 def run_svi(estimate: Estimate, targets: Tensor, codes: Rows, stage: Stage) -> Estimate:
     """Train every restart. ``targets`` holds the guide's (E, T) log-probabilities of the candidates."""
-    flow, tasks = deepcopy(estimate.flow), []
-    for group in groups(flow, flow.copies):
-        part = replace(estimate, flow=flow.select(group), points=[estimate.points[r] for r in group.tolist()])
-        tasks.append(partial(_train, part, targets, codes))
-    flows, parts, losses = zip(*spread(tasks, stage, targets.device), strict=True)
+    flow = deepcopy(estimate.flow)
+    tasks = [partial(_train, estimate.select(group), targets, codes) for group in groups(flow, flow.copies)]
+    flows, parts, units, losses = zip(*spread(tasks, stage, targets.device), strict=True)
     flow.load_state_dict(joined(flows))
-    points, order = [point for part in parts for point in part], torch.cat(losses).argsort()
-    return replace(estimate, flow=flow.select(order), points=[points[r] for r in order.tolist()])
+    points, terms = [point for part in parts for point in part], replace(estimate.terms, units=torch.cat(units))
+    return replace(estimate, flow=flow, points=points, terms=terms).select(torch.cat(losses).argsort())
+
+
+class _Saturated(Curved):
+    """Each restart has units of its own. They are trained too, as a latent's scale moves while its mechanism is fitted."""
+
+    def __init__(self, terms: Terms, units: nn.Parameter) -> None:
+        super().__init__("flow", terms, on=True)
+        self.units = units
 
 
 class SaturatedProgram(nn.Module):
@@ -92,6 +102,9 @@ class SaturatedProgram(nn.Module):
             n, graphs=graphs & False, targets=layout.candidates[candidates].cpu(), mixing=self.mixing
         )
         self.model.graphs, self.model._drift = graphs, self.drift  # past the check for cycles
+        self.units = nn.Parameter(estimate.terms.units[:, None, None].clone(), len(estimate.terms) > 0)
+        if len(estimate.terms):
+            self.model._mechanisms = _Saturated(estimate.terms, self.units)
         self.mechanisms = SaturatedGuide(points)
         self.guide = Guide(self.model, self.mechanisms)
         self.guide.target_logits = logits[0]
@@ -125,6 +138,7 @@ class SaturatedProgram(nn.Module):
             mixing.outliers[:, 0],
             mixing.weights[..., :0],
             mechanisms.weights,
+            mechanisms.curves,
         )
         own = mechanisms.interventions, drift.maps, mixing.shifts
         return [
@@ -134,7 +148,7 @@ class SaturatedProgram(nn.Module):
 
 def _train(
     estimate: Estimate, targets: Tensor, codes: Rows, stage: Stage
-) -> tuple[Flow, list[Parameters], Tensor]:
+) -> tuple[Flow, list[Parameters], Tensor, Tensor]:
     training, held_out = codes[~codes.held_out], codes[codes.held_out]
     program = SaturatedProgram(estimate, targets).to(codes.values)
     sites, elbo = program.sites(), pyro.infer.TraceEnum_ELBO(max_plate_nesting=2)
@@ -153,4 +167,4 @@ def _train(
         return robust_loss(densities, held_out, training.sizes / total)
 
     losses = train(program, loss, held_out_loss, stage)
-    return estimate.flow, program.points(), losses
+    return estimate.flow, program.points(), program.units.detach()[:, 0, 0].double(), losses

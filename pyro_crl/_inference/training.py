@@ -44,7 +44,6 @@ class Stage:
     patience: int = 4  # checks without a gain, after which it cools down
     n_jobs: int | None = 1  # as in ``infer``
     curves: list[Curve] = field(default_factory=list)  # training adds to it
-    contenders: int = 1  # neighbouring copies that make one restart, whose curve is that of the best
 
     def named(self, name: str) -> Self:
         return replace(self, name=name)
@@ -89,8 +88,8 @@ def train(
                 end = bar.total = min(end, int(step / (1 - COOLING)))
     if not losses.isfinite().all():
         raise Diverged(f"the loss was not finite after {stage.name}")
-    best = torch.stack(list(history.values()), -1).view(-1, stage.contenders, len(history)).amin(1)
-    stage.curves.extend(Curve(stage.name, list(history), line) for line in best.tolist())
+    lines = torch.stack(list(history.values()), -1).tolist()
+    stage.curves.extend(Curve(stage.name, list(history), line) for line in lines)
     return losses
 
 

@@ -28,7 +28,7 @@ _ONE_AT_A_TIME = threading.Lock()  # workers may be threads, which share Pyro's 
 
 
 def groups(flow: Flow, restarts: int) -> tuple[Tensor, ...]:
-    """All copies, or if there is work enough those of each restart. Its contenders stay together, for equal luck."""
+    """All copies, or if there is work enough those of each restart."""
     device = next(flow.parameters()).device
     copies = torch.arange(flow.copies, device=device)
     large = flow.copies // restarts * flow.blocks * flow.n**2 >= LEAST_WORK

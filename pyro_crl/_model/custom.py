@@ -52,13 +52,18 @@ class CustomSCM(SCM):
 
     def to_noise(self, value: Tensor, parents: Tensor) -> tuple[Tensor, Tensor]:
         location, log_scale, law = self._law(parents)
-        rest = (value - location) * (-log_scale).exp()
-        noise = torch.special.ndtri(_inside(law.cdf(rest)))
-        return noise, law.log_prob(rest) - log_scale + (noise.square() + math.log(2 * math.pi)) / 2
+        noise, log_slope = normal_scores(law, (value - location) * (-log_scale).exp())
+        return noise, log_slope - log_scale
 
     def from_noise(self, noise: Tensor, parents: Tensor) -> Tensor:
         location, log_scale, law = self._law(parents)
         return location + log_scale.exp() * law.icdf(_inside(torch.special.ndtr(noise)))
+
+
+def normal_scores(law: Distribution, value: Tensor) -> tuple[Tensor, Tensor]:
+    """The standard normal values of the same rank, and the logarithm of their slope."""
+    noise = torch.special.ndtri(_inside(law.cdf(value)))
+    return noise, law.log_prob(value) + (noise.square() + math.log(2 * math.pi)) / 2
 
 
 def _inside(shares: Tensor) -> Tensor:

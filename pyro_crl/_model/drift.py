@@ -135,10 +135,9 @@ class Drifted(dist.TorchDistribution):
         super().__init__(torch.broadcast_shapes(scm.batch_shape, drift.shape[:-2]), scm.event_shape, False)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        noise, log_slope = self.scm.to_noise(value, value)
+        noise, log_det = self.scm.unmix(value)
         stretch = self.linear.diagonal(dim1=-2, dim2=-1).abs().log().sum(-1, keepdim=True)
-        log_det = log_slope.sum(-1) + self.scm.feedback() + stretch
-        return noise_density(noise @ self.linear.mT + self.shift, self.tails) + log_det
+        return noise_density(noise @ self.linear.mT + self.shift, self.tails) + log_det + stretch
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         noise = draw_noise(self.tails.expand(self.shape(torch.Size(sample_shape))))

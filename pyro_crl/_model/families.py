@@ -1,14 +1,16 @@
 """The kinds of mechanism, by name or by a user's class."""
 
+from typing import Literal
+
+from .curved import Curved
+from .curves import Curves, Role
 from .custom import Custom
 from .linear import LinearGaussian
 from .mechanisms import Family, Kind, Mechanism
-from .neural import Neural
-from .noise_shapes import GaussianNoise, Noise, SplineNoise
+from .own_terms import OwnTerms
+from .terms import Terms
 
-# The simpler comes first.
-NOISES: dict[Kind, type[Noise]] = {"location_scale": GaussianNoise, "flow": SplineNoise}
-FAMILIES = ("linear", *NOISES)
+FAMILIES = ("linear", "location_scale", "flow")  # each holds those before it
 
 
 def check_kind(kind: object, *others: str) -> None:
@@ -23,4 +25,18 @@ def family(kind: Kind, n: int) -> Family:
     check_kind(kind)
     if isinstance(kind, type):
         return Custom(kind, n)
-    return LinearGaussian(n) if kind == "linear" else Neural(kind, n, NOISES[kind]())
+    return LinearGaussian(n) if kind == "linear" else Curved(kind, terms_of(kind, n))
+
+
+def terms_of(kind: Kind | Literal["auto"], n: int) -> Terms:
+    """All that a kind may have."""
+    if isinstance(kind, type):
+        return OwnTerms.all(kind, n)
+    return Curves.all(n, shapes=kind != "location_scale")[: 0 if kind == "linear" else None]
+
+
+def simplest_kind(terms: Terms) -> Kind:
+    """Of those that have all these terms."""
+    if not len(terms):
+        return "linear"
+    return "flow" if (terms.role >= Role.SHAPE).any() else "location_scale"

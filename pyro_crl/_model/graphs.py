@@ -8,7 +8,6 @@ import numpy as np
 
 MAX_LISTED = 5  # latents whose DAGs can be listed: 29,281 of them; six latents have 3,781,503
 MAX_LATENTS = 20  # sums over orders take 2ⁿ steps
-MAX_PARENTS = 6  # under neural mechanisms, whose parent sets are listed
 
 
 def complete_dags(n: int) -> np.ndarray:

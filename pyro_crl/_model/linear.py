@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from .mechanisms import Family, MechanismGuide, by_environment
+from .mechanisms import Family, Kind, MechanismGuide, by_environment
 from .scm import SCM
 
 SHAPE = 1.0
@@ -47,8 +47,12 @@ class LinearSCM(SCM):
     def from_noise(self, noise: Tensor, parents: Tensor) -> Tensor:
         return _times(self.weights, parents) + self.offset + noise * self.precision.rsqrt()
 
-    def feedback(self) -> Tensor:
-        return torch.linalg.slogdet(torch.ones_like(self.offset).diag_embed() - self.weights)[1]
+    def unmix(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        return self.to_noise(value, value)[0], torch.linalg.slogdet(self.slopes())[1]
+
+    def slopes(self) -> Tensor:
+        """(..., n, n): of the noise terms in the latents. The graph may have cycles."""
+        return self.precision.sqrt()[..., None] * (torch.ones_like(self.offset).diag_embed() - self.weights)
 
     def solve(self, noise: Tensor) -> Tensor:
         return _times(self._total_effects(), self.offset + noise * self.precision.rsqrt())
@@ -99,7 +103,7 @@ class ScaleMixture(dist.TorchDistribution):
 class LinearGaussian(Family):
     """The prior above."""
 
-    kind = "linear"
+    kind: Kind = "linear"
     ones: Tensor
     mixture: Tensor
 
@@ -164,6 +168,14 @@ class LinearGuide(MechanismGuide):
             "intervened_precision": self.intervened_log_precision[copy, environment].exp(),
             "intervened_mean": self.intervened_mean[copy, environment],
         }
+
+    @torch.no_grad()
+    def take(self, other: "LinearGuide", copies: Tensor, latent: int) -> None:
+        """Give one latent, in these copies, its mechanisms from all copies of another guide."""
+        for name in ("coefficients", "shape", "scale_tril"):
+            getattr(self, name)[copies, latent] = getattr(other, name)[:, latent]
+        for name in ("log_precision", "intervened_mean", "intervened_log_precision"):
+            getattr(self, name)[copies, :, latent] = getattr(other, name)[..., latent]
 
     def base(self, copy: Tensor, graph: Tensor) -> None:
         shape = self.shape[copy]

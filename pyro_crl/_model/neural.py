@@ -1,4 +1,4 @@
-"""Mechanisms whose location, scale and shape are a small network of the parents.
+"""Mechanisms whose location, scale and shape are a small network of the parents, as files of format 1 hold them.
 
 A latent that is left alone follows v = μ + σ · noise, where μ, log σ and the noise's shape are
 
@@ -13,10 +13,11 @@ from torch.nn.functional import silu
 
 from .linear import active
 from .mechanisms import Kind
-from .noise_shapes import Noise
+from .noise_shapes import GaussianNoise, Noise, SplineNoise
 from .pointwise import LOG_SCALE_LIMIT, PointGuide, Pointwise
 from .scm import SCM
 
+NOISES: dict[Kind, type[Noise]] = {"location_scale": GaussianNoise, "flow": SplineNoise}
 WIDTH = 16
 SHARED = ("hidden", "middle", "output", "direct")
 

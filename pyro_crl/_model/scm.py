@@ -42,9 +42,10 @@ class SCM(TorchDistribution, ABC):
         noise, log_slope = self.to_noise(value, parents)
         return torch.addcmul(log_slope - math.log(2 * math.pi) / 2, noise, noise, value=-0.5)
 
-    def feedback(self) -> Tensor | float:
-        """What cycles add to the log-determinant of the map to the noise terms."""
-        return 0.0
+    def unmix(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The noise terms, and the log-determinant of the map to them."""
+        noise, log_slope = self.to_noise(value, value)
+        return noise, log_slope.sum(-1)
 
     def solve(self, noise: Tensor) -> Tensor:
         """The latents that have these noise terms."""

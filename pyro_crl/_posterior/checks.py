@@ -6,15 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._environments.tables import listing
-from .._model.families import NOISES
-from .._model.graphs import MAX_LISTED, MAX_PARENTS
 from .record import Record
 from .text import PAPER, describe, headline, wrap
 
 UNEXPLAINED = 0.05  # of a column's variance
 MISFIT = 0.2  # standard deviations
 VARIATION = 0.1
-NEURAL_VARIATION = 0.03  # networks and the flow absorb most of a violation between them
 DEPENDENCE = 0.1
 AGREEMENT = 0.9  # between two restarts' versions of a latent, as a rank correlation within environments
 DISPUTE, QUARREL = 0.5, 0.9  # between restarts, in an edge's probability: for a note, and for a failure
@@ -55,7 +52,7 @@ class Verdict:
 
 
 def judge(record: Record) -> Verdict:
-    checks = _coverage, _fit, _invariance, _perfect_interventions, _stability, _search, _genericity
+    checks = _coverage, _fit, _invariance, _perfect_interventions, _stability, _genericity
     return Verdict(sorted((found for check in checks for found in check(record)), key=lambda f: not f.failed))
 
 
@@ -75,19 +72,18 @@ def _fit(record: Record) -> Iterator[Finding]:
             True,
             f"Held-out rows of {worst} are unlike the model's, in the worst by at least a shift of "
             f"{misfit.max():.2f} standard deviations.",
-            'Try more latents, max_targets=2 or mechanisms="flow"; or leave out an environment that was measured '
+            'Try more latents or max_targets=2; or leave out an environment that was measured '
             "in another way.",
         )
 
 
 def _invariance(record: Record) -> Iterator[Finding]:
     sizes = np.array(record.diagnostics.variation)
-    limit = NEURAL_VARIATION if record.program.model._mechanisms.kind in NOISES else VARIATION
-    if sizes.max() > limit:
+    if sizes.max() > VARIATION:
         yield Finding(
             "invariance",
             True,
-            f"A latent follows its parents differently where it is no target ({_places(record, sizes, limit)}), "
+            f"A latent follows its parents differently where it is no target ({_places(record, sizes, VARIATION)}), "
             f"in the worst case by at least {sizes.max():.2f} standard deviations.",
             "If an experiment may hit two latents, pass max_targets=2. Otherwise look for a hidden common cause, "
             "or for instruments that changed between environments.",
@@ -118,29 +114,6 @@ def _stability(record: Record) -> Iterator[Finding]:
     if not record.notes.settled:
         yield Finding(
             "stability", False, "The search ended before it settled on a graph.", f"{remedy} may help."
-        )
-
-
-def _search(record: Record) -> Iterator[Finding]:
-    model, names = record.program.model, record.latent_names
-    full = _above(model.graphs[0].sum(0).numpy(), MAX_PARENTS - 1, names)
-    if model._mechanisms.kind == "linear":
-        return
-    if full and len(names) > MAX_PARENTS + 1:
-        yield Finding(
-            "search",
-            False,
-            f"The graph gives {full} {MAX_PARENTS} parents, the most that are weighed. Any more are left out, "
-            "whatever the evidence for them.",
-            "Do not take a low probability of another edge into such a latent for its absence.",
-        )
-    if len(names) > MAX_LISTED:
-        yield Finding(
-            "search",
-            False,
-            f"Beyond {MAX_LISTED} latents with these mechanisms, no rival graph gets a flow of its own. So the "
-            "probabilities can be too extreme.",
-            "Compare fits with other seeds before relying on an edge.",
         )
 
 

@@ -1,4 +1,4 @@
-"""Draws of linear mechanisms for fits that keep none: those of neural mechanisms, and those saved in format 1.
+"""Draws of linear mechanisms for fits that were saved in format 1, which keeps none.
 
 A guide holds the mixing at its estimate, and so is too sure. Here the latents' affine head is drawn first, from its
 Laplace approximation, and then the mechanisms from their exact posterior under that head. For other kinds of

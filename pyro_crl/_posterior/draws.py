@@ -10,7 +10,6 @@ from torch.distributions import Categorical
 
 from .._inference.graphs.posterior import DRAWS, positions
 from .._inference.program import MechanismDraws
-from .._model.linear import LinearGaussian
 from .._model.program import Guide
 from .doubt import Doubt
 from .predictive import predict
@@ -54,20 +53,17 @@ def _chain(record: Record, restart: int) -> Draws:
     model, guide, kept = record.program.model, record.program.restarts[restart], record.program.draws
     choice = Categorical(logits=guide.target_logits).sample((DRAWS,))[:, list(record.groups)]
     targets = model.targets[torch.arange(len(model.targets)), choice]
-    if kept is not None:
-        return _kept(record, MechanismDraws(*(values[restart] for values in vars(kept).values())), targets)
-    graph = Categorical(logits=guide.graph_logits).sample((DRAWS,))
+    own = kept and MechanismDraws(*(values[restart] for values in vars(kept).values()))
+    graph = positions(own.edges, model.graphs) if own else Categorical(logits=guide.graph_logits).sample((DRAWS,))
     draws: Draws = {
         "graph": ([], graph),
-        "edges": (BY_EDGE, model.graphs[graph].long()),
+        "edges": (BY_EDGE, (own.edges if own else model.graphs[graph]).long()),
         "targets": (BY_TARGET, targets.long()),
     }
-    # The weights of a network don't mean the same in two restarts.
-    return (
-        draws | _linear(record, guide, graph, targets)
-        if isinstance(model._mechanisms, LinearGaussian)
-        else draws
-    )
+    # Other mechanisms define a latent only up to a monotone map, so their coefficients differ between restarts.
+    if model._mechanisms.kind != "linear":
+        return draws
+    return draws | (_kept(record, own, targets) if own else _linear(record, guide, graph, targets))
 
 
 def _kept(record: Record, draws: MechanismDraws, targets: Tensor) -> Draws:
@@ -78,9 +74,6 @@ def _kept(record: Record, draws: MechanismDraws, targets: Tensor) -> Draws:
     means[:, model.targets[:, 0]] = draws.intervened_mean.to(means)
     scales[:, model.targets[:, 0]] = draws.intervened_scale.to(scales)
     return {
-        "graph": ([], positions(draws.edges, model.graphs)),
-        "edges": (BY_EDGE, draws.edges.long()),
-        "targets": (BY_TARGET, targets.long()),
         "weights": (BY_EDGE, draws.weights.double()),
         "intercept": (["latent"], draws.intercept.double()),
         "noise_scale": (["latent"], draws.noise_scale.double()),

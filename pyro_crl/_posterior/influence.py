@@ -7,6 +7,7 @@ from torch import Tensor
 from .._inference.program import MechanismDraws
 from .._model.linear import LinearGaussian, LinearSCM
 from .doubt import Doubt
+from .fitted import Fitted
 from .record import Record
 
 DRAWS = 1000  # a restart
@@ -19,20 +20,28 @@ def influences(record: Record, environment: int | None) -> dict[str, np.ndarray]
     """The (n, n) mean and the ends of the interval, in nats."""
     drawn = record.program.draws
     draws = (
-        _from_guides(record, environment) if drawn is None else _linear(record, drawn, environment)
+        _from_guides(record, environment) if drawn is None else _from_draws(record, drawn, environment)
     ).numpy()
     low, high = np.quantile(draws, INTERVAL, axis=0)
     return {"mean": draws.mean(0), "low": low, "high": high}
 
 
-def _linear(record: Record, draws: MechanismDraws, environment: int | None) -> Tensor:
+def _from_draws(record: Record, draws: MechanismDraws, environment: int | None) -> Tensor:
     targets = record.program.model.targets[:, 0]
     weights, scales = draws.weights.flatten(0, 1).double(), draws.noise_scale.flatten(0, 1).double()
     if environment is not None:
         own = targets.nonzero()[:, 0] == environment
         weights = weights * ~targets[environment]
         scales[:, targets[environment]] = draws.intervened_scale.flatten(0, 1)[:, own].double()
-    return LinearSCM(weights.mT, torch.zeros_like(scales), scales**-2).influences(weights)
+    fitted, curvature = Fitted(record.program.model, record.program.guide), draws.curvature.flatten(0, 1)
+    strengths = LinearSCM(weights.mT, torch.zeros_like(scales), scales**-2).strengths()
+    strengths = strengths.hypot(curvature * ~fitted.targets(environment))
+    if fitted.model._mechanisms.kind != "linear":
+        # That is the influence to first order. In the best graph the exact one is known, and sets the draws' scale.
+        edges, present = fitted.edges(environment), strengths > 0
+        exact = (2 * fitted.scm(environment).influences(edges)).expm1().sqrt()
+        strengths = strengths * torch.where(edges & present.any(0), exact * present.sum(0) / strengths.sum(0), 1)
+    return strengths.square().log1p() / 2
 
 
 def _from_guides(record: Record, environment: int | None) -> Tensor:

@@ -41,4 +41,4 @@ def _strong(program: Program) -> np.ndarray:
         return program.edges.mean(0).numpy()
     scales = program.draws.noise_scale
     weights = program.draws.weights * scales[..., None] / scales[..., None, :]
-    return (weights.abs() > FAINT).double().mean((0, 1)).numpy()
+    return (weights.hypot(program.draws.curvature) > FAINT).double().mean((0, 1)).numpy()

@@ -8,18 +8,20 @@ from torch import Tensor
 from ..laplace.approximation import Approximation
 from ..layout import Layout
 from ..program import MechanismDraws
-from .evidence import draw_weights
-from .gibbs import Samples
+from .evidence import Evidence
+from .gibbs import Samples, draw_coefficients
 
 DRAWS_AT_ONCE = 250  # bounds the memory of all environments' parameters
 
 
 def draw_mechanisms(
-    found: Approximation, samples: Samples, layout: Layout, mean: Tensor, spread: Tensor
+    found: Approximation, evidence: Evidence, samples: Samples, layout: Layout, mean: Tensor, spread: Tensor
 ) -> MechanismDraws:
     """One for each sampled graph, for latents with this (n,) mean and signed spread in the reference rows."""
     n, targets = layout.n, layout.targets
-    weights = draw_weights(found.likelihoods, samples.choice, samples.graphs)
+    drawn = draw_coefficients(evidence, samples)
+    curvature = evidence.terms.by_edge(drawn[:, n * n :].view(len(drawn), len(evidence.terms), evidence.terms.size))
+    weights = drawn.new_zeros(len(drawn), found.laplace.prior.coefficients).index_copy(1, evidence.places, drawn)
     interventions = weights.new_empty(len(weights), *targets.shape, 2)
     for choice in samples.choice.unique().tolist():
         prior = found.priors[choice]
@@ -27,7 +29,7 @@ def draw_mechanisms(
         for part in (samples.choice == choice).nonzero()[:, 0].split(DRAWS_AT_ONCE):
             interventions[part] = prior.point(*marginal.complete(weights[part], random=True)).interventions
 
-    weights, scales = weights.view(-1, n, n), (-interventions[..., 0]).exp()
+    weights, scales = weights[:, : n * n].view(-1, n, n), (-interventions[..., 0]).exp()
     means = interventions[..., 1] * scales  # 0 and 1, the usual ones, where there is no target
     own_mean, own_spread = _reference(weights, means, scales, found.laplace.model.codes.sizes, layout)
     scale = spread / own_spread
@@ -35,6 +37,7 @@ def draw_mechanisms(
     weights = weights * scale[..., None] / scale[:, None]
     values = (
         weights.mT,
+        curvature * samples.graphs,
         shift - (weights * shift[:, None]).sum(-1),
         scale.abs(),
         (means * scale[:, None] + shift[:, None])[:, targets],

@@ -1,90 +1,106 @@
-"""The marginal likelihood of each DAG, given a Gaussian likelihood of the weights.
+"""The marginal likelihood of each DAG, given a Gaussian likelihood of the mechanisms' coefficients.
 
-Under normal priors it is the closed form in :mod:`..laplace.gaussian`. The prior of a weight is a mixture of normals,
-so each is replaced by one normal, whose variance is its posterior mean. As in expectation propagation, the evidence is
-then corrected edge by edge, which is exact if the weights are independent a posteriori.
-
-The weights are flattened with a row for each effect, so those of a graph are ``graph.T.flatten()``.
+Those are the weights, with a row for each effect, and then the terms' blocks. A graph leaves some of them free, and
+:mod:`..laplace.mixture` integrates over these.
 """
+
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from ..._model.linear import WEIGHT_SCALES
+from ..._model.families import terms_of
+from ..._model.terms import Terms
 from ..laplace.gaussian import Block, Quadratic
+from ..laplace.mixture import Integral, TermPosterior, places_of
 
-PASSES = 3
-SCALE_SWEEPS = 8  # of the Gibbs sampler, over the weights of one graph and their scales
 VALUES_AT_ONCE = 1 << 21
 
 
-def mixture(like: Tensor) -> tuple[Tensor, Tensor]:
-    """The variances of the weights' prior, and their log-probabilities."""
-    scales, shares = like.new_tensor(list(WEIGHT_SCALES.items())).T
-    return scales.square(), shares.log()
+@dataclass(frozen=True)
+class Evidence:
+    """A batch of likelihoods that include their prior probabilities, of the weights and of the terms that rows favour.
 
+    Each of the ``others`` is probably off, and so is taken to be independent of the rest: it multiplies the evidence
+    of the graphs that it acts in by a factor of its own.
 
-def log_evidence(likelihood: Quadratic, graphs: Tensor) -> Tensor:
-    """(K,), for (K, n, n) graphs and one likelihood."""
-    present = graphs.mT.flatten(1)
-    counts, result = present.sum(1), likelihood.constant.repeat(len(graphs))
-    for count in counts[counts > 0].unique().tolist():
-        for which in (counts == count).nonzero()[:, 0].split(VALUES_AT_ONCE // count**2):
-            edges = present[which].nonzero()[:, 1].view(-1, count)
-            result[which] += _integral(
-                likelihood.slope[edges], likelihood.precision[edges[..., None], edges[:, None]]
-            )
-    return result
+    Attributes:
+        places: of the likelihoods' coefficients, among those that were given.
+        scales: of normals that stand for their prior, under the saturated model.
+        on: the probability of each of ``terms``, likewise.
+    """
 
+    likelihoods: Quadratic
+    terms: Terms
+    others: Terms
+    log_factors: Tensor
+    places: Tensor
+    scales: Tensor
+    on: Tensor
 
-def _integral(slope: Tensor, precision: Tensor) -> Tensor:
-    variances, log_shares = mixture(slope)
-    current = torch.ones_like(slope)
-    for _ in range(PASSES):
-        block = Block.of(slope, precision, current.sqrt())
-        root = torch.linalg.solve_triangular(block.factor, current.sqrt().diag_embed(), upper=False)
-        mean, variance = (root * block.slope[..., None]).sum(-2), root.square().sum(-2)
-        # What each weight's marginal gains if another normal prior takes the place of its present one.
-        change = 1 / variances - 1 / current[..., None]
-        ratio = 1 + variance[..., None] * change
-        gains = (
-            log_shares
-            - ((ratio * variances / current[..., None]).log() + mean[..., None] ** 2 * change / ratio) / 2
+    @classmethod
+    def of(cls, likelihoods: Quadratic, allowed: Tensor, terms: Terms | None = None) -> Self:
+        """``allowed`` is the (n, n) graph of all edges that may be present."""
+        terms = terms_of("linear", len(allowed)).to(likelihoods.slope) if terms is None else terms
+        found, off = TermPosterior.of(likelihoods, terms, allowed), terms.shares[:, 0]
+        favoured = found.on.maximum(found.alone) >= 1 - off - 1e-9
+        places = places_of(torch.ones_like(allowed), favoured, terms.size)
+        own = Quadratic(
+            likelihoods.constant, likelihoods.slope[:, places], likelihoods.precision[:, places[:, None], places]
         )
-        current = 1 / (gains.softmax(-1) @ (1 / variances))
-    return block.log_integral + gains.logsumexp(-1).sum(-1)
+        factors = (off / (1 - found.on))[~favoured].log()
+        return cls(own, terms[favoured], terms[~favoured], factors, places, found.scales[places], found.on[favoured])
+
+    def choosing(self, which: Tensor) -> Self:
+        """Only some of the likelihoods."""
+        return replace(self, likelihoods=self.likelihoods[which])
+
+    def free(self, graphs: Tensor) -> Tensor:
+        """(..., D) booleans: the coefficients that act in each of some graphs."""
+        blocks = self.terms.acting(graphs).repeat_interleave(self.terms.size, -1)
+        return torch.cat([graphs.mT.flatten(-2), blocks], -1)
+
+    def roughly(self, graphs: Tensor, choice: Tensor, scales: Tensor) -> Tensor:
+        """(K,) log-evidence under one of the likelihoods, and normal priors with these scales."""
+        parts = []
+        for part in graphs.split(max(1, VALUES_AT_ONCE // len(scales) ** 2)):
+            own = scales * self.free(part)
+            parts.append(Present(self.likelihoods, choice.expand(len(part)), own > 0).block(own).log_integral)
+        return torch.cat(parts)
+
+    def of_graphs(self, graphs: Tensor) -> Tensor:
+        """(likelihoods, K) log-evidence."""
+        batch, acting, size = self.likelihoods, self.terms.acting(graphs), self.terms.size
+        result = batch.constant[:, None] + self.others.acting(graphs).to(batch.slope) @ self.log_factors
+        sizes, kinds = torch.stack([graphs.sum((1, 2)), acting.sum(1)], 1).unique(dim=0, return_inverse=True)
+        for kind, (edges, blocks) in enumerate(sizes.tolist()):
+            if not (count := edges + size * blocks):
+                continue
+            for which in (kinds == kind).nonzero()[:, 0].split(max(1, VALUES_AT_ONCE // len(result) // count**2)):
+                places = self.free(graphs[which]).nonzero()[:, 1].view(-1, count)
+                shares = self.terms.shares[acting[which].nonzero()[:, 1].view(len(which), blocks)]
+                result[:, which] += Integral.of(
+                    batch.slope[:, places].flatten(0, 1),
+                    batch.precision[:, places[..., None], places[:, None]].flatten(0, 1),
+                    shares.repeat(len(result), 1, 1).to(result),
+                    size,
+                ).value.view(len(result), -1)
+        return result
 
 
 class Present:
-    """The likelihood of only those weights that each of C graphs has, under that graph's own choice of likelihood."""
+    """The likelihood of only those coefficients that each of C graphs has, under its own choice of likelihood."""
 
     def __init__(self, likelihoods: Quadratic, choice: Tensor, present: Tensor) -> None:
-        self.edges = present.double().topk(max(1, int(present.sum(1).max()))).indices
-        self.slope = likelihoods.slope[choice[:, None], self.edges]
-        self.precision = likelihoods.precision[
-            choice[:, None, None], self.edges[..., None], self.edges[:, None]
-        ]
+        self.places = present.double().topk(max(1, int(present.sum(1).max()))).indices
+        self.slope = likelihoods.slope[choice[:, None], self.places]
+        self.precision = likelihoods.precision[choice[:, None, None], self.places[..., None], self.places[:, None]]
 
     def block(self, scales: Tensor) -> Block:
-        """Their posterior under (C, n²) prior scales, which are 0 for absent edges."""
-        return Block.of(self.slope, self.precision, scales.gather(1, self.edges))
+        """Their posterior under (C, D) prior scales, which are 0 for the absent."""
+        return Block.of(self.slope, self.precision, scales.gather(1, self.places))
 
     def draw(self, scales: Tensor) -> Tensor:
         drawn = self.block(scales).given(scales.new_zeros(1, 0), random=True)[0]
-        return torch.zeros_like(scales).scatter(1, self.edges, drawn)
-
-
-def draw_weights(likelihoods: Quadratic, choice: Tensor, graphs: Tensor) -> Tensor:
-    """A (C, n²) draw of the weights of each of C graphs, under its own choice among the likelihoods."""
-    present = graphs.mT.flatten(1)
-    own, (variances, log_shares) = Present(likelihoods, choice, present), mixture(likelihoods.slope)
-    weights = own.draw(present.to(variances))
-    for _ in range(SCALE_SWEEPS):
-        logits = log_shares - (variances.log() + weights[..., None].square() / variances) / 2
-        weights = own.draw(variances[pick(logits)].sqrt() * present)
-    return weights
-
-
-def pick(logits: Tensor) -> Tensor:
-    """A categorical draw along the last dimension, by the Gumbel trick."""
-    return (logits - torch.empty_like(logits).exponential_().log()).argmax(-1)
+        return torch.zeros_like(scales).scatter(1, self.places, drawn)

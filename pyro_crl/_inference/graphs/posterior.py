@@ -10,12 +10,13 @@ from ..._model.linear import WEIGHT_SCALES
 from ..._model.priors import GraphPrior
 from ..._model.program import Model, graph_marginals
 from ..laplace.gaussian import Block, Quadratic
-from .evidence import log_evidence
+from .evidence import Evidence
 from .gibbs import Samples, sample_graphs
 
 DRAWS = 1000  # a restart
 PROPOSED = 300  # graphs that each restart's sampler lists; a budget, which edge probabilities don't depend on
 NEGLIGIBLE = 12.0  # nats by which a choice of scales must trail to be dropped
+SCREENED, HOPELESS = 1000, 60.0  # of more graphs than this, those that trail by so many nats in a rough pass are dropped
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,14 @@ class GraphPosterior:
     samples: list[Samples]
 
 
-def weigh_graphs(restarts: list[Quadratic], prior: GraphPrior) -> GraphPosterior:
-    """Each restart has a batch of likelihoods of the weights, which include their prior probabilities."""
-    n, device = len(prior.log_odds), restarts[0].slope.device
-    plausible = [_plausible(likelihoods, prior) for likelihoods in restarts]
-    restarts = [likelihoods[kept] for likelihoods, kept in zip(restarts, plausible, strict=True)]
+def weigh_graphs(restarts: list[Evidence], prior: GraphPrior) -> GraphPosterior:
+    n, device = len(prior.log_odds), restarts[0].scales.device
+    plausible = [_plausible(each, prior) for each in restarts]
+    restarts = [each.choosing(kept) for each, kept in zip(restarts, plausible, strict=True)]
     if n <= MAX_LISTED:
         graphs = torch.as_tensor(prior.allowed()[0], device=device)
+        if len(graphs) > SCREENED:
+            graphs = graphs[torch.stack([_contending(each, graphs, prior) for each in restarts]).any(0)]
     else:
         chains = [sample_graphs(each, prior, _clear_edges(each, prior)) for each in restarts]
         graphs = torch.cat([_propose(samples.graphs) for samples in chains]).unique(dim=0)
@@ -49,8 +51,8 @@ def weigh_graphs(restarts: list[Quadratic], prior: GraphPrior) -> GraphPosterior
     model._log_prior = torch.as_tensor(prior.of_graphs(graphs.cpu().numpy()), device=device)
 
     log_probs, edges, samples = [], [], []
-    for r, likelihoods in enumerate(restarts):
-        evidence = torch.stack([log_evidence(likelihoods[k], graphs) for k in range(len(likelihoods.slope))])
+    for r, each in enumerate(restarts):
+        evidence = each.of_graphs(graphs)
         logits = graph_marginals(model, evidence.logsumexp(0))
         if n <= MAX_LISTED:
             index = logits.exp().multinomial(DRAWS, replacement=True)
@@ -71,34 +73,47 @@ def prior_links(prior: GraphPrior) -> Tensor:
     if (prior.log_odds == prior.log_odds.T).all():
         return torch.as_tensor(prior.log_odds).sigmoid()
     flat = torch.zeros(1, *[prior.log_odds.size] * 2, dtype=torch.float64)
-    edges = weigh_graphs([Quadratic(flat[:, 0, 0], flat[:, 0], flat)], prior).edges[0]
+    nothing = Evidence.of(Quadratic(flat[:, 0, 0], flat[:, 0], flat), torch.as_tensor(~prior.forbidden))
+    edges = weigh_graphs([nothing], prior).edges[0]
     return edges + edges.T
 
 
-def _widest(likelihoods: Quadratic, prior: GraphPrior) -> Tensor:
-    """The largest prior scale of each weight."""
-    return max(WEIGHT_SCALES) * torch.as_tensor(~prior.forbidden.T).flatten().to(likelihoods.slope)
+def _widest(evidence: Evidence, prior: GraphPrior) -> Tensor:
+    """The largest prior scale of each weight, and the terms' scales under the saturated model."""
+    weights = max(WEIGHT_SCALES) * torch.as_tensor(~prior.forbidden.T).flatten().to(evidence.scales)
+    return torch.cat([weights, evidence.scales[len(weights) :]])
 
 
-def _plausible(likelihoods: Quadratic, prior: GraphPrior) -> Tensor:
+def _plausible(evidence: Evidence, prior: GraphPrior) -> Tensor:
     """The likelihoods that are not negligible, either under the saturated model or under a probable graph."""
-    free = _widest(likelihoods, prior)
-    best = free * _clear_edges(likelihoods, prior).T.flatten()
+    free, likelihoods = _widest(evidence, prior), evidence.likelihoods
+    best = free * evidence.free(_clear_edges(evidence, prior))
     scores = likelihoods.constant + torch.stack(
         [Block.of(likelihoods.slope, likelihoods.precision, scales).log_integral for scales in (free, best)]
     )
     return (scores > scores.amax(1, keepdim=True) - NEGLIGIBLE).any(0).nonzero()[:, 0]
 
 
-def _clear_edges(likelihoods: Quadratic, prior: GraphPrior) -> Tensor:
-    """A DAG of the weights that lie three standard errors from 0 in the saturated model, the largest first."""
-    n, free = len(prior.log_odds), _widest(likelihoods, prior)
+def _contending(evidence: Evidence, graphs: Tensor, prior: GraphPrior) -> Tensor:
+    """(K,) booleans, by the likelihood that is the least sure."""
+    choice = evidence.likelihoods.precision.diagonal(dim1=1, dim2=2).sum(1).argmin()
+    scores = evidence.roughly(graphs, choice, _widest(evidence, prior))
+    return scores > scores.max() - HOPELESS
+
+
+def _clear_edges(evidence: Evidence, prior: GraphPrior) -> Tensor:
+    """A DAG of the edges that are clear in the saturated model, the largest first.
+
+    Such an edge has a probable term, or a weight three standard errors from 0.
+    """
+    n, free, likelihoods = len(prior.log_odds), _widest(evidence, prior), evidence.likelihoods
     block = Block.of(likelihoods.slope, likelihoods.precision, free)
     best = (likelihoods.constant + block.log_integral).argmax()
     mean = block.given(free.new_zeros(1, 0), random=False)[0, best]
     variances = free.square() * torch.cholesky_inverse(block.factor[best]).diagonal()
-    graph = prior.required.copy()
-    sizes = (mean.abs() * (mean.square() > 9 * variances)).cpu()
+    curves = mean[n * n :].view(-1, evidence.terms.size) * (evidence.on > 0.5)[:, None]
+    weights = (mean * (mean.square() > 9 * variances))[: n * n]
+    graph, sizes = prior.required.copy(), weights.hypot(evidence.terms.by_edge(curves).T.flatten()).cpu()
     for place in sizes.argsort(descending=True)[: int(sizes.count_nonzero())].tolist():
         wider = graph.copy()
         wider[place % n, place // n] = True

@@ -17,8 +17,6 @@ from .noise.codes import NoisyStart, fit_codes
 from .noise.decision import has_noise
 from .reduce import fit_reduction, polished
 
-LEAST_RELIABILITY = 0.05  # a numerical floor
-
 
 @dataclass(frozen=True)
 class Coding:
@@ -30,11 +28,6 @@ class Coding:
     def reliabilities(self) -> Tensor:
         """Of the codes' n directions."""
         return torch.ones_like(self.codes.values[0]) if self.noise is None else self.noise.reliabilities
-
-    @property
-    def information_lost(self) -> float:
-        """Of the information on a correlation, noise leaves the product of two reliabilities: here the least two."""
-        return 1 / self.reliabilities.clamp(min=LEAST_RELIABILITY).sort().values[:2].prod().item()
 
 
 def encode(

@@ -3,12 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-import torch
 from torch import Tensor
 
 from ..._isolation import own_stream
 from ..._model.flow import Flow
-from ..._model.mixing import OFFSET_SCALES
+from ..._model.terms import Terms
 from ..effort import Effort, Stages
 from ..estimate import Estimate
 from ..layout import Layout
@@ -61,11 +60,8 @@ class Start:
         stages = replace(self.stages, warm_up=self.stages.warm_up.named("warming up with offsets"))
         return self.of(self.coding, self.effort, stages, self.unplaced, offsets=True)
 
-    @torch.no_grad()
-    def estimate(self) -> Estimate:
-        points = match(measure(self.flow, self.coding.codes, self.offsets)[0], self.offsets, self.layout)
-        scale = max(OFFSET_SCALES) if self.offsets.any() else 0.0
-        return Estimate(self.flow, points, self.layout, scale)
+    def estimate(self, possible: Terms) -> Estimate:
+        return match(self.flow, self.coding.codes, self.offsets, self.layout, possible)
 
 
 def initialise(request: Request, given: Rows, count: Count, base: Stage) -> tuple[Start, int | None]:

@@ -13,6 +13,7 @@ from ..._model.drift import DRIFT_FREEDOM, DRIFT_SCALES, FACTOR_FREEDOM
 from ..._model.mixing import OFFSET_SCALES
 from .expansion import Laplace, weights_of
 from .gaussian import Quadratic
+from .mixture import TermPosterior
 from .prior import Prior, log_prob_of_factors
 
 FACTOR_STEPS, FACTOR_DRAWS = 6, 100  # budgets of the search for the drift's factors
@@ -20,7 +21,7 @@ FACTOR_STEPS, FACTOR_DRAWS = 6, 100  # budgets of the search for the drift's fac
 
 @dataclass(frozen=True)
 class Approximation:
-    """The likelihood of the n² weights under each choice of scales, times that choice's prior probability."""
+    """The likelihood of the mechanisms' coefficients under each choice of scales, times that choice's prior probability."""
 
     laplace: Laplace
     priors: list[Prior]
@@ -49,6 +50,14 @@ class Approximation:
     @property
     def best(self) -> Prior:
         return self.priors[int(self.evidence.argmax())]
+
+    @cached_property
+    def probable(self) -> Tensor:
+        """(G,) booleans: the terms that are more likely on than off under the saturated model, or that last."""
+        return self.probable_in(self.laplace.prior.edges.T > 0) | self.laplace.model.terms.lasting
+
+    def probable_in(self, graph: Tensor) -> Tensor:
+        return TermPosterior.of(self.likelihoods, self.laplace.model.terms, graph).on > 0.5
 
     @property
     def largest_drift(self) -> float:

@@ -51,7 +51,7 @@ class Laplace:
 
     def marginal(self, prior: Prior) -> Marginal:
         shared, own = prior.scales
-        return self.expansion.marginal(shared[: -prior.edges.numel()], own)
+        return self.expansion.marginal(shared[: -prior.coefficients], own)
 
     def mean(self, prior: Prior) -> Parameters:
         return Parameters(*(values[0] for values in vars(self.draw(prior, 0)).values()))
@@ -70,7 +70,8 @@ class Laplace:
         for left in range(steps - 1, -1, -1):
             # Most weights are faint or absent, so each step draws the small ones in. The large keep their size.
             edges = (min(WEIGHT_SCALES) ** 2 + fit.point.weights.square()).sqrt() * (self.prior.edges > 0)
-            prior = replace(self.prior, edges=edges)
+            curves = (min(WEIGHT_SCALES) ** 2 + fit.point.curves.square().mean(1)).sqrt()
+            prior = replace(self.prior, edges=edges, curves=curves.minimum(self.prior.curves))
             goal, height = fit.mean(prior), fit.value + prior.log_prob(fit.point)
             step = (to - now for to, now in zip(goal.flat(), fit.point.flat(), strict=True))
             expected = float(fit.local.moved(*step).value) + prior.log_prob(goal) - height
@@ -93,5 +94,5 @@ class Laplace:
 
 
 def weights_of(likelihood: Quadratic, prior: Prior) -> Block:
-    """The weights' posterior under the saturated model."""
-    return Block.of(likelihood.slope, likelihood.precision, prior.scales[0][-prior.edges.numel() :])
+    """The posterior of the mechanisms' coefficients under the saturated model."""
+    return Block.of(likelihood.slope, likelihood.precision, prior.scales[0][-prior.coefficients :])

@@ -21,6 +21,7 @@ from .approximation import Approximation
 from .expansion import Laplace
 from .parameters import Parameters
 from .restarts import affine_laplace, spreads_of, with_cosines
+from .terms import with_candidates
 
 NORMAL = -2.0  # the tails' parameter of a t with 12,000 degrees of freedom
 FIRST_DRIFT = 0.12  # the scale that the search for the mode starts from
@@ -45,7 +46,7 @@ def approximate_noisy(
     point = replace(
         point, noise=axes * variances.clamp(min=0).sqrt(), tails=torch.full_like(point.tails, NORMAL)
     )
-    start = affine_laplace(estimates.codes, flow, point, layout, torch.zeros_like(layout.movable))
+    start = affine_laplace(estimates.codes, flow, point, estimate.terms_of(0), layout, torch.zeros_like(layout.movable))
     modes = [_mode(start, means) for means in (1.0, LOOSE)]
     mode = max(modes, key=lambda found: float(found.evidence.logsumexp(0)))
 
@@ -57,7 +58,7 @@ def approximate_noisy(
     for _ in range(restarts):
         frequencies = random_frequencies(head / measured[:, None])
         bent = with_cosines(laplace, frequencies, amplitude_scales(amplitudes, len(frequencies)), final=True)
-        found.append(Approximation.of(bent))
+        found.append(Approximation.of(with_candidates(bent, estimate.allowed)))
     return found
 
 

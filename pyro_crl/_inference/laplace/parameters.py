@@ -1,7 +1,7 @@
 """The parameters of the saturated model, which has a weight for every ordered pair of latents.
 
-Scaling or shifting a latent changes nothing that can be observed. Here each usual noise term has mean 0 and variance
-1, so ε = (I − W) z, and a target's row is replaced by ε = exp(a) z − b.
+Scaling or shifting a latent changes nothing that can be observed. Here each usual residual has mean 0 and variance 1,
+so u = (I − W) z, and a target's row is replaced by u = exp(a) z − b. Further terms take u to the noise terms.
 """
 
 from dataclasses import dataclass, fields
@@ -14,39 +14,40 @@ from torch.nn.functional import pad
 
 @dataclass(frozen=True)
 class Parameters:
-    """A value of each parameter, or of its prior scale, in float64. The first five are shared by the environments."""
+    """A value of each parameter, or of its prior scale, in float64. The first six are shared by the environments."""
 
     residual: Tensor  # (n, n + 1 + K): Θ, with the cosines' weights as in :meth:`Saturated.weights`
     tails: Tensor  # (n,)
     outliers: Tensor  # (1,): their log-odds, in units of the prior
     noise: Tensor  # (n, k): a root of the covariance of the codes' error, with k = 0 if they have none
     weights: Tensor  # (n, n): W, with a row for each effect
+    curves: Tensor  # (G, B): the coefficients of the further terms
     interventions: Tensor  # (E, n, 2): a and b
     drift: Tensor  # (E, n, n + 1)
     offsets: Tensor  # (E, n)
 
     def flat(self) -> tuple[Tensor, Tensor]:
-        """The shared parameters, with the weights last; and a row of each environment's own."""
-        shared = self.residual, self.tails, self.outliers, self.noise, self.weights
+        """The shared parameters, with the mechanisms' coefficients last; and a row of each environment's own."""
+        shared = self.residual, self.tails, self.outliers, self.noise, self.weights, self.curves
         own = self.interventions.flatten(-2), self.drift[:, *_drift_entries(self.drift)], self.offsets
         return torch.cat([each.flatten() for each in shared]), torch.cat(own, -1)
 
     def like(self, shared: Tensor, own: Tensor) -> Self:
         """The inverse of :meth:`flat`. Any leading dimensions are kept."""
         n, (i, j) = len(self.weights), _drift_entries(self.drift)
-        models = self.residual, self.tails, self.outliers, self.noise, self.weights
+        models = self.residual, self.tails, self.outliers, self.noise, self.weights, self.curves
         parts = zip(shared.split([each.numel() for each in models], -1), models, strict=True)
         interventions, entries, offsets = own.split([2 * n, len(i), n], -1)
         drift = own.new_zeros(*own.shape[:-1], n, n + 1)
         drift[..., i, j] = entries
-        values = [part.unflatten(-1, model.shape) for part, model in parts]
+        values = [part.reshape(part.shape[:-1] + model.shape) for part, model in parts]
         return type(self)(*values + [interventions.unflatten(-1, (n, 2)), drift, offsets])
 
     def towards(self, other: Self, share: float) -> Self:
         return type(self)(*(getattr(self, f.name).lerp(getattr(other, f.name), share) for f in fields(self)))
 
     def noise_maps(self, targets: Tensor) -> Tensor:
-        """(E, n, n + 1): the affine map that takes each environment's measured latents to independent terms.
+        """(E, 2, n, n + 1) affine maps: from the latents to the residuals, and from the noise terms to independent ones.
 
         A code's error adds its covariance to that of the noise terms, so these are whitened before they drift.
         """
@@ -55,8 +56,9 @@ class Parameters:
         linear = torch.where(targeted, log_slope.exp() * eye, eye - self.weights)
         errors = linear @ self.residual[:, : len(eye)] @ self.noise
         root = torch.linalg.cholesky_ex(eye + errors @ errors.mT)[0]
-        white = torch.linalg.solve_triangular(root, torch.cat([linear, -mean * targeted], -1), upper=False)
-        return (eye + self.drift[..., :-1]) @ white + pad(self.drift[..., -1:], (len(eye), 0))
+        white = torch.linalg.solve_triangular(root, eye + self.drift[..., :-1], upper=False, left=False)
+        maps = torch.cat([linear, -mean * targeted], -1), torch.cat([white, self.drift[..., -1:]], -1)
+        return torch.stack(maps, 1)
 
 
 def _drift_entries(drift: Tensor) -> tuple[Tensor, Tensor]:

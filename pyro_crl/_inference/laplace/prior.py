@@ -31,6 +31,7 @@ class Prior:
     Attributes:
         mean: 0 but for the residual layer's affine part, and under noise the codes' error and the tails.
         edges: (n, n), the scale of each weight, with a row for each effect; 0 if it is left out.
+        curves: (G,), that of each further term's coefficients.
         cosines: (n, K), that of the residual layer's other weights.
         movable: as in :class:`Mixing`.
         factors: each latent's drift, relative to ``drift``.
@@ -40,6 +41,7 @@ class Prior:
     mean: Parameters
     targets: Tensor
     edges: Tensor
+    curves: Tensor
     cosines: Tensor
     movable: Tensor
     factors: Tensor
@@ -60,10 +62,16 @@ class Prior:
             torch.ones_like(mean.outliers),
             ERROR_SCALE * mean.noise.norm(dim=0).expand_as(mean.noise),
             self.edges,
+            self.curves[:, None].expand_as(mean.curves),
             BROAD * self.targets[..., None].expand_as(mean.interventions).to(self.edges),
             self.drift_scales,
             self.offsets * self.movable[:, None].expand_as(mean.offsets).to(self.edges),
         ).flat()
+
+    @property
+    def coefficients(self) -> int:
+        """How many of the shared parameters are the mechanisms' own."""
+        return self.edges.numel() + self.mean.curves.numel()
 
     @property
     def log_prob_of_scales(self) -> float:

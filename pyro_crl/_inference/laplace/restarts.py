@@ -11,8 +11,9 @@ from ..._model import conjugate
 from ..._model.drift import freedom_of
 from ..._model.flow import Flow
 from ..._model.residual import amplitude_scales, random_frequencies
+from ..._model.terms import Terms
 from ..estimate import Estimate
-from ..initialise.matching import marginals
+from ..initialise.matching import marginals, standardising
 from ..layout import Layout
 from ..moments import Moments
 from ..rows import Rows
@@ -21,7 +22,9 @@ from .expansion import STEPS, Laplace
 from .parameters import Parameters
 from .prior import Prior
 from .saturated import Saturated
+from .terms import approximate_with_terms, with_terms
 
+TERM_ROWS = 24_000  # a budget
 MOST_INFLATION = 30.0  # that of a few thousand t₃ values, as a sample's kurtosis is finite
 
 
@@ -35,20 +38,22 @@ def approximate(
     """
     point, layout = estimate.points[restart], estimate.layout
     movable = layout.movable & (amplitudes is None)
-    laplace = affine_laplace(codes, estimate.flow_of(restart), point, layout, movable, estimate.offset_scale)
+    flow, terms = estimate.flow_of(restart), estimate.terms_of(restart)
+    laplace = affine_laplace(codes, flow, point, terms, layout, movable, estimate.offset_scale)
     spreads = spreads_of(laplace)
     frequencies = random_frequencies(point.residual / spreads[:, None])
     scales = amplitude_scales(spreads if amplitudes is None else amplitudes * spreads, len(frequencies))
     laplace = with_cosines(laplace, frequencies, scales)
-    found = Approximation.of(laplace.climbed())
+    found = approximate_with_terms(laplace, estimate.allowed)
     if found.best.offsets > estimate.offset_scale:
+        laplace = with_terms(found.laplace, found.laplace.model.terms[found.probable], free=True)
         prior = replace(laplace.prior, offsets=found.best.offsets)
-        return Approximation.of(replace(found.laplace, prior=prior).climbed())
+        return approximate_with_terms(replace(laplace, prior=prior), estimate.allowed)
     return found
 
 
 def affine_laplace(
-    codes: Rows, flow: Flow, point: Parameters, layout: Layout, movable: Tensor, offsets: float = 0.0
+    codes: Rows, flow: Flow, point: Parameters, terms: Terms, layout: Layout, movable: Tensor, offsets: float = 0.0
 ) -> Laplace:
     """At a point whose residual layer is affine, with no drift and this scale of the offsets."""
     head, allowed = point.residual, torch.as_tensor(~layout.graph_prior.forbidden.T)
@@ -59,13 +64,17 @@ def affine_laplace(
         targets=layout.targets,
         # One normal stands for the weights' prior. As that has heavy tails, a large weight gets a scale of its size.
         edges=(1 + point.weights.square()).sqrt() * allowed.to(head),
+        curves=(1 + point.curves.square().mean(1)).sqrt(),
         cosines=head[:, :0],
         movable=movable,
         factors=torch.ones_like(point.tails),
         excess=torch.ones_like(point.drift),
         offsets=offsets,
     )
-    return Laplace.at(Saturated(codes, flow, head[:0], layout.targets, head[:, :-1]), prior, point)
+    model = Saturated(codes, flow, head[:0], layout.targets, head[:, :-1], terms)
+    # The scale of a latent moves as its mechanism is fitted. Any that no term reads yet is standardised afresh.
+    units = torch.where(terms.parents.any(0), terms.units, standardising(model.scatter(point)))
+    return Laplace.at(replace(model, terms=replace(terms, units=units)), prior, point)
 
 
 def spreads_of(laplace: Laplace) -> Tensor:
@@ -85,10 +94,11 @@ def with_cosines(laplace: Laplace, frequencies: Tensor, scales: Tensor, final: b
     return Laplace.at(model, prior, widened(laplace.point), final)
 
 
-def under_graph(found: Approximation, graph: Tensor) -> Laplace:
-    """At the mode of the model that has only this graph's edges, and the most probable scale of the offsets."""
-    laplace = found.laplace
-    prior = replace(laplace.prior, edges=laplace.prior.edges * graph.T, offsets=found.best.offsets)
+def under_graph(found: Approximation, graph: Tensor, terms: Terms) -> Laplace:
+    """At the mode of the model that has only these edges and terms, and the most probable scale of the offsets."""
+    laplace, kept = found.laplace, found.laplace.model.terms.same(terms).any(1)
+    edges, curves = laplace.prior.edges * graph.T, laplace.prior.curves.clamp(min=1) * kept
+    prior = replace(laplace.prior, edges=edges, curves=curves, offsets=found.best.offsets)
     point, eye = prior.allowing(laplace.point), torch.eye(len(graph)).to(prior.edges)
     # One start keeps the noise terms as they are, and the other is the approximation's own answer.
     affine, cosines = point.residual.tensor_split([len(eye) + 1], 1)
@@ -97,8 +107,10 @@ def under_graph(found: Approximation, graph: Tensor) -> Laplace:
     before = Moments(laplace.model.scatter(laplace.point)[None], eye.new_zeros(1))
     latents = before.after(pad(change, (0, 1))[None])
     starts = replace(point, interventions=marginals(latents)), laplace.mean(prior)
-    start = max(starts, key=lambda point: laplace.model.log_likelihood(point) + prior.log_prob(point))
-    return Laplace.at(laplace.model, prior, start).climbed(2 * STEPS)
+    own = laplace.model.terms[kept].within(graph)
+    fits = (with_terms(Laplace.at(laplace.model, prior, start), own) for start in starts)
+    best = max(fits, key=lambda fit: fit.model.log_likelihood(fit.point) + fit.prior.log_prob(fit.point))
+    return best.climbed(2 * STEPS)
 
 
 def target_posterior(found: Approximation, layout: Layout) -> Tensor:
@@ -115,6 +127,23 @@ def target_posterior(found: Approximation, layout: Layout) -> Tensor:
     eye, rows = torch.eye(layout.n).to(scatter), scatter[:, -1, -1:]
     squares = ((eye - point.weights) @ scatter[:, :-1, :-1] * (eye - point.weights)).sum(-1)
     usual = -(squares + rows * math.log(2 * math.pi)) / 2
-    gains = (conjugate.intervened_evidence(scatter) - usual) @ candidates.T.to(scatter)
+    gains = (conjugate.intervened_evidence(scatter) - usual + rows * _in_terms(found.laplace)) @ candidates.T.to(scatter)
     feedback = torch.linalg.slogdet(eye - point.weights * ~candidates[..., None])[1]
     return layout.weigh(gains + rows * feedback).log_softmax(-1)
+
+
+def _in_terms(laplace: Laplace) -> Tensor:
+    """(E, n): what the further terms add to a row's log-density if a latent is a target, less what they add if not."""
+    model, point, gains = laplace.model, laplace.point, torch.zeros_like(laplace.point.offsets)
+
+    def gain(residual: Tensor, z: Tensor, targeted: bool) -> Tensor:
+        noise, log_slope, _ = model.terms.to_noise(residual, z, point.curves, model.targets[0] & False | targeted)
+        return (log_slope - noise.square() / 2).mean(0)
+
+    for e, z in model.sample(point, TERM_ROWS) if point.curves.any() else ():
+        spread, usual = z.std(0), z - z @ point.weights.T
+        own = torch.stack([-spread.log(), z.mean(0) / spread], -1)
+        log_slope, mean = torch.where(model.targets[e, :, None], point.interventions[e], own).T
+        changed = gain(log_slope.exp() * z - mean, z, True) + log_slope + spread.log() + 0.5
+        gains[e] = changed.clamp(min=0) - gain(usual, z, False) - usual.square().mean(0) / 2
+    return gains

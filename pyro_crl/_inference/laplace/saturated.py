@@ -1,10 +1,11 @@
 """The log-likelihood of the saturated model, and its expansion to second order.
 
-The mechanisms, the drift and the codes' error act on an environment's rows only through one affine map. So the rows'
-scores are taken in that map, and the chain rule is applied once, to their sums.
+The weights, the drift and the codes' error act on an environment's rows only through two affine maps. So the rows'
+scores are taken in those maps, and the chain rule is applied once, to their sums.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -16,6 +17,7 @@ from ..._model.drift import noise_density
 from ..._model.flow import Flow, through
 from ..._model.mixing import OUTLIER_MEAN, OUTLIER_SCALE, with_outliers
 from ..._model.residual import Residual
+from ..._model.terms import Terms
 from ..rows import Rows
 from .gaussian import Expansion
 from .parameters import Parameters
@@ -24,7 +26,7 @@ VALUES_AT_ONCE = 1 << 21  # bounds the memory of the rows' scores
 INFORMATION_ROWS = 24_000  # a budget: enough for ten times the most parameters. The gradient takes all rows
 BLOCK = 256  # columns under which a symmetric product is not worth splitting
 ROUNDING = 1e-4  # added to the diagonal of a sum in single precision, to keep it positive definite
-FOLD = 30.0  # nats that a row loses where the residual layer may not be invertible, even as an outlier
+FOLD = 30.0  # nats that a row loses where the residual layer or the mechanisms may not be invertible, even as an outlier
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Unmixed:
 
 @dataclass(frozen=True)
 class Saturated:
-    """The rows' codes, and all that is held fixed: one flow, the cosines' frequencies, and (E, n) targets.
+    """The rows' codes, and all that is held fixed: one flow, the cosines' frequencies, (E, n) targets, and terms.
 
     ``first`` is the (n, n) linear part of the residual layer at the estimate that the cosines were added to.
     """
@@ -49,6 +51,7 @@ class Saturated:
     frequencies: Tensor
     targets: Tensor
     first: Tensor
+    terms: Terms
     _unmixed: dict[int, Unmixed] = field(default_factory=dict)  # it changes only with the offsets
 
     def weights(self, at: Parameters) -> Tensor:
@@ -78,13 +81,15 @@ class Saturated:
         information, from fewer rows and in single precision, is enough to take a step.
         """
         (shared, own), n, maps = at.flat(), len(at.weights), at.noise_maps(self.targets)
-        local = n * (n + 2)  # the scores in an environment's map and offset come first
-        direct = slice(at.residual.numel() + n + 1)  # then those in the first of the shared parameters
+        local = n * (2 * n + 3)  # the scores in an environment's maps and offset come first
+        index = at.like(torch.arange(len(shared), device=own.device), own)
+        # Then come those in the shared parameters that act on the rows directly.
+        direct = torch.cat([x.flatten() for x in (index.residual, index.tails, index.outliers, index.curves)])
         value, gradient = own.new_zeros(()), torch.zeros_like(shared)
-        among, each = own.new_zeros(len(shared), len(shared)), []
+        among, among_direct, each = own.new_zeros(len(shared), len(shared)), own.new_zeros(()), []
         budget = INFORMATION_ROWS // (1 + rough)
         for e, size in enumerate(self.codes.sizes.tolist()):
-            total, sample = own.new_zeros(local + direct.stop), []
+            total, sample = own.new_zeros(local + len(direct)), []
             stride = math.ceil(size * len(own) / budget)
             for batch in self._batches(at, e, maps[e]):
                 summed, some = batch.scores(stride, self.flow if in_offsets else None)
@@ -97,8 +102,8 @@ class Saturated:
             information.diagonal().mul_(1 + ROUNDING * rough)
 
             places, by_shared, by_own = _chain(at, e, self.targets)
-            with_shared = pad(information[:local, local:], (0, len(shared) - direct.stop))
-            among[direct, direct] += information[local:, local:]
+            with_shared = own.new_zeros(local, len(shared)).index_copy(1, direct, information[:local, local:])
+            among_direct = among_direct + information[local:, local:]
             among[places] += by_shared.T @ with_shared
             with_shared[:, places] += information[:local, :local] @ by_shared
             among[:, places] += with_shared.T @ by_shared
@@ -111,8 +116,9 @@ class Saturated:
                     by_own.T @ information[:local, :local] @ by_own,
                 )
             )
+        among[direct[:, None], direct] += among_direct
         # Tails and outliers act through an exponential, whose curvature the outer products miss where it is near 0.
-        exponents = slice(at.residual.numel(), direct.stop)
+        exponents = slice(at.residual.numel(), at.residual.numel() + n + 1)
         among.diagonal()[exponents] += 3 * gradient[exponents].abs()
         in_own, between, among_own = (torch.stack(parts) for parts in zip(*each, strict=True))
         return Expansion(value, gradient, in_own, among, between, among_own)
@@ -131,20 +137,37 @@ class Saturated:
         """(N,): whether each row is more likely an outlier than not."""
         return torch.cat([batch.shares < 0.5 for _, batch in self._everything(at)])
 
+    @torch.no_grad()
+    def sample(self, at: Parameters, rows: int) -> Iterator[tuple[int, Tensor]]:
+        """For each environment, the latents of its share of about this many ordinary rows."""
+        stride, parts = math.ceil(len(self.codes.values) / rows), defaultdict(list)
+        for e, batch in self._everything(at):
+            parts[e].append(batch.layer.latents[batch.shares >= batch.shares.median().clamp(max=0.5)])
+        yield from ((e, torch.cat(own)[::stride].double()) for e, own in parts.items())
+
+    @torch.no_grad()
+    def score_statistics(self, at: Parameters) -> Tensor:
+        """(G,): for each term, the sum of its coefficients' squared score statistics, with all else held fixed."""
+        total, squares = torch.zeros_like(at.curves), torch.zeros_like(at.curves)
+        for _, batch in self._everything(at):
+            scores = batch.in_mechanisms()[-1].nan_to_num(0, 0, 0)
+            total, squares = total + scores.sum(0), squares + scores.square().sum(0)
+        return (total.square() / squares.clamp(min=1e-12)).sum(1)
+
     def _everything(self, at: Parameters) -> Iterator[tuple[int, "_Batch"]]:
         for e, own in enumerate(at.noise_maps(self.targets)):
             yield from ((e, batch) for batch in self._batches(at, e, own))
 
-    def _batches(self, at: Parameters, e: int, noise_map: Tensor) -> Iterator["_Batch"]:
+    def _batches(self, at: Parameters, e: int, maps: Tensor) -> Iterator["_Batch"]:
         if e not in self._unmixed or not torch.equal(self._unmixed[e].offset, at.offsets[e]):
             codes = self.codes.by_environment(self.codes.values.T)[e].T
             self._unmixed[e] = Unmixed(
                 at.offsets[e], codes, *through(self.flow, codes - at.offsets[e].to(codes))
             )
-        unmixed, size = self._unmixed[e], max(64, VALUES_AT_ONCE // at.residual.numel())
+        unmixed, size = self._unmixed[e], max(64, VALUES_AT_ONCE // (at.residual.numel() + 4 * at.curves.numel()))
         at = replace(at, residual=self.weights(at))
         for start in range(0, len(unmixed.y), size):
-            yield _Batch(at, self.frequencies, noise_map, unmixed, slice(start, start + size))
+            yield _Batch(self, at, e, maps, unmixed, slice(start, start + size))
 
 
 def _gram(rows: Tensor) -> Tensor:
@@ -158,7 +181,7 @@ def _gram(rows: Tensor) -> Tensor:
 
 @torch.enable_grad()
 def _chain(at: Parameters, e: int, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The slopes of an environment's map and offset: in the shared parameters at some places, and in its own."""
+    """The slopes of an environment's maps and offset: in the shared parameters at some places, and in its own."""
     shared, own = at.flat()
     index = at.like(torch.arange(len(shared), device=own.device), own)
     acting = index.residual[:, : at.noise.shape[1]], index.noise, index.weights
@@ -173,36 +196,66 @@ def _chain(at: Parameters, e: int, targets: Tensor) -> tuple[Tensor, Tensor, Ten
 
 
 class _Batch:
-    """Some rows of one environment. ``shares`` are their chances of being no outlier."""
+    """Some rows of environment ``e``. ``shares`` are their chances of being no outlier."""
 
     def __init__(
-        self, at: Parameters, frequencies: Tensor, noise_map: Tensor, unmixed: Unmixed, rows: slice
+        self, model: Saturated, at: Parameters, e: int, maps: Tensor, unmixed: Unmixed, rows: slice
     ) -> None:
         y = unmixed.y[rows]
-        self.unmixed, self.rows, self.tails, self.outliers = unmixed, rows, at.tails.to(y), at.outliers.to(y)
-        self.layer, self.map = Residual(at.residual.to(y), frequencies.to(y), y), noise_map[:, :-1].to(y)
-        self.noise = self.layer.latents @ self.map.T + noise_map[:, -1].to(y)
+        self.unmixed, self.rows, self.outliers, self.maps = unmixed, rows, at.outliers.to(y), maps.to(y)
+        self.layer = Residual(at.residual.to(y), model.frequencies.to(y), y)
+        self.terms, self.targeted = model.terms, model.targets[e]
+        self.tails, self.curves = at.tails.to(y), at.curves.to(y)
 
-        folded = self.layer.folds()
-        log_det = torch.where(folded, -FOLD, self.layer.log_det())
-        log_det = log_det + unmixed.log_det[rows] + torch.linalg.slogdet(self.map)[1]
-        density = noise_density(self.noise, self.tails) + log_det
+        *_, density, cross = self._mechanisms(self.layer.latents, self.tails, self.curves)
+        sign, feedback = torch.linalg.slogdet(self.maps[0, :, :-1] + cross)
+        folded = self.layer.folds() | (sign != sign.mean().sign())
+        log_det = torch.where(folded, -FOLD, self.layer.log_det() + feedback)
+        density = density + log_det + unmixed.log_det[rows] + torch.linalg.slogdet(self.maps[1, :, :-1])[1]
         ordinary, outlying = with_outliers(density, unmixed.codes[rows], self.outliers)
         self.shares = (ordinary - outlying).sigmoid()
         self.log_likelihood = (ordinary.logaddexp(outlying) - FOLD * folded).double().sum()
 
-    def scores(self, stride: int, flow: Flow | None) -> tuple[Tensor, Tensor]:
-        """In the map, the offset, Θ, the tails and the outliers: their sum, and those of one row in ``stride``."""
+    def _mechanisms(self, latents: Tensor, tails: Tensor, curves: Tensor) -> tuple[Tensor, ...]:
+        """The residuals, the noise terms, those drifted, their log-density in the residuals, and the terms' slopes."""
+        inner, outer = self.maps
+        noise = residual = latents @ inner[:, :-1].T + inner[:, -1]
+        log_slope, cross = 0 * residual, torch.zeros_like(inner[:, :-1])
+        if len(self.terms):
+            noise, log_slope, cross = self.terms.to_noise(residual, latents, curves, self.targeted)
+        drifted = noise @ outer[:, :-1].T + outer[:, -1]
+        return residual, noise, drifted, noise_density(drifted, tails) + log_slope.sum(-1), cross
+
+    def in_mechanisms(self) -> tuple[Tensor, ...]:
+        """Each row's scores in the two maps, the latents, the tails and the terms' coefficients."""
+        latents, shares = self.layer.latents, self.shares[:, None, None]
         with torch.enable_grad():
-            inputs = self.noise.requires_grad_(), self.tails.expand_as(self.noise).requires_grad_()
-            in_noise, tails = torch.autograd.grad(noise_density(*inputs), inputs, self.shares)
+            copies = (x.expand(len(latents), *x.shape) for x in (self.tails, self.curves))
+            inputs = [x.detach().requires_grad_() for x in (latents, *copies)]
+            residual, noise, drifted, density, cross = self._mechanisms(*inputs)
+            back = torch.linalg.inv_ex(self.maps[0, :, :-1] + cross.detach())[0].mT.nan_to_num(0, 0, 0)
+            total = self.shares @ (density + (back * cross).sum((-2, -1)))
+            in_residual, in_drifted, *rest = torch.autograd.grad(
+                total, [residual, drifted, *inputs], materialize_grads=True
+            )
+        in_maps = [
+            gradient[..., None] * pad(x.detach(), (0, 1), value=1.0)[:, None] + shares * pad(volume, (0, 1))
+            for gradient, x, volume in (
+                (in_residual, latents, back),
+                (in_drifted, noise, self.maps[1, :, :-1].inverse().T),
+            )
+        ]
+        return torch.stack(in_maps, 1), *rest
+
+    def scores(self, stride: int, flow: Flow | None) -> tuple[Tensor, Tensor]:
+        """In the maps, the offset, Θ, the tails, the outliers and the terms: their sum, and one row's in ``stride``."""
+        in_maps, in_latents, tails, curves = self.in_mechanisms()
         shares, some = self.shares[:, None], slice(None, None, stride)
-        in_map = in_noise[..., None] * pad(self.layer.latents, (0, 1), value=1.0)[:, None]
-        in_map = in_map + shares[..., None] * pad(self.map.inverse().T, (0, 1))
-        summed, residual, in_y = self.layer.scores(in_noise @ self.map, self.shares, some)
+        summed, residual, in_y = self.layer.scores(in_latents, self.shares, some)
         offset = torch.zeros_like(in_y) if flow is None else self._in_offset(flow, in_y)
         outliers = OUTLIER_SCALE * (1 - shares - (OUTLIER_MEAN + OUTLIER_SCALE * self.outliers).sigmoid())
-        first, last = torch.cat([in_map.flatten(1), offset], 1), torch.cat([tails, outliers], 1)
+        first = torch.cat([in_maps.flatten(1), offset], 1)
+        last = torch.cat([tails, outliers, curves.flatten(1)], 1)
         return (
             torch.cat([first.sum(0), summed.flatten(), last.sum(0)]),
             torch.cat([first[some], residual.flatten(1), last[some]], 1),

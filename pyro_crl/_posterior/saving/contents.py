@@ -1,6 +1,7 @@
 """A record as a header and named tensors, in the present format."""
 
 from collections.abc import Hashable
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -10,12 +11,15 @@ from ..._environments.records import Columns
 from ..._inference.program import MechanismDraws, Program, behind
 from ..._inference.request import Notes
 from ..._inference.training import Curve
+from ..._model.curved import Curved
+from ..._model.curves import Curves
 from ..._model.custom import Custom, absent
 from ..._model.drift import Drift
-from ..._model.families import check_kind
+from ..._model.families import check_kind, family
 from ..._model.flow import Flow, MarginalFlow
 from ..._model.mechanisms import Family, Kind, Mechanism, MechanismGuide, name_of
 from ..._model.mixing import Mixing
+from ..._model.neural import NOISES, Neural
 from ..._model.noisy import Noisy, Variational
 from ..._model.observation import FlowMixing, Observation, Reduced
 from ..._model.pointwise import Pointwise
@@ -121,7 +125,8 @@ def _kind(header: Header, given: type[Mechanism] | None) -> Kind:
 def _program(header: Header, tensors: Tensors, kind: Kind) -> Program:
     graphs, targets = tensors["graphs.edges"], tensors["targets.candidates"]
     n, observation = graphs.shape[-1], _observation(header, tensors)
-    model = Model(n, graphs=graphs.numpy(), targets=targets.numpy(), mechanisms=kind, mixing=observation)
+    model = Model(n, graphs=graphs.numpy(), targets=targets.numpy(), mixing=observation)
+    model._mechanisms = _family(kind, n, tensors)
     model._drift = Drift(1, len(targets), n) if "drift.scale" in tensors else None
     model.double().load_state_dict(from_file(tensors, names.MODEL))
 
@@ -134,6 +139,12 @@ def _program(header: Header, tensors: Tensors, kind: Kind) -> Program:
     draws = from_file(tensors, names.DRAWS)
     kept = MechanismDraws(**draws) if draws else None
     return Program.of(model, tuple(restarts), tensors["edges"], tensors["prior_links"], kept)
+
+
+def _family(kind: Kind, n: int, tensors: Tensors) -> Family:
+    if "terms.role" in tensors:
+        return Curved(kind, Curves(*(tensors[f"terms.{field.name}"] for field in fields(Curves))))
+    return Neural(kind, n, NOISES[kind]()) if kind in NOISES else family(kind, n)
 
 
 def _observation(header: Header, tensors: Tensors) -> Observation:

@@ -53,6 +53,7 @@ MODEL = {
     "drift.scale": "_drift.scale",
     "drift.factors": "_drift.factors",
     "tails": "_drift.tails",
+    **{f"terms.{name}": f"_mechanisms.{name}" for name in ("role", "child", "parents", "units")},
 }
 LINEAR = {
     "coefficients": "coefficients",
@@ -62,10 +63,12 @@ LINEAR = {
     "intervened_mean": "intervened_mean",
     "intervened_log_precision": "intervened_log_precision",
     "intervened_rows": "rows",
+    "curves": "curves",
 }
 DRAWS = {
     "draws.edges": "edges",
     "draws.weights": "weights",
+    "draws.curvature": "curvature",
     "draws.intercept": "intercept",
     "draws.noise_scale": "noise_scale",
     "draws.intervened_mean": "intervened_mean",

@@ -1,1 +1,0 @@
-"""The rounds for mechanisms that are networks, whose evidence comes from fitting them."""
