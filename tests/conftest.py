@@ -14,18 +14,17 @@ from matplotlib.text import Text
 import pyro_crl
 from pyro_crl._environments.knowledge import Knowledge
 from pyro_crl._inference.effort import EFFORTS, Effort
-from pyro_crl._inference.estimate import Estimate
 from pyro_crl._inference.initialise.matching import match
 from pyro_crl._inference.layout import Layout
-from pyro_crl._inference.moments import measure
 from pyro_crl._inference.rows import Rows
+from pyro_crl._model.families import terms_of
 from pyro_crl._model.flow import Flow
 
 matplotlib.use("agg")
 
 NAMES = ["drug", "control", "heat"]
 HASTY = Effort(
-    2, 2, 3, 1, reduction_steps=60, warm_up_steps=60, refine_steps=20, trial_steps=10, tolerance=0.01
+    2, 2, 1, reduction_steps=60, warm_up_steps=60, refine_steps=20, opening_steps=6, tolerance=0.01
 )
 
 
@@ -132,17 +131,11 @@ def layout_of():
 def unmixed(layout_of):
     """The estimate and the codes for a simulation's latents, of which only an affine map is unknown."""
 
-    def build(truth):
+    def build(truth, mechanisms="linear"):
         layout, rows = layout_of(truth.targets), Rows.split([torch.tensor(z) for z in truth.latents.values()])
         flow = Flow(1, layout.n)
         flow.affine.matrix.data[:] = torch.eye(layout.n, layout.n + 1)
         offsets, codes = torch.zeros(1, *truth.targets.shape), replace(rows, values=rows.values.float())
-        estimate = Estimate(
-            flow,
-            match(measure(flow, codes)[0], offsets, layout),
-            layout,
-            0.0,
-        )
-        return estimate, codes
+        return match(flow, codes, offsets, layout, terms_of(mechanisms, layout.n)), codes
 
     return build

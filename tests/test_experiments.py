@@ -103,14 +103,8 @@ def test_a_parent_of_the_variance_alone_is_a_parent(rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mechanisms", ["location_scale", "flow"])
-def test_an_order_is_pruned_to_a_graph(mechanisms):
+def test_a_curved_edge_is_found_and_no_other(mechanisms):
     weights = np.zeros((3, 3))
     weights[2, 0] = 1.2
     truth = simulate(3, rows=4000, weights=weights, mechanisms="location_scale", seed=13)
-    post = quick(truth.envs, mechanisms=mechanisms)
-    order = metrics.match(post.latents, truth.latents, method="spearman")
-    assert metrics.mcc(post.latents, truth.latents, method="spearman") > 0.95
-    assert post.target_probs[:, order] == pytest.approx(truth.targets * 1.0, abs=0.1)
-    # So short a training can leave one spare edge in doubt.
-    assert np.array_equal(post.edge_probs[np.ix_(order, order)] > 0.9, truth.graph)
-    assert metrics.expected_shd(post, truth.graph, order) < 1
+    assert_right(quick(truth.envs, mechanisms=mechanisms), truth, 0.95)

@@ -5,8 +5,6 @@ import torch
 from scipy import stats
 
 import pyro_crl
-from pyro_crl._inference.neural.networks import Networks
-from pyro_crl._inference.neural.rounds import _mechanisms
 from pyro_crl._model.custom import Custom
 from pyro_crl._model.program import Guide, log_density
 
@@ -53,21 +51,6 @@ def test_noise_terms_of_samples_are_standard_normal(chain):
     noise, log_slope = law.to_noise(z, z)
     assert all(stats.kstest(column, "norm").pvalue > 0.01 for column in noise[0].T)
     torch.testing.assert_close(law.terms(z, z), log_slope + dist.Normal(0, 1).log_prob(noise))
-
-
-def test_rescaling_twice_is_a_change_of_variables(chain):
-    model, guide = chain
-    z, scale, shift = (
-        torch.randn(50, 2).double(),
-        torch.tensor([0.5, 3]).double(),
-        torch.tensor([1.0, -2]).double(),
-    )
-    before = [log_density(model, guide, z, e, FIRST) for e in range(3)]
-    for _ in range(2):
-        guide._mechanisms.rescale(model.graphs, scale[None], shift[None])
-        z = scale * z + shift
-    after = [log_density(model, guide, z, e, FIRST) + 2 * scale.log().sum() for e in range(3)]
-    torch.testing.assert_close(after, before)
 
 
 def test_a_saved_fit_needs_the_class_only_to_evaluate_mechanisms(hasty, truth, tmp_path):
@@ -133,14 +116,3 @@ def test_it_works_with_many_latents_and_with_noise(case, hasty):
     post = hasty(truth.envs, mechanisms=Saturating, n_latents=n, noise="measurement_noise" in case)
     assert post.mechanisms == "Saturating" and np.isfinite(post.log_prob(truth.envs[1], 1)).all()
     assert np.isfinite(post.sample(10, env=1)[0]).all()
-
-
-def test_a_borrowed_mechanism_brings_its_targets_law_along():
-    family, graphs = Custom(Saturating, 2), torch.zeros(2, 2, 2, dtype=torch.bool)
-    refined, toggled = (Networks(family, family.guide(2, 3), graphs, graphs[0]) for _ in range(2))
-    theirs = toggled.guide.weights["intervened"].data.normal_()
-    copies, borrowed = torch.tensor([[0, 0], [1, 0]]), torch.tensor([False, True])
-    kept, taken = (
-        _mechanisms(refined, torch.arange(2), toggled, copies, borrowed).weights["intervened"].float()
-    )
-    assert not kept.any() and torch.equal(taken, torch.stack([theirs[1, :, 0], theirs[0, :, 1]], 1))

@@ -84,11 +84,10 @@ post.check()
 
 # %% [markdown]
 # The fit was made several times from different starts, and ArviZ treats each restart as a chain. An R-hat near 1
-# says that they agree. Linear mechanisms have a noise scale to compare; if neural ones were chosen, we take the edges.
+# says that they agree.
 
 # %%
-draws = post.to_arviz()
-arviz.summary(draws, var_names=["noise_scale" if "noise_scale" in draws.posterior else "edges"])
+arviz.summary(post.to_arviz(), var_names=["noise_scale"])
 
 # %% [markdown]
 # Here we can also compare with the truth. The MCC is the mean correlation of inferred and true latents, and the SHD

@@ -126,5 +126,5 @@ scores.round(3)
 # A saved fit holds the weights and no code. Pass the class again to get all of it back:
 # `pyro_crl.load(path, mechanisms=Saturating)`. Without the class, the graphs and latents still open.
 #
-# If you have no formula in mind, the default, `mechanisms="auto"`, tries networks.
+# If you have no formula in mind, the default, `mechanisms="auto"`, lets each edge be any smooth curve.
 # [Experiments and prior knowledge](../docs/experiments.md) has the rest.

@@ -52,6 +52,7 @@ class Stages:
     noise: Stage  # the same under targets, with the signal fixed
     warm_up: Stage
     svi: Stage
+    curved: Stage  # SVI with further terms. A warm flow has bent to hide those, and has far to go to undo that
 
     @classmethod
     def of(cls, effort: Effort, rows: Rows, n: int, base: Stage) -> Self:
@@ -77,4 +78,5 @@ class Stages:
             noise=stage("fitting noise", effort.reduction_steps // 3, pace=2, patience=8),
             warm_up=stage("warming up", share * effort.warm_up_steps, pace=4, patience=patient),
             svi=stage("SVI", share * effort.refine_steps, patience=patient),
+            curved=stage("SVI", share * effort.refine_steps * max(1, n / 3), pace=3, patience=patient),
         )

@@ -88,7 +88,7 @@ def _linear_parts(mode: Laplace, head: Tensor, graphs: Tensor, lost: Tensor) -> 
 
 def _own(terms: OwnTerms, linear: LinearGuide, curves: Tensor) -> tuple[Family, MechanismGuide]:
     family = Custom(type(terms.mechanism), terms.parents.shape[1])
-    guide = family.guide(*linear.intervened_mean.shape[:2]).double()
+    guide = family.guide(*linear.intervened_mean.shape[:2]).double().requires_grad_(False)
     weights, (centre, slope) = guide.weights, terms.units
     weights["direct"][:, :, 0], weights["direct"][:, :, 1, -1] = linear.coefficients, -linear.log_precision[:, 0] / 2
     weights["intervened"].copy_(torch.stack([linear.intervened_mean, -linear.intervened_log_precision / 2], -1))

@@ -68,11 +68,6 @@ class Moments:
         ]
         return torch.cat(noise, -1).square().sum(1)
 
-    def log_densities(self, flow: Flow, rows: Rows, copy: Tensor | None = None) -> Tensor:
-        """The (C, N) log-density of each row under a free Gaussian an environment, up to a constant."""
-        y, log_det = flow(rows.values.T, copy)
-        return log_det - (self.distances(y, rows) + self.gaussians()[1].logdet()[:, rows.environment]) / 2
-
 
 def nearest_plane(inputs: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
     """By least squares, for (rows, n) inputs and (rows, d) outputs: the (d, n) slopes, and the residuals."""

@@ -16,13 +16,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from .._model.curved import Curved
+from .._model.curved import Curved, CurvedSCM
 from .._model.drift import Drift, Drifted
 from .._model.flow import Flow
 from .._model.mechanisms import MechanismGuide, by_environment
 from .._model.mixing import Mixing
 from .._model.program import Guide, Model
-from .._model.terms import Terms
 from .estimate import Estimate, stacked
 from .laplace.parameters import Parameters
 from .program import likely_targets
@@ -32,6 +31,8 @@ from .workers import groups, joined, spread
 
 BATCH = 768  # rows over all environments
 LEAST = 48  # rows an environment
+SAMPLE, WILD = 8000, 0.01  # rows that set the terms' units, and the share at each end that is winsorised
+FEEDBACK_COST = 4.0  # a cycle with a gain of 1 then costs more than the log 2 that wrapping twice could gain
 FIXED = ("drift", "drift_scale", "drift_precision", "offset_scale", "residual", "latents")
 
 
@@ -75,12 +76,20 @@ def run_svi(estimate: Estimate, targets: Tensor, codes: Rows, stage: Stage) -> E
     return replace(estimate, flow=flow, points=points, terms=terms).select(torch.cat(losses).argsort())
 
 
-class _Saturated(Curved):
-    """Each restart has units of its own. They are trained too, as a latent's scale moves while its mechanism is fitted."""
+class _NearlyAcyclic(CurvedSCM):
+    """Curved cycles can wrap the rows around the noise terms more than once, which would count as a gain in density.
 
-    def __init__(self, terms: Terms, units: nn.Parameter) -> None:
-        super().__init__("flow", terms, on=True)
-        self.units = units
+    So a row pays for the squared gain around each cycle of two or three edges. That is 0 for a DAG.
+    """
+
+    def log_det(self, slopes: Tensor) -> Tensor:
+        gains = (slopes - slopes.diagonal(dim1=-2, dim2=-1).diag_embed()).square()
+        around = ((gains / 2 + gains @ gains / 3) * gains.mT).sum((-2, -1))
+        return super().log_det(slopes) - FEEDBACK_COST * around.log1p()
+
+
+class _Saturated(Curved):
+    scm = _NearlyAcyclic
 
 
 class SaturatedProgram(nn.Module):
@@ -102,9 +111,9 @@ class SaturatedProgram(nn.Module):
             n, graphs=graphs & False, targets=layout.candidates[candidates].cpu(), mixing=self.mixing
         )
         self.model.graphs, self.model._drift = graphs, self.drift  # past the check for cycles
-        self.units = nn.Parameter(estimate.terms.units[:, None, None].clone(), len(estimate.terms) > 0)
+        self.curved = _Saturated("flow", replace(estimate.terms, units=estimate.terms.units[:, None, None]), on=True)
         if len(estimate.terms):
-            self.model._mechanisms = _Saturated(estimate.terms, self.units)
+            self.model._mechanisms = self.curved
         self.mechanisms = SaturatedGuide(points)
         self.guide = Guide(self.model, self.mechanisms)
         self.guide.target_logits = logits[0]
@@ -130,6 +139,14 @@ class SaturatedProgram(nn.Module):
         latents = Drifted(scm, self.drift.maps[:, environment, None, None], self.drift.tails[:, None])
         return self.mixing.log_density(latents, index, codes, environment)
 
+    def standardise(self, codes: Tensor) -> None:
+        """Keep the terms' units up with the latents of (E, rows, n) codes, whose scale moves as they are fitted."""
+        index, environment = (torch.arange(len(x), device=codes.device) for x in (self.model.graphs, codes))
+        z = self.mixing.unmix(codes, index[:, None, None], environment[:, None])[0].flatten(1, 2)
+        z = z.clamp(*z.quantile(z.new_tensor([WILD, 1 - WILD]), 1, keepdim=True))
+        units = torch.stack([z.mean(1), 1 / z.std(1)], 1)[:, None, None]
+        self.curved.units = units.where(units.isfinite(), self.curved.units)
+
     def points(self) -> list[Parameters]:
         mixing, drift, mechanisms = self.mixing, self.drift, self.mechanisms
         shared = (
@@ -153,6 +170,7 @@ def _train(
     program = SaturatedProgram(estimate, targets).to(codes.values)
     sites, elbo = program.sites(), pyro.infer.TraceEnum_ELBO(max_plate_nesting=2)
     total, batch = training.sizes.sum(), codes.batch_size(BATCH, LEAST)
+    sample = training.sample(SAMPLE) if len(estimate.terms) else None
 
     def loss() -> Tensor:
         return (
@@ -162,9 +180,11 @@ def _train(
         )
 
     def held_out_loss() -> Tensor:
+        if sample is not None:
+            program.standardise(sample)
         parts = enumerate(held_out.by_environment(held_out.values.T))
         densities = torch.cat([program.log_density(x.T, e) for e, x in parts], -1)
         return robust_loss(densities, held_out, training.sizes / total)
 
     losses = train(program, loss, held_out_loss, stage)
-    return estimate.flow, program.points(), program.units.detach()[:, 0, 0].double(), losses
+    return estimate.flow, program.points(), program.curved.units[:, 0, 0].double(), losses

@@ -35,7 +35,11 @@ class CurvedSCM(SCM):
 
     def unmix(self, value: Tensor) -> tuple[Tensor, Tensor]:
         noise, log_slope, cross = self.further.to_noise(self.linear.to_noise(value, value)[0], value, *self.arguments)
-        return noise, log_slope.sum(-1) + torch.linalg.slogdet(self.linear.slopes() + cross)[1]
+        return noise, log_slope.sum(-1) + self.log_det(self.linear.slopes() + cross)
+
+    def log_det(self, slopes: Tensor) -> Tensor:
+        """Of each row's (n, n) slopes of the residuals. The graph may have cycles."""
+        return torch.linalg.slogdet(slopes)[1]
 
 
 class BlockMixture(ScaleMixture):
@@ -70,6 +74,7 @@ class Curved(LinearGaussian):
     If they are known to be ``on``, their prior is conditioned on that.
     """
 
+    scm = CurvedSCM
     role: Tensor
     child: Tensor
     parents: Tensor
@@ -94,7 +99,7 @@ class Curved(LinearGaussian):
     def latents(self, parameters: dict[str, Tensor], graph: Tensor, targeted: Tensor) -> CurvedSCM:  # type: ignore[override]
         terms = self.terms
         coefficients = parameters["curves"] * terms.acting(graph)[..., None]
-        return CurvedSCM(super().latents(parameters, graph, targeted), terms, coefficients, targeted)
+        return self.scm(super().latents(parameters, graph, targeted), terms, coefficients, targeted)
 
     def guide(self, copies: int, n_environments: int) -> "CurvedGuide":
         return CurvedGuide(copies, n_environments, self.terms)

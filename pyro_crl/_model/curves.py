@@ -31,6 +31,7 @@ LOG_SCALE_LIMIT = 8.0
 # The two factors of each function of two parents: the number of a cosine, or 0 for x itself.
 MEAN_PAIRS = ((0, 0), (1, 1), (1, 2), (2, 1), (2, 2), (1, 3), (3, 1), (3, 3))
 SCALE_PAIRS = ((1, 1), (1, 2), (2, 1), (2, 2), (1, 3), (3, 1), (2, 3), (3, 2))
+LOW = 5  # of the functions that ``_raw`` gives, those that these factors take
 
 
 class Role(IntEnum):
@@ -75,79 +76,129 @@ class Curves(Terms):
     def to_noise(
         self, residual: Tensor, latents: Tensor, coefficients: Tensor, targeted: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        (mean, log_scale), (in_mean, in_scale) = self._law(latents, coefficients, targeted)
-        rest = residual - mean
-        noise, log_slope = rest * (-log_scale).exp(), -log_scale
-        if self._has_shapes:
-            spline, shape, sign = self._shape(noise, coefficients, targeted)
-            normal, own = spline((sign * noise)[..., None], shape)
-            noise, log_slope = sign * normal[..., 0], log_slope + own[..., 0]
-        return noise, log_slope, -in_mean - rest[..., None] * in_scale
+        law = self._law(self._tables(latents), coefficients)
+        return self._noise(residual, *law, self._shapes(coefficients, targeted), targeted)
 
     def from_noise(self, noise: Tensor, latents: Tensor, coefficients: Tensor, targeted: Tensor) -> Tensor:
         """The residuals that have these noise terms."""
-        mean, log_scale = self._law(latents, coefficients, targeted)[0]
-        if self._has_shapes:
-            noise = noise.expand_as(noise + mean)
-            spline, shape, sign = self._shape(noise, coefficients, targeted)
-            noise = sign * spline.inverse((sign * noise)[..., None], shape)[..., 0]
-        return mean + log_scale.exp() * noise
+        values, shapes = self._law(self._tables(latents), coefficients)[0], self._shapes(coefficients, targeted)
+        (mean, log_scale), sign = _apart(values, targeted), self._signs(noise)
+        noise = (sign * noise).expand_as(noise + mean)
+        if shapes is not None:
+            noise = _basis(noise.device, noise.dtype).spline.inverse(noise[..., None], shapes)[..., 0]
+        return sign * (mean + log_scale.exp() * noise)
+
+    def scores(
+        self, residual: Tensor, latents: Tensor, coefficients: Tensor, targeted: Tensor, gradients: list[Tensor]
+    ) -> Tensor:
+        """The terms are linear in their coefficients, so their basis functions need no pass back."""
+        basis, (raw, rise) = _basis(latents.device, latents.dtype), (tables := self._tables(latents))
+        inputs, shapes = list(self._law(tables, coefficients)), self._shapes(coefficients, targeted)
+        inputs += [] if shapes is None else [shapes.expand(len(latents), -1, -1, -1)]
+        with torch.enable_grad():
+            inputs = [x.detach().requires_grad_() for x in inputs]
+            outputs = self._noise(residual, inputs[0], inputs[1], None if shapes is None else inputs[2], targeted)
+            in_values, in_slopes, *in_shapes = torch.autograd.grad(outputs, inputs, gradients)
+        result = latents.new_zeros(len(self), SIZE, len(latents))
+        for own, (a, b), place in self._single, self._joint:
+            left, right = basis.factors[self.role[own]].unbind(1)
+            value, first = in_values[place, None], in_slopes[a, place, None]
+            scores = left @ torch.addcmul(value * raw[a], first, rise[a])
+            if own is self._joint[0]:
+                scores = scores * (right @ raw[b]) + (left @ raw[a]) * (right @ (in_slopes[b, place, None] * rise[b]))
+            result[own] = scores
+        if in_shapes:
+            own = self.role >= Role.SHAPE
+            by_child = basis.shape @ in_shapes[0][..., 0].permute(1, 2, 0)
+            result[own] = by_child[self.child[own]] * self._shaping(targeted)[own, None, None]
+        return result.permute(2, 0, 1)
 
     @cached_property
-    def _has_shapes(self) -> bool:
-        return bool((self.role >= Role.SHAPE).any())
+    def _single(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self._places(self.role < Role.JOINT_MEAN)
 
     @cached_property
-    def _places(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Of the terms with parents: their own, their role, their (2, ·) parents, and their place among (f, g)."""
-        own, n = (self.role < Role.SHAPE).nonzero()[:, 0], self.parents.shape[1]
-        parents, role = self.parents[own].int(), self.role[own]
+    def _joint(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self._places((self.role >= Role.JOINT_MEAN) & (self.role < Role.SHAPE))
+
+    def _places(self, which: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Of some terms: their own, their (2, ·) first and last parents, and their place among the n f and n g."""
+        own, n = which.nonzero()[:, 0], self.parents.shape[1]
+        parents = self.parents[own].int()
         both = torch.stack([parents.argmax(1), n - 1 - parents.flip(1).argmax(1)])
-        return own, role, both, role % 2 * n + self.child[own]
+        return own, both, self.role[own] % 2 * n + self.child[own]
 
-    def _law(
-        self, latents: Tensor, coefficients: Tensor, targeted: Tensor
-    ) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, ...]]:
-        """f and g, and their (..., n, n) slopes in the latents."""
-        (own, role, parents, place), n = self._places, latents.shape[-1]
+    def _signs(self, like: Tensor) -> Tensor:
+        return self.units[..., 1, :].to(like).sign()
+
+    def _tables(self, latents: Tensor) -> tuple[Tensor, Tensor]:
+        """As ``_raw`` gives them, with slopes in the latents."""
         centre, slope = self.units.to(latents).unbind(-2)
-        factors = _basis(latents.device, latents.dtype).factors[role]
-        # Rows come last here, so that each product is of one term's small matrices with all rows.
-        raw, rise = _raw((latents - centre) * slope)
-        table = torch.stack([raw, rise * slope[..., None]]).movedim((-2, -1), (0, 1))
-        (first, in_first), (second, in_second) = (
-            (factors[:, k] @ table.flatten(2)[parents[k]]).unflatten(2, table.shape[2:]).movedim((0, 1), (-2, -1))
-            for k in range(2)
-        )
-        coefficients = coefficients[..., own, :] * ~targeted[..., self.child[own], None]
-        left, right = coefficients * first, coefficients * second
-        parts = [(a * b).sum(-1) for a, b in ((left, second), (right, in_first), (left, in_second))]
-        values = parts[0].new_zeros(*parts[0].shape[:-1], 2 * n).index_add(-1, place, parts[0])
-        slopes = values.new_zeros(*values.shape[:-1], 2 * n * n)
-        slopes = slopes.index_add(-1, (place * n + parents).flatten(), torch.cat(parts[1:], -1))
-        (mean, log_scale), (in_mean, in_scale) = values.chunk(2, -1), slopes.unflatten(-1, (2, n, n)).unbind(-3)
-        sign, inside = slope.sign(), log_scale.abs() < LOG_SCALE_LIMIT
-        return (sign * mean, log_scale.clamp(-LOG_SCALE_LIMIT, LOG_SCALE_LIMIT)), (
-            sign[..., None] * in_mean,
-            inside[..., None] * in_scale,
-        )
+        raw, rise = _raw(((latents - centre) * slope).mT.contiguous())
+        return raw, rise * _without_rows(slope, 1)[..., None, None]
 
-    def _shape(self, like: Tensor, coefficients: Tensor, targeted: Tensor) -> tuple[SplineNoise, Tensor, Tensor]:
-        """The spline, its (..., n, knots, 1) parameters, and each latent's sign."""
-        basis, n = _basis(like.device, like.dtype), like.shape[-1]
-        acts = (self.role == Role.SHAPE) | ((self.role == Role.TARGET_SHAPE) & targeted[..., self.child])
-        by_child = (self.child == torch.arange(n, device=like.device)[:, None]).to(like)
-        shape = by_child @ (coefficients * acts[..., None]) @ basis.shape
-        return basis.spline, shape.expand(*like.shape, -1)[..., None], self.units[..., 1, :].to(like).sign()
+    def _law(self, tables: tuple[Tensor, Tensor], coefficients: Tensor) -> tuple[Tensor, Tensor]:
+        """The (..., 2n, rows) values of f and g, and their (..., n, 2n, rows) slopes in each latent."""
+        (raw, rise), n, coefficients = tables, self.parents.shape[1], _without_rows(coefficients, 2)
+        factors, (own, (a, _), place) = _basis(raw.device, raw.dtype).factors, self._single
+        dense = raw.new_zeros(*coefficients.shape[:-2], n * 2 * n, SIZE + 2)
+        each = (coefficients[..., own, :, None] * factors[self.role[own], 0]).sum(-2)
+        dense = dense.index_add(-2, a * 2 * n + place, each).unflatten(-2, (n, 2 * n))
+        values, slopes = (dense @ raw).sum(-3), dense @ rise
+
+        own, (a, b), place = self._joint
+        if not len(own):
+            return values, slopes
+        left, right = factors[self.role[own], ..., :LOW].unbind(1)
+        forms = left.mT @ (coefficients[..., own, :, None] * right)
+        first, in_first, second, in_second = (x[..., :LOW, :].index_select(-3, i) for i in (a, b) for x in tables)
+        by_second = forms @ second
+        both = torch.cat([(by_second * in_first).sum(-2), (forms.mT @ first * in_second).sum(-2)], -2)
+        slopes = slopes.flatten(-3, -2).index_add(-2, torch.cat([a, b]) * 2 * n + place.repeat(2), both)
+        return values.index_add(-2, place, (by_second * first).sum(-2)), slopes.unflatten(-2, (n, 2 * n))
+
+    def _shaping(self, targeted: Tensor) -> Tensor:
+        return (self.role == Role.SHAPE) | ((self.role == Role.TARGET_SHAPE) & targeted[..., self.child])
+
+    def _shapes(self, coefficients: Tensor, targeted: Tensor) -> Tensor | None:
+        """The (..., n, knots, 1) parameters of h; None if no term bends it."""
+        if len(self._single[0]) + len(self._joint[0]) == len(self):
+            return None
+        by_child = torch.eye(self.parents.shape[1]).to(coefficients)[:, self.child]
+        shapes = by_child @ (coefficients * self._shaping(targeted)[..., None])
+        return (shapes @ _basis(shapes.device, shapes.dtype).shape)[..., None]
+
+    def _noise(
+        self, residual: Tensor, values: Tensor, slopes: Tensor, shapes: Tensor | None, targeted: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        (mean, log_scale), sign = _apart(values, targeted), self._signs(residual)
+        rest, (in_mean, in_scale) = sign * residual - mean, slopes.transpose(-1, -3).chunk(2, -2)
+        noise, log_slope = rest * (-log_scale).exp(), -log_scale
+        if shapes is not None:
+            normal, own = _basis(noise.device, noise.dtype).spline(noise[..., None], shapes)
+            noise, log_slope = normal[..., 0], log_slope + own[..., 0]
+        rest = rest * (log_scale.abs() < LOG_SCALE_LIMIT)
+        return sign * noise, log_slope, torch.addcmul(in_mean, rest[..., None], in_scale) * (-sign * ~targeted)[..., None]
+
+
+def _apart(values: Tensor, targeted: Tensor) -> tuple[Tensor, Tensor]:
+    """f and g as (..., rows, n), which are 0 for a target."""
+    mean, log_scale = (x * ~targeted for x in values.mT.chunk(2, -1))
+    return mean, log_scale.clamp(-LOG_SCALE_LIMIT, LOG_SCALE_LIMIT)
+
+
+def _without_rows(parameter: Tensor, event_dim: int) -> Tensor:
+    """A batched parameter has a dimension of size 1 for the rows."""
+    return parameter.squeeze(-event_dim - 1) if parameter.dim() > event_dim else parameter
 
 
 def _raw(x: Tensor) -> tuple[Tensor, Tensor]:
-    """(x, the cosines, 1) and their slopes, along a new last dimension."""
-    x = x[..., None]
-    share, frequencies, one = x.sigmoid(), math.pi * torch.arange(1, SIZE + 1).to(x), torch.ones_like(x)
+    """(1, x, the cosines) of (..., rows) values, and their slopes. Rows stay last, which is far faster."""
+    x = x[..., None, :]
+    share, frequencies, one = x.sigmoid(), math.pi * torch.arange(1, SIZE + 1).to(x)[:, None], torch.ones_like(x)
     angles = share * frequencies
-    slopes = angles.sin() * frequencies * (share * (share - 1))
-    return torch.cat([x, angles.cos(), one], -1), torch.cat([one, slopes, 0 * one], -1)
+    slopes = angles.sin() * (frequencies * (share * (share - 1)))
+    return torch.cat([one, x, angles.cos()], -2), torch.cat([0 * one, one, slopes], -2)
 
 
 @dataclass(frozen=True)
@@ -165,17 +216,17 @@ class _Basis:
 def _basis(device: torch.device, dtype: torch.dtype) -> _Basis:
     """Means are over a standard normal x."""
     x = torch.linspace(-6, 6, 241, dtype=torch.float64, device="cpu")
-    raw = _raw(x)[0]
+    raw = _raw(x)[0].T
     products = raw.T @ (raw * (-x.square() / 2).softmax(0)[:, None])
 
     def unit(without: list[int]) -> Tensor:
         """x and the cosines, less their regressions on these, with a mean square of 1."""
-        rows = torch.eye(SIZE + 1, SIZE + 2).to(x)
-        rows[1:, without] -= products[1:-1, without]
+        rows = torch.eye(SIZE + 2).to(x)[1:]
+        rows[1:, without] -= products[2:, without]
         return rows / (rows @ products * rows).sum(1, keepdim=True).sqrt()
 
     decay = torch.arange(SIZE + 1).to(x).clamp(min=1)[:, None] ** -ROUGHNESS
-    curved, centred, one = decay * unit([0, -1]), decay * unit([-1]), torch.eye(SIZE + 2).to(x)[[-1] * SIZE]
+    curved, centred, one = decay * unit([0, 1]), decay * unit([0]), torch.eye(SIZE + 2).to(x)[[0] * SIZE]
     joint = [centred[x.new_tensor(pairs).long().T] for pairs in (MEAN_PAIRS, SCALE_PAIRS)]
     factors = torch.stack([torch.stack([curved[1:], one]), torch.stack([centred[1:], one]), *joint])
     squares = (factors @ products @ factors.mT).prod(1)
@@ -185,5 +236,5 @@ def _basis(device: torch.device, dtype: torch.dtype) -> _Basis:
 
     spline = SplineNoise().to(x)
     knots = _raw(torch.linspace(-BOUND, BOUND, BINS + 1).to(x))[0]
-    shape = factors[Role.SCALE, 0] @ knots.T / spline.smoother.sum(1)
+    shape = factors[Role.SCALE, 0] @ knots / spline.smoother.sum(1)
     return _Basis(*(each.to(device, dtype) for each in (factors, shape, squares)), spline.to(device, dtype))

@@ -13,11 +13,10 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from .mechanisms import Mechanism
-from .pointwise import LOG_SCALE_LIMIT, PointGuide, Pointwise
+from .pointwise import LOG_SCALE_LIMIT, Pointwise
 from .scm import SCM
 
 PREFIX = "own_"  # of the sites of the user's weights
-START = 0.1  # the scale of their first values
 
 
 class CustomSCM(SCM):
@@ -71,33 +70,13 @@ def _inside(shares: Tensor) -> Tensor:
     return shares.clamp(least, 1 - least)
 
 
-class CustomGuide(PointGuide):
-    def __init__(self, weights: dict[str, Tensor]) -> None:
-        super().__init__(weights)
-        self.weights["units"].requires_grad_(False)
-
-    @torch.no_grad()
-    def prune(self, graphs: Tensor) -> None:
-        super().prune(graphs)
-        self.weights["direct"][:, :, 1, :-1] = 0  # σ does not follow the parents
-
-    @torch.no_grad()
-    def rescale(self, graphs: Tensor, scale: Tensor, shift: Tensor) -> None:
-        super().rescale(graphs, scale, shift)
-        log_unit, origin = self.weights["units"].unbind(-2)
-        log_unit += scale.log()[:, None]
-        origin.mul_(scale[:, None]).add_(shift[:, None])
-
-
 class Custom(Pointwise):
-    estimate = CustomGuide
-
     def __init__(self, kind: type[Mechanism], n: int) -> None:
         mechanism = kind()
         own = {name: tuple(shape) for name, shape in mechanism.shapes(n).items()}
         sites = {PREFIX + name: (n, 1, math.prod(shape)) for name, shape in own.items()}
         shapes = {"direct": (n, 2, n + 1), "units": (n, 2, n), **sites, "intervened": (n, 2)}
-        super().__init__(kind, shapes, dict.fromkeys(sites, START))
+        super().__init__(kind, shapes)
         self.mechanism, self.own = mechanism, own
 
     def latents(self, parameters: dict[str, Tensor], graph: Tensor, targeted: Tensor) -> CustomSCM:

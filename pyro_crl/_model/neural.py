@@ -14,12 +14,13 @@ from torch.nn.functional import silu
 from .linear import active
 from .mechanisms import Kind
 from .noise_shapes import GaussianNoise, Noise, SplineNoise
-from .pointwise import LOG_SCALE_LIMIT, PointGuide, Pointwise
+from .pointwise import LOG_SCALE_LIMIT, Pointwise
 from .scm import SCM
 
 NOISES: dict[Kind, type[Noise]] = {"location_scale": GaussianNoise, "flow": SplineNoise}
 WIDTH = 16
 SHARED = ("hidden", "middle", "output", "direct")
+READING = ("hidden", "direct")  # the weights that are applied to (parents, 1)
 
 
 class NeuralSCM(SCM):
@@ -28,7 +29,7 @@ class NeuralSCM(SCM):
     def __init__(self, weights: dict[str, Tensor], graph: Tensor, targeted: Tensor, noise: Noise) -> None:
         reads = active(graph)[..., None, :]
         masked = {
-            name: weights[name] * reads if name in NeuralGuide.reading else weights[name] for name in SHARED
+            name: weights[name] * reads if name in READING else weights[name] for name in SHARED
         }
         # The rows' plate gives every batched site a dimension of size 1, which the products below don't want.
         self.weights = {name: w.squeeze(-4) if w.dim() > 3 else w for name, w in masked.items()}
@@ -61,15 +62,8 @@ class NeuralSCM(SCM):
         return (location + log_scale.exp() * self.noise.inverse(noise.mT, shape)).mT
 
 
-class NeuralGuide(PointGuide):
-    reading = ("hidden", "direct")
-    writing = ("direct", "output")
-
-
 class Neural(Pointwise):
     """The prior above, for one kind of noise."""
-
-    estimate = NeuralGuide
 
     def __init__(self, kind: Kind, n: int, noise: Noise) -> None:
         size = 2 + noise.size
@@ -80,7 +74,7 @@ class Neural(Pointwise):
             "direct": (n, size, n + 1),
             "intervened": (n, size),
         }
-        super().__init__(kind, shapes, {"hidden": 0.7, "middle": 0.3})
+        super().__init__(kind, shapes)
         self.noise = noise
 
     def latents(self, parameters: dict[str, Tensor], graph: Tensor, targeted: Tensor) -> NeuralSCM:

@@ -53,13 +53,14 @@ class SplineNoise(Noise):
         trapezia = pad((eye[1:] + eye[:-1]).cumsum(0), (0, 0, 1, 0)) / 2
         self.register_buffer("integral", trapezia - trapezia[BINS // 2], persistent=False)
 
-    def _table(self, shape: Tensor) -> tuple[Tensor, Tensor]:
-        """The value, in bin widths, and the slope at each knot."""
-        slopes = (self.smoother @ shape).clamp(-6, 6).exp()
-        return self.integral @ slopes, slopes
+    def _table(self, shape: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+        """The value, in bin widths, and the slope at each knot, for each of the values ``like``."""
+        slopes = (shape.mT @ self.smoother.T).clamp(-6, 6).exp()
+        size = torch.broadcast_shapes(shape.shape, like[..., None, :].shape)
+        return (slopes @ self.integral.T).mT.expand(size), slopes.mT.expand(size)
 
     def forward(self, value: Tensor, shape: Tensor) -> tuple[Tensor, Tensor]:
-        values, slopes = self._table(shape)
+        values, slopes = self._table(shape, value)
         place = (value[..., None, :] + BOUND) / WIDTH
         inside = place.clamp(0, BINS)
         k = inside.detach().long().clamp(0, BINS - 1)
@@ -69,7 +70,7 @@ class SplineNoise(Noise):
         return WIDTH * normal[..., 0, :], slope[..., 0, :].log()
 
     def inverse(self, normal: Tensor, shape: Tensor) -> Tensor:
-        values, slopes = self._table(shape)
+        values, slopes = self._table(shape, normal)
         y = normal[..., None, :] / WIDTH
         inside = y.clamp(values[..., :1, :], values[..., -1:, :])
         k = (values[..., 1:-1, :] < inside).sum(-2, keepdim=True)

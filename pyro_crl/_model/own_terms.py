@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from .custom import START, normal_scores
+from .custom import normal_scores
 from .mechanisms import Mechanism
 from .terms import TERM_SCALES, Terms
 
 TRIALS = 64  # rows of random parents and weights
+START = 0.1  # the scale of the weights' first values
 ON = 0.5  # the prior probability that the weights of a parent are not all 0
 
 
@@ -77,7 +78,7 @@ class OwnTerms(Terms):
     def to_noise(
         self, residual: Tensor, latents: Tensor, coefficients: Tensor, targeted: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        centre, slope = self.units.to(latents).detach().unbind(-2)
+        centre, slope = self.units.to(latents).unbind(-2)
         reads, tracked = self.edges.any(0).T & ~targeted[..., None], torch.is_grad_enabled()
         with torch.enable_grad():
             probe = torch.zeros_like(residual[..., None] * reads).requires_grad_()

@@ -54,8 +54,8 @@ class Model(nn.Module):
     ``latents``               environments, rows  (n,)         deterministic: ``x`` unmixed
     ========================  ==================  ===========  ==========================================
 
-    Under the other mechanisms, the networks' weights ``hidden``, ``middle``, ``output`` and ``direct`` replace
-    the first two continuous sites, and ``intervened`` replaces the next two.
+    ``"location_scale"`` and ``"flow"`` add a site ``curves``, with eight coefficients for each term by which a mechanism
+    may depart from a linear one. A class of your own has ``direct``, ``intervened``, ``units`` and its weights instead.
 
     A model that was fitted with noise draws a ``code`` of shape (n,) for each row, which ``x`` measures.
 

@@ -66,6 +66,15 @@ class Terms(ABC):
         Also returns log ∂ε_j/∂u_j, and the (..., n, n) ratio of ∂ε_j/∂z_i at a fixed u_j to ∂ε_j/∂u_j.
         """
 
+    @torch.enable_grad()
+    def scores(
+        self, residual: Tensor, latents: Tensor, coefficients: Tensor, targeted: Tensor, gradients: list[Tensor]
+    ) -> Tensor:
+        """(rows, G, B): each row's derivative in the coefficients, given those in the results of :meth:`to_noise`."""
+        copies = coefficients.expand(len(latents), -1, -1).requires_grad_()
+        pairs = zip(self.to_noise(residual, latents, copies, targeted), gradients, strict=True)
+        return torch.autograd.grad(sum((x * gradient).sum() for x, gradient in pairs), copies)[0]
+
     @abstractmethod
     def effects(self, coefficients: Tensor) -> Tensor:
         """(..., G): how far each term moves its child, as a root mean square in units of the noise term."""
@@ -84,6 +93,10 @@ class Terms(ABC):
         """(G, n, n) booleans: the edges that each term acts through, with a row for each cause."""
         n = self.parents.shape[1]
         return self.parents[:, :, None] & (self.child[:, None, None] == torch.arange(n, device=self.role.device))
+
+    def largest(self, values: Tensor) -> Tensor:
+        """(G,): of (n,) values that are not negative, the largest among each term's child and parents."""
+        return (values * self.parents).amax(1).maximum(values[self.child])
 
     def by_edge(self, coefficients: Tensor) -> Tensor:
         """(..., n, n): the root of the sum of squared effects of the terms that act through each edge."""

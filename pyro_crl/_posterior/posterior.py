@@ -68,7 +68,10 @@ class Posterior:
 
     @property
     def mechanisms(self) -> str:
-        """The kind that was fitted: ``"linear"``, ``"location_scale"``, ``"flow"``, or the name of your class."""
+        """``"linear"``, ``"location_scale"``, ``"flow"``, or the name of your class.
+
+        It is the kind that was given; or else the simplest that has every probable departure from a linear one.
+        """
         return name_of(self.model._mechanisms.kind)
 
     @property
@@ -120,7 +123,7 @@ class Posterior:
 
         - ``"linked"``: the probability is 0.9 or more.
         - ``"unlinked"``: the data rule out all but a faint link, one by which a standard deviation of the cause's noise
-          term moves the effect by less than 0.2 of its own.
+          term moves the effect by less than 0.2 of its own, with any curve counted in.
         - ``"undecided"``: neither.
         """
         return links(self._record)

@@ -69,7 +69,7 @@ def outline(record: Record) -> list[str]:
     if notes.gain is None:
         reason = "as given"
     else:
-        reason = "chosen on held-out rows" + (
+        reason = "chosen from the data" + (
             f" ({notes.gain:.2f} nats a row above linear)" if notes.gain else ""
         )
     return [

@@ -31,10 +31,10 @@ CASES = {
     "square": ({}, {}),
     "curved": ({"n_columns": 5}, {"mechanisms": "linear", "max_targets": 2}),
     "noisy": ({"n_columns": 5, "measurement_noise": 0.3}, {"mechanisms": "linear", "noise": True}),
-    "neural": ({}, {"mechanisms": "flow", "targets": {1: "a", 2: "b"}, "edge_prior": {("a", "b"): 0.9}}),
+    "curved": ({}, {"mechanisms": "flow", "targets": {1: "a", 2: "b"}, "edge_prior": {("a", "b"): 0.9}}),
     "paired": (PAIRED, {"mechanisms": "location_scale", "observational": None, "pairs": [(0, 2), (1, 3)]}),
     "large": ({"n_latents": 6}, {"mechanisms": "linear"}),
-    "large neural": ({"n_latents": 6}, {"mechanisms": "location_scale"}),
+    "large curved": ({"n_latents": 6}, {"mechanisms": "location_scale"}),
 }
 
 

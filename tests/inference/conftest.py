@@ -29,7 +29,7 @@ class Problem:
 def linearly_mixed():
     def build(truth, observational=0, max_targets=1, pairs=None):
         n, data = len(truth.graph), read(truth.latents, observational, None)
-        knowledge = read_knowledge(data, n, max_targets, None, pairs, None, 6)
+        knowledge = read_knowledge(data, n, max_targets, None, pairs, None)
         z = Rows.split([torch.tensor(z) for z in data.values])
         rows = Rows(z.values @ torch.randn(n, n).double() + 3, z.environment, z.held_out)
         moments = Moments.of(rows.values.T[None], torch.zeros(1, len(rows.values)), rows)

@@ -8,16 +8,18 @@ from torch.nn.functional import pad
 
 from pyro_crl import simulate
 from pyro_crl._inference.graphs import posterior
-from pyro_crl._inference.graphs.evidence import log_evidence
-from pyro_crl._inference.graphs.posterior import prior_links, weigh_graphs
+from pyro_crl._inference.graphs.evidence import Evidence
+from pyro_crl._inference.graphs.posterior import prior_links
 from pyro_crl._inference.initialise.matching import marginals
 from pyro_crl._inference.laplace.gaussian import Block, Quadratic
 from pyro_crl._inference.laplace.restarts import affine_laplace
 from pyro_crl._inference.moments import Moments
 from pyro_crl._model import conjugate
+from pyro_crl._model.curves import Curves
 from pyro_crl._model.graphs import all_dags
 from pyro_crl._model.linear import OFFSET_SCALE, WEIGHT_SCALES
 from pyro_crl._model.priors import GraphPrior
+from pyro_crl._model.terms import TERM_SCALES
 
 PRIORS = [None, 0.1, {(0, 1): 1, (2, 1): 0, (2, 0): 0.7}]
 
@@ -30,6 +32,23 @@ def likelihoods(n, count=1, error=0.12):
     return Quadratic(-Block.of(slope, precision, torch.ones_like(slope)).log_integral, slope, precision)
 
 
+def weigh_graphs(restarts, prior, terms=None):
+    allowed = torch.as_tensor(~prior.forbidden)
+    return posterior.weigh_graphs([Evidence.of(each, allowed, terms) for each in restarts], prior)
+
+
+def with_terms(n, which, count=1):
+    """Some terms, and likelihoods under which the first two are near the limit of detection."""
+    terms = Curves.all(n, shapes=True).to(torch.zeros(()).double())[torch.tensor(which)]
+    size = n * n + 8 * len(terms)
+    rows = torch.randn(count, 6 * size, size).double()
+    precision = rows.mT @ rows / (6 * size * 0.12**2)
+    values = 0.12 * torch.randn(size).double()
+    values[: n * n + 16] *= 1.8
+    slope = precision @ values
+    return Quadratic(-Block.of(slope, precision, torch.ones_like(slope)).log_integral, slope, precision), terms
+
+
 def assignments(graph):
     """Every choice of a scale for each edge, with a row for each effect; and its log-probability."""
     for choice in itertools.product(WEIGHT_SCALES, repeat=int(graph.sum())):
@@ -38,7 +57,7 @@ def assignments(graph):
 
 
 def test_the_evidence_is_the_sum_over_the_scales_of_all_edges():
-    found, graphs = likelihoods(3)[0], torch.tensor(all_dags(3))
+    found, graphs = (batch := likelihoods(3))[0], torch.tensor(all_dags(3))
     exact = [
         torch.stack(
             [
@@ -50,7 +69,36 @@ def test_the_evidence_is_the_sum_over_the_scales_of_all_edges():
     ]
     exact = found.constant + torch.stack([terms.logsumexp(0) for terms in exact])
     assert exact.std() > 0.5
-    torch.testing.assert_close(log_evidence(found, graphs), exact, atol=0.02, rtol=0)
+    evidence = Evidence.of(batch, ~torch.eye(3, dtype=torch.bool))
+    torch.testing.assert_close(evidence.of_graphs(graphs)[0], exact, atol=0.02, rtol=0)
+
+
+def test_the_evidence_is_the_sum_over_the_scales_of_all_terms_too():
+    """Two curves, a term of two parents, and a shape."""
+    (batch, terms), graphs, exact = with_terms(3, [0, 12, 2, 18]), torch.tensor(all_dags(3)), []
+    choices = torch.cartesian_prod(*[torch.arange(4)] * 4)
+    blocks = torch.tensor(TERM_SCALES).double()[choices].repeat_interleave(8, 1)
+    log_shares = terms.shares[0].log()[choices].sum(1)
+    for graph in graphs:
+        own, each = blocks * terms.acting(graph).repeat_interleave(8), []
+        for weights, log_prob in assignments(graph):
+            scales = torch.cat([weights.flatten().expand(len(own), -1), own], 1)
+            each.append(Block.of(batch.slope, batch.precision, scales).log_integral + log_shares + log_prob)
+        exact.append(batch.constant[0] + torch.cat(each).logsumexp(0))
+    evidence = Evidence.of(batch, ~torch.eye(3, dtype=torch.bool), terms)
+    assert len(evidence.terms) and len(evidence.others)
+    torch.testing.assert_close(evidence.of_graphs(graphs)[0], torch.stack(exact), atol=0.2, rtol=0)
+
+
+def test_the_sampler_agrees_with_enumeration_on_curved_edges(monkeypatch):
+    (found, terms), prior = with_terms(4, [0, 24, 3, 15, 30, 48], count=2), GraphPrior.of(4)
+    exact, straight = weigh_graphs([found], prior, terms), Quadratic(
+        found.constant, found.slope[:, :16], found.precision[:, :16, :16]
+    )
+    assert (exact.edges - weigh_graphs([straight], prior).edges).abs().max() > 0.2
+    monkeypatch.setattr(posterior, "MAX_LISTED", 3)
+    monkeypatch.setattr(posterior, "PROPOSED", 2)
+    torch.testing.assert_close(weigh_graphs([found], prior, terms).edges, exact.edges, atol=0.04, rtol=0)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -82,7 +130,7 @@ def test_given_the_latents_the_probabilities_are_the_exact_conjugate_ones(seed, 
         outliers=zeros[0, :1] - 9,
     )
     laplace = replace(
-        affine_laplace(codes, estimate.flow, normal, estimate.layout, estimate.layout.movable), final=True
+        affine_laplace(codes, estimate.flow, normal, estimate.terms_of(0), estimate.layout, estimate.layout.movable), final=True
     )
     shared, own = laplace.prior.scales
     # Given the latents, only their scales and origins are left of the mixing.

@@ -2,19 +2,19 @@ from dataclasses import replace
 
 import numpy as np
 import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 
-from pyro_crl import Simulation, simulate
-from pyro_crl._inference.estimate import Estimate
+from pyro_crl import Mechanism, Simulation, simulate
 from pyro_crl._inference.initialise.matching import match
 from pyro_crl._inference.laplace.gaussian import Expansion
 from pyro_crl._inference.laplace.parameters import Parameters
 from pyro_crl._inference.laplace.restarts import affine_laplace, approximate, target_posterior, with_cosines
-from pyro_crl._inference.moments import measure
 from pyro_crl._inference.program import likely_targets
 from pyro_crl._inference.rows import Rows
 from pyro_crl._inference.svi import SaturatedProgram
+from pyro_crl._model.families import terms_of
 from pyro_crl._model.flow import Flow
 from pyro_crl._model.mixing import Mixing
 from pyro_crl._model.residual import amplitude_scales, random_frequencies
@@ -27,8 +27,25 @@ def bendable(laplace):
     )
 
 
-def test_the_scores_are_the_gradient_of_the_pyro_model(layout_of):
+class Smooth(Mechanism):
+    def shapes(self, n):
+        return {"gain": (n,), "log_width": ()}
+
+    def law(self, parents, gain, log_width):
+        return dist.Normal((gain * parents.tanh()).sum(-1), 2 * log_width.exp())
+
+
+def curved(estimate):
+    """With every term on."""
+    estimate = estimate.with_terms(estimate.allowed)
+    (point,) = estimate.points
+    return replace(estimate, points=[replace(point, curves=0.05 * torch.randn_like(point.curves))])
+
+
+@pytest.mark.parametrize("mechanisms", ["linear", "flow", Smooth])
+def test_the_scores_are_the_gradient_of_the_pyro_model(mechanisms, layout_of, monkeypatch):
     """Through a bent flow and residual layer, with cycles, offsets, heavy tails and an outlier."""
+    monkeypatch.setattr("pyro_crl._inference.svi.FEEDBACK_COST", 0)
     truth = simulate(3, rows=40, seed=1)
     x, layout, flow = (
         torch.tensor(np.stack(list(truth.latents.values()))),
@@ -39,8 +56,10 @@ def test_the_scores_are_the_gradient_of_the_pyro_model(layout_of):
     for parameter in flow.parameters():
         parameter.data += 0.03 * torch.randn_like(parameter)
     rows, offsets = Rows.split(list(x.float())), 0.1 * torch.randn(1, 4, 3) * layout.movable[:, None]
-    estimate = Estimate(flow, match(measure(flow, rows, offsets)[0], offsets, layout), layout, 0.15)
-    laplace = bendable(affine_laplace(rows, flow, estimate.points[0], layout, layout.movable, 0.15))
+    estimate = curved(match(flow, rows, offsets, layout, terms_of(mechanisms, 3)))
+    laplace = bendable(
+        affine_laplace(rows, flow, estimate.points[0], estimate.terms_of(0), layout, layout.movable, 0.15)
+    )
     bent = laplace.point.residual.clone()
     bent[:, 4:] = 0.005 * torch.randn_like(bent[:, 4:])
     point = replace(laplace.point, residual=bent, tails=torch.tensor([1.0, 0.0, -0.5]).double())
@@ -70,6 +89,7 @@ def test_the_scores_are_the_gradient_of_the_pyro_model(layout_of):
         mixing.outliers.grad[0, 0],
         scores.noise,
         program.mechanisms.weights.grad[0],
+        program.mechanisms.curves.grad[0] if len(estimate.terms) else scores.curves,
         program.mechanisms.interventions.grad[0],
         drift.standard.grad[0] / torch.where(below, 2**0.5, 1),
         mixing.offsets.grad[0],
@@ -119,14 +139,15 @@ def test_integrating_out_by_environment_is_the_dense_gaussian_integral():
 
 def test_the_expansion_has_the_slope_of_the_likelihood_and_an_information_that_is_not_negative(unmixed):
     """Away from the first estimate, with a drift and an error of the codes."""
-    estimate, codes = unmixed(simulate(3, rows=200, seed=2))
+    estimate, codes = unmixed(simulate(3, rows=200, seed=2), "flow")
+    estimate = curved(estimate)
     codes, flow, layout = (
         replace(codes, values=codes.values.double()),
         estimate.flow.double(),
         estimate.layout,
     )
     point = replace(estimate.points[0], noise=0.3 * torch.randn(3, 3).double())
-    laplace = bendable(affine_laplace(codes, flow, point, layout, layout.movable))
+    laplace = bendable(affine_laplace(codes, flow, point, estimate.terms_of(0), layout, layout.movable))
     model, point = laplace.model, laplace.point
     at = [x + 0.01 * torch.randn_like(x) for x in point.flat()]
     found = model.expand(point.like(*at))
@@ -149,7 +170,7 @@ def test_the_cosines_say_nothing_of_the_weights(unmixed):
     """Other latents with the same noise terms fit the control alike, and must have the same prior, bent or not."""
     estimate, codes = unmixed(simulate(2, rows=200, seed=2))
     layout = estimate.layout
-    laplace = bendable(affine_laplace(codes, estimate.flow, estimate.points[0], layout, layout.movable))
+    laplace = bendable(affine_laplace(codes, estimate.flow, estimate.points[0], estimate.terms_of(0), layout, layout.movable))
     bent = laplace.point.residual.clone()
     bent[:, 3:] = 0.01 * torch.randn_like(bent[:, 3:])
     change = torch.tensor([[1.0, 0.7], [-0.2, 1.0]]).double()

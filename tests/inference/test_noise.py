@@ -14,7 +14,6 @@ from pyro_crl._inference.initialise.reduce import fit_reduction
 from pyro_crl._inference.initialise.targets import find_targets, without_the_unchanged
 from pyro_crl._inference.layout import Layout
 from pyro_crl._inference.moments import Moments
-from pyro_crl._inference.neural.misfit import overdispersion
 from pyro_crl._inference.rows import Rows
 from pyro_crl._inference.training import Stage
 from pyro_crl._model.flow import MarginalFlow
@@ -57,31 +56,13 @@ def test_the_main_axes_of_many_columns_are_the_exact_ones():
     assert (axes[:, -4:] * exact_axes[:, -4:]).sum(0).abs().min() > 0.9999
 
 
-def test_overdispersion_ignores_edges_and_sees_changes_that_no_graph_makes():
-    truth = simulate(4, rows=3000, seed=1)
-    tables = list(truth.latents.values())
-    moments, layout = measured(tables)
-    layout = find_targets(moments, layout, 1)[0]
-    assert overdispersion(moments, layout) < 1.6
-    tables[1] = tables[1] * np.where(truth.targets[1], 1, 1.3)
-    assert overdispersion(measured(tables)[0], layout) > 8
-
-
-def test_overdispersion_ignores_an_edge_between_two_targets():
-    targets = np.vstack([np.eye(4, 3, -1), [1, 1, 0]])
-    truth = simulate(3, rows=3000, weights=np.eye(3, k=1) * 1.5, targets=targets)
-    moments, layout = measured(list(truth.latents.values()), max_targets=2)
-    assert overdispersion(moments, find_targets(moments, layout, 1)[0]) < 2
-
-
-def test_the_information_lost_is_that_of_the_two_least_reliable_terms():
+def test_a_reliability_is_the_share_of_variance_that_two_draws_have_in_common():
     terms = NoiseTerms(torch.eye(3, 4) / 2, torch.zeros(1, 3, 4), torch.zeros(1, 3, dtype=torch.bool))
     gaps = (
         (6 * torch.tensor([2.0, 0.1, 3.0])).sqrt().diag()
     )  # half of their mean square is the guide's variance
     shares = reliabilities(gaps / 2, -gaps / 2, CodePrior(MarginalFlow(1, 3), terms))
-    found = Coding(None, None, NoisyStart(None, None, None, shares))
-    assert found.information_lost == pytest.approx(1 / (0.5 * 0.25))
+    assert shares.sort().values.tolist() == pytest.approx([0.25, 0.5, 0.975])
 
 
 def test_only_an_environment_like_the_control_is_denied_a_target(rng):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from pyro_crl import Simulation, simulate
+from pyro_crl._inference.graphs.evidence import Evidence
 from pyro_crl._inference.graphs.posterior import weigh_graphs
 from pyro_crl._inference.initialise.noise.bends import Bends
 from pyro_crl._inference.initialise.noise.estimates import Estimates
@@ -47,7 +48,7 @@ def link_under_noise(weight, unmixed, rng, uniform=False):
     latents = np.stack(list(truth.latents.values()))
     if uniform:
         latents = rng.uniform(-1, 1, latents.shape) * 3**0.5 + 7 * truth.targets[:, None]
-    estimate, drawn = unmixed(Simulation({}, dict(enumerate(latents)), truth.weights, truth.targets))
+    estimate, drawn = unmixed(Simulation({}, dict(enumerate(latents)), truth.weights, truth.targets), "auto")
     root = torch.tensor([[0.7, 0.0], [0.6, 0.3]])
     codes = replace(drawn, values=drawn.values + torch.randn_like(drawn.values) @ root.T)
     exact = drawn.values.double()
@@ -55,7 +56,7 @@ def link_under_noise(weight, unmixed, rng, uniform=False):
         codes, (root @ root.T).double(), Bends.of(exact, exact, torch.full((2,), 0.01), len(exact))
     )
     found = approximate_noisy(estimate, estimates, drawn, 1)
-    return weigh_graphs([found[0].likelihoods], estimate.layout.graph_prior).edges[0]
+    return weigh_graphs([Evidence.of(found[0].likelihoods, estimate.layout.allowed, found[0].laplace.model.terms)], estimate.layout.graph_prior).edges[0]
 
 
 @pytest.mark.parametrize("uniform", [False, True])

@@ -3,8 +3,6 @@ import torch
 
 from pyro_crl._inference.initialise.clean import dequantised, tame
 from pyro_crl._inference.moments import measure
-from pyro_crl._inference.neural.evidence import DISAGREEMENT_A_DEGREE
-from pyro_crl._inference.neural.start import temperature_of
 from pyro_crl._inference.rows import Rows
 from pyro_crl._model.flow import Flow
 
@@ -37,16 +35,6 @@ def test_only_tied_columns_are_spread_and_only_within_their_step():
     x[:, 1] = (3 * x[:, 1]).round() * 10
     change = dequantised(Rows.split([x])).values - x
     assert not change[:, 0].any() and 4.9 < change[:, 1].abs().max() <= 5
-
-
-def test_the_temperature_is_the_standard_error_between_restarts():
-    rows, flow, both = Rows.split(list(torch.randn(2, 5000, 2))), Flow(2, 2), torch.arange(2)
-    assert temperature_of(flow, both, measure(flow, rows)[0], rows) == 1
-    flow.spline.bends.data[1, 0].normal_(0, 0.3)
-    moments = measure(flow, rows)[0]
-    first, second = moments.log_densities(flow, rows).detach()
-    expected = (first - second).std().item() * 100 / DISAGREEMENT_A_DEGREE
-    assert expected > 2 and temperature_of(flow, both, moments, rows) == pytest.approx(expected, rel=1e-3)
 
 
 def test_copies_that_take_turns_give_the_same_moments(monkeypatch):

@@ -6,7 +6,7 @@ import torch
 
 from pyro_crl import simulate
 from pyro_crl._inference.initialise.pairs import paired_heads
-from pyro_crl._inference.initialise.targets import cover_targets, weigh_targets
+from pyro_crl._inference.initialise.targets import cover_targets
 
 EYE = np.eye(4, 3, dtype=bool)  # row 3 targets nothing
 
@@ -54,7 +54,7 @@ def test_a_pair_pools_its_evidence(linearly_mixed):
     layout = linearly_mixed(system(EYE[[3, 0, 1, 2, 2]], 0), pairs=[(3, 4)]).layout
     gains = torch.zeros(1, 5, 3).double()
     gains[0, 3:, 0] = torch.tensor([1.5, 0.5])
-    probs = weigh_targets(gains, layout).exp()[0] @ layout.candidates.double()
+    probs = layout.weigh(gains @ layout.candidates.T.double()).softmax(-1)[0] @ layout.candidates.double()
     expected = torch.tensor([2.0, 0, 0]).double().softmax(0)
     torch.testing.assert_close(probs[3:], expected.expand(2, -1))
     assert not probs[0].any() and probs[1].tolist() == pytest.approx([1 / 6] * 3)

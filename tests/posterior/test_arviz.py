@@ -13,12 +13,6 @@ GROUPS = ("posterior", "posterior_predictive", "observed_data", "log_likelihood"
 
 
 @pytest.fixture(scope="module")
-def post(frames):
-    """Only linear mechanisms have these variables, and rounding can flip the default's choice of them."""
-    return infer(frames, observational="control", mechanisms="linear", progress=False, device="cpu")
-
-
-@pytest.fixture(scope="module")
 def data(post):
     return post.to_arviz()
 
@@ -29,9 +23,7 @@ def test_chains_are_aligned_restarts(post, truth):
     weight = draws["weights"].sel(cause=cause, effect=effect).mean("draw").to_numpy()
     z = truth.latents[0]
     # The truth's weight is positive, and only its cause was pushed down, so only that latent is flipped.
-    errors = abs(weight + np.corrcoef(z.T)[0, 1])
-    # The worse restart of a quick fit is rough, but a wrong sign or scale would be further off.
-    assert errors[0] < 0.06 and errors[1] < 0.2 and weight[0] != weight[1]
+    assert weight == pytest.approx([-np.corrcoef(z.T)[0, 1]] * 2, abs=0.06) and weight[0] != weight[1]
     means = [post.latents[name][:, i].mean() for i, name in enumerate(post.latent_names)]
     assert draws["intervened_mean"].mean("draw")[0].sum("environment").to_numpy() == pytest.approx(
         means, abs=0.02

@@ -44,15 +44,14 @@ def test_a_mechanism_that_changes_without_being_a_target_fails_and_leads_the_sum
     assert str(post).startswith("Failed (")
 
 
-def test_a_small_change_of_mechanism_fails_only_beside_networks(exact, hasty, truth):
+def test_a_small_change_of_mechanism_has_the_same_limit_whatever_the_mechanisms(exact, hasty, truth):
     fits = exact(system(), EDGE, TARGETS), hasty(truth.envs, mechanisms="location_scale")
 
     def fails(post, size):
         diagnostics = replace(post._record.diagnostics, variation=[[0, size], [0, 0], [0, 0]])
         return "invariance" in found(Posterior(replace(post._record, diagnostics=diagnostics)))
 
-    assert [fails(post, 0.06) for post in fits] == [False, True]
-    assert not any(fails(post, 0.01) for post in fits)
+    assert all(fails(post, 0.12) and not fails(post, 0.08) for post in fits)
 
 
 def test_noise_that_comes_to_scale_with_a_parent_fails(exact):
@@ -96,24 +95,6 @@ def test_a_ratio_that_is_flat_on_many_rows_is_a_note(exact):
 def test_the_non_generic_system_gets_a_note(weight, notes, exact):
     post = exact(system(weight, means=(2, 2)), EDGE, TARGETS)
     assert post.check().ok and found(post, failed=False) == notes
-
-
-@pytest.mark.parametrize(("n", "parents", "noted"), [(8, 6, True), (8, 5, False), (7, 6, False)])
-def test_a_latent_that_may_have_lost_parents_gets_a_note(n, parents, noted, exact):
-    weights = np.zeros((n, n))
-    weights[:parents, -1] = 1
-    truth = simulate(n, rows=100, weights=weights)
-    post = exact(list(truth.latents.values()), weights, truth.targets)
-    assert "search" not in found(post, failed=False)  # linear mechanisms have no such limit
-    post.model._mechanisms.kind = "flow"
-    assert ("gives 'h' 6 parents" in str(post)) == noted
-
-
-def test_networks_on_many_latents_get_a_note(post, hasty, truth, monkeypatch):
-    neural = hasty(truth.envs, mechanisms="location_scale")
-    assert "search" not in found(neural, failed=False)
-    monkeypatch.setattr(checks, "MAX_LISTED", 1)
-    assert "search" in found(neural, failed=False) - found(post, failed=False)
 
 
 def test_restarts_that_find_different_latents_fail(post):

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from pyro_crl import simulate
+from pyro_crl._inference.initialise.bfgs import minimise
 from pyro_crl._inference.moments import Moments
-from pyro_crl._inference.neural.heads import fit_heads
 from pyro_crl._model import conjugate
 from pyro_crl._posterior import doubt
 
@@ -30,7 +30,7 @@ def test_influences_are_those_of_the_environment(exact):
         post.influence("x")
 
 
-def test_draws_spread_as_fits_with_an_unknown_affine_map_do(exact, layout_of, monkeypatch):
+def test_draws_spread_as_fits_with_an_unknown_affine_map_do(exact, monkeypatch):
     monkeypatch.setattr(doubt, "BENDING", 1)
     latents, graph, targets = chain(500)
     draws = exact(latents, graph, targets).to_arviz().posterior["weights"].sel(cause="a", effect="b")
@@ -38,7 +38,18 @@ def test_draws_spread_as_fits_with_an_unknown_affine_map_do(exact, layout_of, mo
     tables = torch.tensor(np.array([chain(500, seed)[0] for seed in range(60)]))
     u = torch.nn.functional.pad(tables, (0, 1), value=1.0)
     moments, graphs = Moments(u.mT @ u, torch.zeros(60)), torch.tensor(graph).expand(60, 3, 3)
-    heads = fit_heads(moments, torch.eye(3).double().expand(60, 3, 3), graphs, layout_of(targets))
+
+    def heads_of(values, which=slice(None)):
+        """Each latent has a variance of 1 in the control."""
+        linear = torch.eye(3) + values.view(-1, 3, 3) * (1 - torch.eye(3))
+        variances = (linear @ moments[which].gaussians()[1][:, 0] * linear).sum(-1, keepdim=True)
+        return torch.nn.functional.pad(linear * variances.rsqrt(), (0, 1))
+
+    def loss(values, which):
+        moved = moments[which].after(heads_of(values, which))
+        return -(conjugate.log_evidence(moved.scatter, graphs[which], torch.tensor(targets)).sum(-1) + moved.log_det) / 2000
+
+    heads = heads_of(minimise(loss, torch.zeros(60, 9).double(), 1e-9, 200))
     weights = conjugate.posterior(moments.after(heads).scatter, graphs, torch.tensor(targets)).coefficients[
         :, 1, 0
     ]

@@ -21,15 +21,15 @@ def draw_mechanisms(
     n, targets = layout.n, layout.targets
     drawn = draw_coefficients(evidence, samples)
     curvature = evidence.terms.by_edge(drawn[:, n * n :].view(len(drawn), len(evidence.terms), evidence.terms.size))
-    weights = drawn.new_zeros(len(drawn), found.laplace.prior.coefficients).index_copy(1, evidence.places, drawn)
-    interventions = weights.new_empty(len(weights), *targets.shape, 2)
+    interventions = drawn.new_empty(len(drawn), *targets.shape, 2)
     for choice in samples.choice.unique().tolist():
         prior = found.priors[choice]
         marginal = found.laplace.marginal(prior)
         for part in (samples.choice == choice).nonzero()[:, 0].split(DRAWS_AT_ONCE):
-            interventions[part] = prior.point(*marginal.complete(weights[part], random=True)).interventions
+            coefficients = evidence.complete(drawn[part], choice, prior.coefficients)
+            interventions[part] = prior.point(*marginal.complete(coefficients, random=True)).interventions
 
-    weights, scales = weights[:, : n * n].view(-1, n, n), (-interventions[..., 0]).exp()
+    weights, scales = drawn[:, : n * n].view(-1, n, n), (-interventions[..., 0]).exp()
     means = interventions[..., 1] * scales  # 0 and 1, the usual ones, where there is no target
     own_mean, own_spread = _reference(weights, means, scales, found.laplace.model.codes.sizes, layout)
     scale = spread / own_spread

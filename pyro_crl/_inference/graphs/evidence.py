@@ -15,6 +15,7 @@ from ..._model.terms import Terms
 from ..laplace.gaussian import Block, Quadratic
 from ..laplace.mixture import Integral, TermPosterior, places_of
 
+FAVOURED = 3.0  # a budget: the Bayes factor under which a term changes a graph's evidence too little to need more care
 VALUES_AT_ONCE = 1 << 21
 
 
@@ -22,12 +23,13 @@ VALUES_AT_ONCE = 1 << 21
 class Evidence:
     """A batch of likelihoods that include their prior probabilities, of the weights and of the terms that rows favour.
 
-    Each of the ``others`` is probably off, and so is taken to be independent of the rest: it multiplies the evidence
+    Each of the ``others`` is taken to be independent of the rest: it multiplies the evidence
     of the graphs that it acts in by a factor of its own.
 
     Attributes:
-        places: of the likelihoods' coefficients, among those that were given.
-        scales: of normals that stand for their prior, under the saturated model.
+        common: for each likelihood, the posterior of the terms that act in every graph, which are integrated out.
+        places: of the likelihoods' coefficients and then of those, among those that were given.
+        scales: of normals that stand for the prior of the likelihoods' coefficients, under the saturated model.
         on: the probability of each of ``terms``, likewise.
     """
 
@@ -35,6 +37,7 @@ class Evidence:
     terms: Terms
     others: Terms
     log_factors: Tensor
+    common: list[Block]
     places: Tensor
     scales: Tensor
     on: Tensor
@@ -43,14 +46,30 @@ class Evidence:
     def of(cls, likelihoods: Quadratic, allowed: Tensor, terms: Terms | None = None) -> Self:
         """``allowed`` is the (n, n) graph of all edges that may be present."""
         terms = terms_of("linear", len(allowed)).to(likelihoods.slope) if terms is None else terms
-        found, off = TermPosterior.of(likelihoods, terms, allowed), terms.shares[:, 0]
-        favoured = found.on.maximum(found.alone) >= 1 - off - 1e-9
-        places = places_of(torch.ones_like(allowed), favoured, terms.size)
-        own = Quadratic(
-            likelihoods.constant, likelihoods.slope[:, places], likelihoods.precision[:, places[:, None], places]
+        found, off, none = TermPosterior.of(likelihoods, terms, allowed), terms.shares[:, 0], allowed & False
+        on, common = found.on.maximum(found.alone), terms.least == 0
+        favoured = (on * off >= FAVOURED * (1 - on) * (1 - off)) & ~common
+        places, gone = places_of(~none, favoured, terms.size), places_of(none, common, terms.size)
+        blocks, left = [], []
+        for constant, slope, precision in zip(*vars(likelihoods).values(), strict=True):
+            blocks.append(Block.of(slope[gone], precision[gone][:, gone], found.scales[gone], precision[gone][:, places]))
+            left.append(blocks[-1].leaving(Quadratic(constant, slope[places], precision[places][:, places])))
+        others = ~favoured & ~common
+        return cls(
+            Quadratic.stack(left),
+            terms[favoured],
+            terms[others],
+            (off / (1 - found.on))[others].log(),
+            blocks,
+            torch.cat([places, gone]),
+            found.scales[places],
+            found.on[favoured],
         )
-        factors = (off / (1 - found.on))[~favoured].log()
-        return cls(own, terms[favoured], terms[~favoured], factors, places, found.scales[places], found.on[favoured])
+
+    def complete(self, values: Tensor, choice: int, size: int) -> Tensor:
+        """Draws of all ``size`` coefficients that were given, from (draws, D) values of the likelihoods' own."""
+        both = torch.cat([values, self.common[choice].given(values, random=True)], 1)
+        return values.new_zeros(len(values), size).index_copy(1, self.places, both)
 
     def choosing(self, which: Tensor) -> Self:
         """Only some of the likelihoods."""

@@ -19,7 +19,7 @@ from .coding import Coding, encode
 from .dimension import Count
 from .matching import discount, match
 from .pairs import find_pairs
-from .targets import find_targets
+from .targets import cover_targets, find_targets
 from .warmup import warm_up
 
 RECOUNTS = 2  # times that the start is repeated because there are fewer distinct targets than latents
@@ -55,6 +55,12 @@ class Start:
         else:
             layout = noise.layout
         return cls(coding, effort, stages, unplaced, layout, flow, shifts)
+
+    def covering(self) -> Self | None:
+        """With every latent targeted, if environments that share a latent can spare one."""
+        best = measure(self.flow.select(self.layout.choice.new_zeros(1)), self.coding.codes, self.offsets[:1])[0]
+        found = cover_targets(best, self.layout, discount(best))
+        return found and replace(self, layout=found[0])
 
     def with_offsets(self) -> Self:
         stages = replace(self.stages, warm_up=self.stages.warm_up.named("warming up with offsets"))

@@ -78,14 +78,6 @@ def noise_terms(moments: Moments, layout: Layout, discount: float) -> Tensor:
     return _unmix(mean[0], covariance[0], _discounted(moments, discount), _held(layout))[0]
 
 
-def weigh_targets(gains: Tensor, layout: Layout) -> Tensor:
-    """(R, E, T) log-probabilities of the candidates, from the (R, E, n) evidence for each single target.
-
-    Given the graph, evidence is a sum over latents, so a candidate's is a sum over its members.
-    """
-    return layout.weigh(gains @ layout.candidates.T.to(gains)).log_softmax(-1)
-
-
 def _discounted(moments: Moments, discount: float) -> Tensor:
     sizes = moments.scatter[0, :, -1, -1]
     return sizes.minimum((sizes.max() / discount).clamp(min=TRUSTED_ROWS))

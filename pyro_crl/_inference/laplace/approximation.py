@@ -9,10 +9,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ..._model.drift import DRIFT_FREEDOM, DRIFT_SCALES, FACTOR_FREEDOM
+from ..._model.drift import DRIFT_FREEDOM, DRIFT_SCALES, FACTOR_FREEDOM, TERM_DRIFT
 from ..._model.mixing import OFFSET_SCALES
 from .expansion import Laplace, weights_of
-from .gaussian import Quadratic
+from .gaussian import Block, Quadratic
 from .mixture import TermPosterior
 from .prior import Prior, log_prob_of_factors
 
@@ -38,7 +38,8 @@ class Approximation:
     def _over_scales(cls, laplace: Laplace, factors: Prior) -> Self:
         scales = itertools.product(DRIFT_SCALES, OFFSET_SCALES if factors.movable.any() else [0.0])
         priors = [replace(factors, drift=drift, offsets=offsets) for drift, offsets in scales]
-        stack = Quadratic.stack([laplace.marginal(prior).likelihood for prior in priors])
+        blur = _drift_of_terms(laplace)
+        stack = Quadratic.stack([_blurred(laplace.marginal(prior).likelihood, blur) for prior in priors])
         log_probs = stack.constant.new_tensor([prior.log_prob_of_scales for prior in priors])
         return cls(laplace, priors, replace(stack, constant=stack.constant + log_probs))
 
@@ -54,7 +55,8 @@ class Approximation:
     @cached_property
     def probable(self) -> Tensor:
         """(G,) booleans: the terms that are more likely on than off under the saturated model, or that last."""
-        return self.probable_in(self.laplace.prior.edges.T > 0) | self.laplace.model.terms.lasting
+        graph = self.laplace.prior.edges.T > 0
+        return self.probable_in(graph) | self.laplace.model.terms.lasting
 
     def probable_in(self, graph: Tensor) -> Tensor:
         return TermPosterior.of(self.likelihoods, self.laplace.model.terms, graph).on > 0.5
@@ -63,6 +65,24 @@ class Approximation:
     def largest_drift(self) -> float:
         """The scale of the latent that drifts most."""
         return self.best.drift * float(self.best.factors.max())
+
+
+def _blurred(likelihood: Quadratic, scales: Tensor) -> Quadratic:
+    """Integrate out a drift of the last coefficients, with these scales."""
+    own = slice(len(likelihood.slope) - len(scales), None)
+    block = Block.of(likelihood.slope[own], likelihood.precision[own, own], scales, likelihood.precision[own])
+    return block.leaving(likelihood)
+
+
+def _drift_of_terms(laplace: Laplace) -> Tensor:
+    """The scale of each coefficient's drift.
+
+    A code's error grows with the signal, and passes the shape of one latent's law on to the others. Both look like
+    terms, so these drift by the error's share of the variance of their latents' residuals as well.
+    """
+    terms = laplace.model.terms
+    shares = terms.largest(laplace.point.error_shares)
+    return (TERM_DRIFT**2 + shares.square()).sqrt().repeat_interleave(terms.size)
 
 
 def _shared_out(laplace: Laplace, prior: Prior) -> Prior:

@@ -1,8 +1,8 @@
 """The Laplace approximation for codes that are estimated with an error.
 
 Such estimates are less regular than the latents: noise grows with the signal, and its tails are heavy. So the drift
-takes part in the search for the mode, or weights would stand in for it. The terms are taken to be normal, as each mixes
-several latents with noise, and its tails say nothing of their graph.
+takes part in the search for the mode, or weights would stand in for it. The noise terms get no t tails, as
+each mixes several latents with noise, and its tails say nothing of their graph.
 """
 
 from dataclasses import replace
@@ -20,8 +20,9 @@ from ..rows import Rows
 from .approximation import Approximation
 from .expansion import Laplace
 from .parameters import Parameters
+from .prior import Prior
 from .restarts import affine_laplace, spreads_of, with_cosines
-from .terms import with_candidates
+from .terms import with_candidates, with_terms
 
 NORMAL = -2.0  # the tails' parameter of a t with 12,000 degrees of freedom
 FIRST_DRIFT = 0.12  # the scale that the search for the mode starts from
@@ -29,6 +30,9 @@ ROUNDS = 3  # of Gauss-Newton steps and new scales of the drift; a budget
 # A mechanism that levels off misses its child's mean by much where the parent is moved far. One search for the mode
 # starts with this many times the drift in the means, or it would deny the edge to meet them.
 LOOSE = 10.0
+# Terms act on the residuals before the error is whitened away, which is right only while that is a small part of them.
+# Beyond this share of their variance a latent has none: whitening would mix the latents' shapes, and fake edges.
+MOST_ERROR = 0.25
 
 
 def amplitudes_of(estimate: Estimate, estimates: Estimates, drawn: Rows) -> Tensor:
@@ -47,19 +51,26 @@ def approximate_noisy(
         point, noise=axes * variances.clamp(min=0).sqrt(), tails=torch.full_like(point.tails, NORMAL)
     )
     start = affine_laplace(estimates.codes, flow, point, estimate.terms_of(0), layout, torch.zeros_like(layout.movable))
-    modes = [_mode(start, means) for means in (1.0, LOOSE)]
+    modes = [_mode(replace(start, prior=_loosened(start.prior, means))) for means in (1.0, LOOSE)]
     mode = max(modes, key=lambda found: float(found.evidence.logsumexp(0)))
+    possible = estimate.allowed
+    possible = possible[possible.lasting | (possible.largest(mode.laplace.point.error_shares) < MOST_ERROR)]
 
-    laplace = replace(mode.laplace, prior=replace(mode.best, movable=layout.movable))
-    head, measured = laplace.point.residual, spreads_of(laplace)
-    spreads = (measured.square() - (head[:, :-1] @ laplace.point.noise).square().sum(1)).clamp(min=1).sqrt()
-    amplitudes = spreads * estimates.bends.amplitudes(head[:, :-1] @ slopes)
-    found = []
-    for _ in range(restarts):
+    def bent(mode: Approximation) -> Approximation:
+        laplace = replace(mode.laplace, prior=replace(mode.best, movable=layout.movable))
+        head, measured = laplace.point.residual, spreads_of(laplace)
+        spreads = (measured.square() - (head[:, :-1] @ laplace.point.noise).square().sum(1)).clamp(min=1).sqrt()
+        amplitudes = spreads * estimates.bends.amplitudes(head[:, :-1] @ slopes)
         frequencies = random_frequencies(head / measured[:, None])
-        bent = with_cosines(laplace, frequencies, amplitude_scales(amplitudes, len(frequencies)), final=True)
-        found.append(Approximation.of(with_candidates(bent, estimate.allowed)))
-    return found
+        laplace = with_cosines(laplace, frequencies, amplitude_scales(amplitudes, len(frequencies)))
+        return Approximation.of(with_candidates(laplace, possible))
+
+    first = bent(mode)
+    if (first.probable & (first.laplace.prior.curves == 0)).any():
+        probable = first.laplace.model.terms[first.probable]
+        mode = _mode(with_terms(replace(mode.laplace, prior=mode.best), probable, free=True))
+        first = bent(mode)
+    return [first, *(bent(mode) for _ in range(1, restarts))]
 
 
 def _slopes(estimate: Estimate, drawn: Rows) -> Tensor:
@@ -74,10 +85,12 @@ def _unlinked(point: Parameters, moments: Moments) -> Parameters:
     return replace(point, residual=head, weights=0 * point.weights, interventions=pad(means, (1, 0)))
 
 
-def _mode(laplace: Laplace, means: float) -> Approximation:
-    excess = pad(laplace.prior.excess[..., :-1], (0, 1), value=means)
-    prior = replace(laplace.prior, drift=FIRST_DRIFT, excess=excess)
+def _loosened(prior: Prior, means: float) -> Prior:
+    return replace(prior, drift=FIRST_DRIFT, excess=pad(prior.excess[..., :-1], (0, 1), value=means))
+
+
+def _mode(laplace: Laplace) -> Approximation:
     for _ in range(ROUNDS):
-        found = Approximation.of(laplace := replace(laplace, prior=prior).climbed())
-        prior = found.best
+        found = Approximation.of(laplace.climbed())
+        laplace = replace(found.laplace, prior=found.best)
     return found

@@ -46,6 +46,13 @@ class Parameters:
     def towards(self, other: Self, share: float) -> Self:
         return type(self)(*(getattr(self, f.name).lerp(getattr(other, f.name), share) for f in fields(self)))
 
+    @property
+    def error_shares(self) -> Tensor:
+        """(n,): the share of each usual residual's variance that is the codes' error."""
+        linear = self.residual[:, : len(self.weights)]
+        errors = ((linear - self.weights @ linear) @ self.noise).square().sum(1)
+        return errors / (1 + errors)
+
     def noise_maps(self, targets: Tensor) -> Tensor:
         """(E, 2, n, n + 1) affine maps: from the latents to the residuals, and from the noise terms to independent ones.
 

@@ -22,17 +22,18 @@ from .expansion import STEPS, Laplace
 from .parameters import Parameters
 from .prior import Prior
 from .saturated import Saturated
-from .terms import approximate_with_terms, with_terms
+from .terms import with_candidates, with_terms
 
 TERM_ROWS = 24_000  # a budget
 MOST_INFLATION = 30.0  # that of a few thousand t₃ values, as a sample's kurtosis is finite
 
 
 def approximate(
-    estimate: Estimate, restart: int, codes: Rows, amplitudes: Tensor | None = None
+    estimate: Estimate, restart: int, codes: Rows, amplitudes: Tensor | None = None, rounds: int = 1
 ) -> Approximation:
     """Give the restart's mixing a residual layer, and expand around the mode.
 
+    That is done again, up to ``rounds`` times in all, with any further terms or offsets that are called for.
     The layer may move each latent by its spread. Drawn codes come with the (n,) shares of that which the instruments
     leave in doubt, and have no offsets.
     """
@@ -44,11 +45,14 @@ def approximate(
     frequencies = random_frequencies(point.residual / spreads[:, None])
     scales = amplitude_scales(spreads if amplitudes is None else amplitudes * spreads, len(frequencies))
     laplace = with_cosines(laplace, frequencies, scales)
-    found = approximate_with_terms(laplace, estimate.allowed)
-    if found.best.offsets > estimate.offset_scale:
-        laplace = with_terms(found.laplace, found.laplace.model.terms[found.probable], free=True)
-        prior = replace(laplace.prior, offsets=found.best.offsets)
-        return approximate_with_terms(replace(laplace, prior=prior), estimate.allowed)
+    for left in range(rounds - 1, -1, -1):
+        found = Approximation.of(with_candidates(laplace.climbed(), estimate.allowed))
+        wide, offsets = found.laplace, max(found.best.offsets, laplace.prior.offsets)
+        free = (wide.prior.curves > 0) | found.probable
+        if not left or (free.sum() == len(laplace.model.terms) and offsets == laplace.prior.offsets):
+            break
+        laplace = with_terms(wide, wide.model.terms[free], free=True)
+        laplace = replace(laplace, prior=replace(laplace.prior, offsets=offsets))
     return found
 
 
@@ -96,7 +100,10 @@ def with_cosines(laplace: Laplace, frequencies: Tensor, scales: Tensor, final: b
 
 def under_graph(found: Approximation, graph: Tensor, terms: Terms) -> Laplace:
     """At the mode of the model that has only these edges and terms, and the most probable scale of the offsets."""
-    laplace, kept = found.laplace, found.laplace.model.terms.same(terms).any(1)
+    laplace = found.laplace
+    if not terms.same(laplace.model.terms).any(1).all():
+        laplace = with_terms(laplace, replace(terms, units=laplace.model.terms.units), free=True)
+    kept = laplace.model.terms.same(terms).any(1)
     edges, curves = laplace.prior.edges * graph.T, laplace.prior.curves.clamp(min=1) * kept
     prior = replace(laplace.prior, edges=edges, curves=curves, offsets=found.best.offsets)
     point, eye = prior.allowing(laplace.point), torch.eye(len(graph)).to(prior.edges)

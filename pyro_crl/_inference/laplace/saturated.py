@@ -206,8 +206,9 @@ class _Batch:
         self.layer = Residual(at.residual.to(y), model.frequencies.to(y), y)
         self.terms, self.targeted = model.terms, model.targets[e]
         self.tails, self.curves = at.tails.to(y), at.curves.to(y)
+        self.acting = self.terms[at.curves.any(1)], self.curves[at.curves.any(1)]  # candidates at 0 change nothing
 
-        *_, density, cross = self._mechanisms(self.layer.latents, self.tails, self.curves)
+        *_, density, cross = self._mechanisms(self.layer.latents, self.tails)
         sign, feedback = torch.linalg.slogdet(self.maps[0, :, :-1] + cross)
         folded = self.layer.folds() | (sign != sign.mean().sign())
         log_det = torch.where(folded, -FOLD, self.layer.log_det() + feedback)
@@ -216,13 +217,13 @@ class _Batch:
         self.shares = (ordinary - outlying).sigmoid()
         self.log_likelihood = (ordinary.logaddexp(outlying) - FOLD * folded).double().sum()
 
-    def _mechanisms(self, latents: Tensor, tails: Tensor, curves: Tensor) -> tuple[Tensor, ...]:
+    def _mechanisms(self, latents: Tensor, tails: Tensor) -> tuple[Tensor, ...]:
         """The residuals, the noise terms, those drifted, their log-density in the residuals, and the terms' slopes."""
         inner, outer = self.maps
         noise = residual = latents @ inner[:, :-1].T + inner[:, -1]
-        log_slope, cross = 0 * residual, torch.zeros_like(inner[:, :-1])
-        if len(self.terms):
-            noise, log_slope, cross = self.terms.to_noise(residual, latents, curves, self.targeted)
+        (terms, curves), log_slope, cross = self.acting, 0 * residual, torch.zeros_like(inner[:, :-1])
+        if len(terms):
+            noise, log_slope, cross = terms.to_noise(residual, latents, curves, self.targeted)
         drifted = noise @ outer[:, :-1].T + outer[:, -1]
         return residual, noise, drifted, noise_density(drifted, tails) + log_slope.sum(-1), cross
 
@@ -230,14 +231,15 @@ class _Batch:
         """Each row's scores in the two maps, the latents, the tails and the terms' coefficients."""
         latents, shares = self.layer.latents, self.shares[:, None, None]
         with torch.enable_grad():
-            copies = (x.expand(len(latents), *x.shape) for x in (self.tails, self.curves))
-            inputs = [x.detach().requires_grad_() for x in (latents, *copies)]
+            inputs = [x.detach().requires_grad_() for x in (latents, self.tails.expand_as(latents))]
             residual, noise, drifted, density, cross = self._mechanisms(*inputs)
             back = torch.linalg.inv_ex(self.maps[0, :, :-1] + cross.detach())[0].mT.nan_to_num(0, 0, 0)
             total = self.shares @ (density + (back * cross).sum((-2, -1)))
-            in_residual, in_drifted, *rest = torch.autograd.grad(
-                total, [residual, drifted, *inputs], materialize_grads=True
-            )
+            in_residual, in_drifted, *rest = torch.autograd.grad(total, [residual, drifted, *inputs])
+        curves = self.curves.expand(len(latents), -1, -1)
+        if len(self.terms):
+            gradients = [in_drifted @ self.maps[1, :, :-1], shares[:, 0].expand_as(latents), shares * back]
+            curves = self.terms.scores(residual.detach(), latents, self.curves, self.targeted, gradients)
         in_maps = [
             gradient[..., None] * pad(x.detach(), (0, 1), value=1.0)[:, None] + shares * pad(volume, (0, 1))
             for gradient, x, volume in (
@@ -245,7 +247,7 @@ class _Batch:
                 (in_drifted, noise, self.maps[1, :, :-1].inverse().T),
             )
         ]
-        return torch.stack(in_maps, 1), *rest
+        return torch.stack(in_maps, 1), *rest, curves
 
     def scores(self, stride: int, flow: Flow | None) -> tuple[Tensor, Tensor]:
         """In the maps, the offset, Θ, the tails, the outliers and the terms: their sum, and one row's in ``stride``."""

@@ -10,24 +10,12 @@ from torch import Tensor
 
 from ..._model.linear import WEIGHT_SCALES
 from ..._model.terms import Terms
-from .approximation import Approximation
 from .expansion import Laplace
 from .parameters import Parameters
 
 # Budgets. Up to three latents there are no more terms than this, and an average latent has two parents at most.
 TERMS_A_LATENT = 8
 SCREENED_ROWS = 8000
-ROUNDS = 3  # of steps towards the mode, while further terms turn out to be probable
-
-
-def approximate_with_terms(laplace: Laplace, possible: Terms) -> Approximation:
-    """Climb to the mode, and repeat with any of the ``possible`` terms that are probable there."""
-    for left in range(ROUNDS - 1, -1, -1):
-        found = Approximation.of(with_candidates(laplace.climbed(), possible))
-        if not left or not (found.probable & (found.laplace.prior.curves == 0)).any():
-            break
-        laplace = with_terms(found.laplace, found.laplace.model.terms[found.probable], free=True)
-    return found
 
 
 def with_terms(laplace: Laplace, terms: Terms, free: bool = False, final: bool = False) -> Laplace:
