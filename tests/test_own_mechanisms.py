@@ -5,7 +5,7 @@ import torch
 from scipy import stats
 
 import pyro_crl
-from pyro_crl._model.custom import Custom
+from pyro_crl._model.own_terms import OwnTerms
 from pyro_crl._model.program import Guide, log_density
 
 FIRST = torch.zeros(1, dtype=torch.long)
@@ -116,3 +116,44 @@ def test_it_works_with_many_latents_and_with_noise(case, hasty):
     post = hasty(truth.envs, mechanisms=Saturating, n_latents=n, noise="measurement_noise" in case)
     assert post.mechanisms == "Saturating" and np.isfinite(post.log_prob(truth.envs[1], 1)).all()
     assert np.isfinite(post.sample(10, env=1)[0]).all()
+
+
+class Shared(pyro_crl.Mechanism):
+    """One weight for all parents."""
+
+    def shapes(self, n):
+        return {"gain": ()}
+
+    def law(self, parents, gain):
+        return dist.Normal(2 * gain * parents.tanh().sum(-1), 1)
+
+
+class Plain(pyro_crl.Mechanism):
+    def shapes(self, n):
+        return {}
+
+    def law(self, parents):
+        return dist.Laplace(torch.zeros_like(parents[..., 0]), 0.7)
+
+
+@pytest.mark.parametrize("kind", [Saturating, Shared, Plain])
+def test_a_parent_has_no_effect_once_the_terms_of_its_edge_are_off(kind):
+    graph, nobody = torch.tensor([[0, 0, 1], [0, 0, 0], [0, 1, 0]]).bool(), torch.zeros(3, dtype=torch.bool)
+    terms = OwnTerms.all(kind, 3).within(~torch.eye(3, dtype=torch.bool))
+    coefficients = torch.randn(len(terms), terms.size) * terms.acting(graph)[:, None]
+    cross = terms.to_noise(*torch.randn(2, 20, 3), coefficients, nobody)[2]
+    assert torch.equal(cross.any(0).T, graph & (kind is not Plain)) and terms.gated == (kind is Shared)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [Saturating, Shared])
+def test_an_edge_is_found_and_no_other(kind, rng):
+    targets = np.eye(4, 3, -1, dtype=bool)
+    z = rng.normal(size=(4, 1500, 3)) + 2 * targets[:, None]
+    z[..., 2] += 2 * np.tanh(z[..., 0] - 0.5) * ~targets[:, 2:]
+    x = np.arcsinh(z @ [[1, 0.5, 0], [-0.4, 1, 0.3], [0.2, -0.5, 1]] / 2)
+    post = pyro_crl.infer(list(x), mechanisms=kind, effort="quick", progress=False)
+    assert post.map_graph.nonzero() == ([0], [2]) and post.edge_probs[0, 2] > 0.9
+    # The model that is kept is the one that was fitted.
+    drawn = post.sample(4000, env=1, seed=0)[1]
+    assert np.cov(drawn.T) == pytest.approx(np.cov(post.latents[1].T), abs=0.15)

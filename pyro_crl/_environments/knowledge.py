@@ -122,9 +122,7 @@ def _groups(pairs: list[list[int]], given: dict[int, Hashable], data: Environmen
     return tuple(groups)
 
 
-def _edge_prior(
-    edge_prior: Any, names: tuple[Hashable, ...]
-) -> float | dict[tuple[int, int], float] | None:
+def _edge_prior(edge_prior: Any, names: tuple[Hashable, ...]) -> float | dict[tuple[int, int], float] | None:
     if edge_prior is None:
         return None
     if not isinstance(edge_prior, Mapping):

@@ -69,8 +69,8 @@ def assemble(
     mean, covariance = layout.reference(latents)
     spreads = signs * covariance[0].diagonal().sqrt()
     draws = [
-        draw_mechanisms(*own, layout, mean[0, :, 0], spread)
-        for *own, spread in zip(restarts, evidence, found.samples, spreads, strict=True)
+        draw_mechanisms(own, weighed, samples, layout, mean[0, :, 0], spread)
+        for own, weighed, samples, spread in zip(restarts, evidence, found.samples, spreads, strict=True)
     ]
     joined = join_draws(draws, latents.gaussians()[0][0, ..., 0][layout.targets])
     program = Program.of(model, guides, edges.cpu(), prior_links(layout.graph_prior), joined)

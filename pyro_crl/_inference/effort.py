@@ -32,9 +32,7 @@ class Effort:
 
 EFFORTS = {
     "quick": Effort(3, 2, 1, 800, warm_up_steps=600, refine_steps=250, opening_steps=100, tolerance=4e-3),
-    "default": Effort(
-        4, 2, 2, 2500, warm_up_steps=1500, refine_steps=600, opening_steps=200, tolerance=1e-3
-    ),
+    "default": Effort(4, 2, 2, 2500, warm_up_steps=1500, refine_steps=600, opening_steps=200, tolerance=1e-3),
     "thorough": Effort(
         6, 4, 3, 6000, warm_up_steps=4000, refine_steps=1500, opening_steps=533, tolerance=3e-4
     ),
@@ -52,7 +50,9 @@ class Stages:
     noise: Stage  # the same under targets, with the signal fixed
     warm_up: Stage
     svi: Stage
-    curved: Stage  # SVI with further terms. A warm flow has bent to hide those, and has far to go to undo that
+    curved: (
+        Stage  # SVI with further terms. A warm flow has bent to hide those, and has far to go to undo that
+    )
 
     @classmethod
     def of(cls, effort: Effort, rows: Rows, n: int, base: Stage) -> Self:

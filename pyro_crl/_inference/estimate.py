@@ -37,7 +37,10 @@ class Estimate:
         return replace(self, points=points, terms=replace(terms, units=self.terms.units))
 
     def select(self, restarts: Tensor) -> Self:
-        points, terms = [self.points[r] for r in restarts.tolist()], replace(self.terms, units=self.terms.units[restarts])
+        points, terms = (
+            [self.points[r] for r in restarts.tolist()],
+            replace(self.terms, units=self.terms.units[restarts]),
+        )
         return replace(self, flow=self.flow.select(restarts), points=points, terms=terms)
 
     def flow_of(self, restart: int) -> Flow:

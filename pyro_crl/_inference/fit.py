@@ -1,6 +1,6 @@
 """The steps in order, from checked environments to a fitted model and guide."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
@@ -10,33 +10,25 @@ from torch.nn.functional import one_hot
 from .._isolation import own_stream
 from .._model.families import terms_of
 from .._model.mechanisms import Kind
-from .._model.mixing import OFFSET_SCALES
 from .._model.reduction import Reduction
-from .._model.terms import Terms
 from .assemble import assemble
-from .estimate import Estimate, stacked
 from .graphs.evidence import Evidence
 from .graphs.posterior import weigh_graphs
 from .initialise.clean import tame
 from .initialise.dimension import Count, count_latents
-from .initialise.matching import match
 from .initialise.reduce import unexplained
 from .initialise.start import Start, initialise
-from .laplace.approximation import Approximation
-from .laplace.noisy import amplitudes_of, approximate_noisy
-from .laplace.restarts import approximate, target_posterior
+from .laplace.noisy import approximate_noisy
 from .layout import Layout
-from .program import Program, pool
+from .program import Program
 from .request import Notes, Request, Result
+from .rounds import State, refined
 from .rows import Rows
 from .svi import run_svi
 from .training import Curve, Diverged, Stage, announced
 
 RATES = (0.005, 0.0015, 0.0005)  # of learning, tried in turn if a fit diverges
 FEW = 0.05  # an environment with a larger share of outliers keeps them for the checks, as a misfit
-MISFIT = 0.2  # a scale of drift at which a fit is worth starting again
-TERM_ROUNDS = 2  # of the search for the mode, while further terms turn out to be probable; a budget
-RETARGETS = 2  # times that an approximation is repeated because it calls for other targets
 
 
 @dataclass(frozen=True)
@@ -107,106 +99,21 @@ def _from_start(start: Start, rows: Rows, kind: Kind | Literal["auto"]) -> Resul
         if coding.noise.flow is None:
             chosen = one_hot(estimate.layout.choice, len(estimate.layout.candidates)).double().log()
             estimate = run_svi(estimate, chosen, coding.codes, stage)
-        state = _State.of(estimate, start)
+        state = State.of(estimate, start)
         with announced("Laplace approximation", stage):
             restarts = approximate_noisy(
                 state.estimate, coding.noise.estimates, coding.codes, start.effort.restarts
             )
     else:
-        state = _refined(start, possible)
+        state = refined(start, possible)
         restarts = state.approximations
 
     layout, targets = state.estimate.layout, state.targets.expand(len(restarts), -1, -1)
     with announced("weighing graphs", stage):
-        evidence = [Evidence.of(each.likelihoods, layout.allowed, each.laplace.model.terms) for each in restarts]
+        evidence = [
+            Evidence.of(each.likelihoods, layout.allowed, each.laplace.model.terms) for each in restarts
+        ]
         graphs = weigh_graphs(evidence, layout.graph_prior)
-        return assemble(coding, layout, state.approximations[0], restarts, evidence, graphs, targets, rows, kind)
-
-
-def _refined(start: Start, possible: Terms) -> "_State":
-    """SVI and the Laplace approximation in turn, until the latter calls for no change."""
-
-    def first_round(start: Start) -> _State:
-        return _State.of(start.estimate(possible), start).trained(start, 1)
-
-    state = first_round(start)
-    if not state.estimate.layout.targets.any(0).all() and (covering := start.covering()):
-        # Curved mechanisms can make the experiments on two latents look alike to a warm flow.
-        state = max(state, first_round(covering), key=lambda each: each.log_likelihood)
-    if state.misfits or state.offset_scale == max(OFFSET_SCALES):
-        # Offsets bend a flow that was trained without them too far for SVI to straighten it.
-        state = max(state, first_round(start.with_offsets()), key=lambda each: each.log_likelihood)
-    for number in range(2, start.effort.rounds + 1):
-        if state.settled:
-            break
-        state = state.trained(start, number)
-    return state.with_restarts(start)
-
-
-@dataclass(frozen=True)
-class _State:
-    """An estimate, the approximations of its first restarts, and their (·, E, T) log-probabilities of the targets."""
-
-    estimate: Estimate
-    approximations: list[Approximation]
-    targets: Tensor
-    retargeted: bool
-
-    @classmethod
-    def of(cls, estimate: Estimate, start: Start, svi_rounds: int = 0) -> "_State":
-        """Of the best restart, with other targets if it calls for them. While more SVI may follow, less care will do."""
-        codes, noise = start.coding.codes, start.coding.noise
-        with announced("Laplace approximation", start.stages.svi):
-            for retargets in range(RETARGETS + 1):
-                layout = estimate.layout
-                amplitudes = None if noise is None else amplitudes_of(estimate, noise.estimates, codes)
-                found = approximate(estimate, 0, codes, amplitudes, TERM_ROUNDS if svi_rounds == start.effort.rounds else 1)
-                targets = target_posterior(found, layout)
-                if found.largest_drift > MISFIT and not svi_rounds and noise is None:
-                    # Such a drift would excuse any targets, and SVI has yet to try to mend it.
-                    targets = one_hot(layout.choice, len(layout.candidates)).to(targets).log()
-                if torch.equal(targets.argmax(1), layout.choice) or retargets == RETARGETS:
-                    break
-                layout, offsets = layout.choosing(targets.argmax(1))[0], stacked(estimate.points, "offsets")
-                anew = match(estimate.flow, codes, offsets, layout, estimate.possible)
-                estimate = replace(anew, offset_scale=estimate.offset_scale)
-        return cls(estimate, [found], targets[None], retargets > 0)
-
-    def trained(self, start: Start, number: int) -> "_State":
-        """After SVI with the terms and the offsets that are called for."""
-        before = replace(self.estimate.with_terms(self.terms), offset_scale=self.offset_scale)
-        stage = (start.stages.curved if len(before.terms) else start.stages.svi).named(f"SVI, round {number}")
-        return self.of(run_svi(before, pool(self.targets), start.coding.codes, stage), start, number)
-
-    def with_restarts(self, start: Start) -> "_State":
-        with announced("Laplace approximation", start.stages.svi):
-            others = range(1, start.effort.restarts)
-            found = [approximate(self.estimate, r, start.coding.codes, None, TERM_ROUNDS) for r in others]
-            targets = [target_posterior(each, self.estimate.layout)[None] for each in found]
-        return replace(self, approximations=self.approximations + found, targets=torch.cat([self.targets, *targets]))
-
-    @property
-    def settled(self) -> bool:
-        """Whether more SVI would have the same targets and offsets, and neither curves to unbend nor a misfit to mend."""
-        same = not self.retargeted and self.offset_scale <= self.estimate.offset_scale
-        return same and not self.misfits and not len(self.terms) and not len(self.estimate.terms)
-
-    @property
-    def log_likelihood(self) -> float:
-        return self.approximations[0].laplace.value
-
-    @property
-    def terms(self) -> Terms:
-        """Those that any restart finds probable."""
-        allowed = self.estimate.allowed
-        each = [allowed.same(own.laplace.model.terms[own.probable]).any(1) for own in self.approximations]
-        return allowed[torch.stack(each).any(0)]
-
-    @property
-    def offset_scale(self) -> float:
-        return self.approximations[0].best.offsets
-
-    @property
-    def misfits(self) -> bool:
-        """Whether a restart leaves the largest drift that the prior expects."""
-        return any(each.largest_drift > MISFIT for each in self.approximations)
+        return assemble(
+            coding, layout, state.approximations[0], restarts, evidence, graphs, targets, rows, kind
+        )

@@ -29,7 +29,9 @@ def fitted_mechanisms(
 ) -> tuple[Family, MechanismGuide]:
     """On the CPU, for the latents that an (n, n + 1) ``head`` rescales and shifts."""
     terms, n, (centre, slope) = mode.model.terms, len(head), mode.model.terms.units
-    terms = replace(terms, units=torch.stack([head.diagonal() * centre + head[:, n], slope / head.diagonal()]))
+    terms = replace(
+        terms, units=torch.stack([head.diagonal() * centre + head[:, n], slope / head.diagonal()])
+    )
     # A latent that loses a parent which its terms need becomes linear.
     lost = (~terms.acting(graphs)).to(head) @ torch.eye(n).to(head)[terms.child] > 0
     linear, curves = _linear_parts(mode, head, graphs, lost), mode.point.curves * ~lost[:, terms.child, None]
@@ -81,7 +83,9 @@ def _linear_parts(mode: Laplace, head: Tensor, graphs: Tensor, lost: Tensor) -> 
         straightened[:, e] = rows.mT @ rows * (plain[e, -1, -1] / len(z))
     for j in model.terms.child.unique().tolist():
         kept = (~lost[:, j]).nonzero()[:, 0]
-        own = conjugate.posterior(rescaled(straightened[j]).expand(len(kept), -1, -1, -1), graphs[kept], model.targets)
+        own = conjugate.posterior(
+            rescaled(straightened[j]).expand(len(kept), -1, -1, -1), graphs[kept], model.targets
+        )
         guide.take(own, kept, j)
     return guide
 
@@ -90,9 +94,14 @@ def _own(terms: OwnTerms, linear: LinearGuide, curves: Tensor) -> tuple[Family, 
     family = Custom(type(terms.mechanism), terms.parents.shape[1])
     guide = family.guide(*linear.intervened_mean.shape[:2]).double().requires_grad_(False)
     weights, (centre, slope) = guide.weights, terms.units
-    weights["direct"][:, :, 0], weights["direct"][:, :, 1, -1] = linear.coefficients, -linear.log_precision[:, 0] / 2
-    weights["intervened"].copy_(torch.stack([linear.intervened_mean, -linear.intervened_log_precision / 2], -1))
+    weights["direct"][:, :, 0], weights["direct"][:, :, 1, -1] = (
+        linear.coefficients,
+        -linear.log_precision[:, 0] / 2,
+    )
+    weights["intervened"].copy_(
+        torch.stack([linear.intervened_mean, -linear.intervened_log_precision / 2], -1)
+    )
     weights["units"].copy_(torch.stack([-slope.log(), centre]))
-    for name, values in terms.weights(curves).items():
+    for name, values in terms.weights(curves)[0].items():
         weights[PREFIX + name].copy_(values.reshape(weights[PREFIX + name].shape))
     return family, guide

@@ -20,7 +20,9 @@ class MechanismDraws:
 
     edges: Tensor  # (..., n, n) booleans
     weights: Tensor  # (..., n, n), where [i, j] is that of i → j
-    curvature: Tensor  # (..., n, n): the size of each edge's further terms, in units of its child's noise term
+    curvature: (
+        Tensor  # (..., n, n): the size of each edge's further terms, in units of its child's noise term
+    )
     intercept: Tensor  # (..., n)
     noise_scale: Tensor  # (..., n)
     intervened_mean: Tensor  # (..., targets), for each of the environments' most probable targets in turn

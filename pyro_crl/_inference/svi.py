@@ -1,7 +1,7 @@
 """Step 2: SVI on the saturated Pyro model, with the targets enumerated.
 
-The saturated model has a weight for every ordered pair of latents, cycles allowed, and the probable terms. It holds every DAG, so the mixing is
-not bent towards any one of them. Its ``graph`` site has that one graph once for each restart.
+The saturated model has a weight for every ordered pair of latents, cycles allowed, and some further terms. It holds
+every DAG, so the mixing is not bent towards any one. Its ``graph`` site has that one graph once for each restart.
 Noisy rows enter by one draw each of their codes, which gives the ELBO for a fixed guide over codes.
 """
 
@@ -72,7 +72,10 @@ def run_svi(estimate: Estimate, targets: Tensor, codes: Rows, stage: Stage) -> E
     tasks = [partial(_train, estimate.select(group), targets, codes) for group in groups(flow, flow.copies)]
     flows, parts, units, losses = zip(*spread(tasks, stage, targets.device), strict=True)
     flow.load_state_dict(joined(flows))
-    points, terms = [point for part in parts for point in part], replace(estimate.terms, units=torch.cat(units))
+    points, terms = (
+        [point for part in parts for point in part],
+        replace(estimate.terms, units=torch.cat(units)),
+    )
     return replace(estimate, flow=flow, points=points, terms=terms).select(torch.cat(losses).argsort())
 
 
@@ -111,7 +114,9 @@ class SaturatedProgram(nn.Module):
             n, graphs=graphs & False, targets=layout.candidates[candidates].cpu(), mixing=self.mixing
         )
         self.model.graphs, self.model._drift = graphs, self.drift  # past the check for cycles
-        self.curved = _Saturated("flow", replace(estimate.terms, units=estimate.terms.units[:, None, None]), on=True)
+        self.curved = _Saturated(
+            "flow", replace(estimate.terms, units=_by_restart(estimate.terms.units)), on=True
+        )
         if len(estimate.terms):
             self.model._mechanisms = self.curved
         self.mechanisms = SaturatedGuide(points)
@@ -144,7 +149,7 @@ class SaturatedProgram(nn.Module):
         index, environment = (torch.arange(len(x), device=codes.device) for x in (self.model.graphs, codes))
         z = self.mixing.unmix(codes, index[:, None, None], environment[:, None])[0].flatten(1, 2)
         z = z.clamp(*z.quantile(z.new_tensor([WILD, 1 - WILD]), 1, keepdim=True))
-        units = torch.stack([z.mean(1), 1 / z.std(1)], 1)[:, None, None]
+        units = _by_restart(torch.stack([z.mean(1), 1 / z.std(1)], 1))
         self.curved.units = units.where(units.isfinite(), self.curved.units)
 
     def points(self) -> list[Parameters]:
@@ -161,6 +166,11 @@ class SaturatedProgram(nn.Module):
         return [
             Parameters(*each) for each in zip(*(x.detach().double() for x in (*shared, *own)), strict=True)
         ]
+
+
+def _by_restart(units: Tensor) -> Tensor:
+    """(restarts, 2, n) values, placed as the ``graph`` site is. A lone restart is not enumerated."""
+    return units[:, None, None] if len(units) > 1 else units[0]
 
 
 def _train(
@@ -187,4 +197,9 @@ def _train(
         return robust_loss(densities, held_out, training.sizes / total)
 
     losses = train(program, loss, held_out_loss, stage)
-    return estimate.flow, program.points(), program.curved.units[:, 0, 0].double(), losses
+    return (
+        estimate.flow,
+        program.points(),
+        program.curved.units.view_as(estimate.terms.units).double(),
+        losses,
+    )

@@ -16,6 +16,8 @@ from .mechanisms import Kind
 from .scm import SCM
 from .terms import TERM_SCALES, Terms
 
+STATE = ("role", "child", "parents", "units")  # of the terms
+
 
 class CurvedSCM(SCM):
     """The terms act on the residuals of a linear SCM."""
@@ -34,7 +36,9 @@ class CurvedSCM(SCM):
         return self.linear.from_noise(residual, parents)
 
     def unmix(self, value: Tensor) -> tuple[Tensor, Tensor]:
-        noise, log_slope, cross = self.further.to_noise(self.linear.to_noise(value, value)[0], value, *self.arguments)
+        noise, log_slope, cross = self.further.to_noise(
+            self.linear.to_noise(value, value)[0], value, *self.arguments
+        )
         return noise, log_slope.sum(-1) + self.log_det(self.linear.slopes() + cross)
 
     def log_det(self, slopes: Tensor) -> Tensor:
@@ -47,7 +51,9 @@ class BlockMixture(ScaleMixture):
 
     def __init__(self, scales: Tensor, shares: Tensor, size: int) -> None:
         self.scales, self.shares = scales, shares
-        dist.TorchDistribution.__init__(self, torch.Size(), torch.Size([len(shares), size]), validate_args=False)
+        dist.TorchDistribution.__init__(
+            self, torch.Size(), torch.Size([len(shares), size]), validate_args=False
+        )
 
     @property
     def support(self) -> dist.constraints.Constraint:  # type: ignore[override]
@@ -59,7 +65,9 @@ class BlockMixture(ScaleMixture):
 
     def log_prob(self, value: Tensor) -> Tensor:
         variances, squares = self.scales.square(), value.square().sum(-1, keepdim=True)
-        each = self.shares.log() - (value.shape[-1] * (2 * math.pi * variances).log() + squares / variances) / 2
+        each = (
+            self.shares.log() - (value.shape[-1] * (2 * math.pi * variances).log() + squares / variances) / 2
+        )
         return each.logsumexp(-1).sum(-1)
 
     @torch.no_grad()
@@ -75,26 +83,28 @@ class Curved(LinearGaussian):
     """
 
     scm = CurvedSCM
-    role: Tensor
-    child: Tensor
-    parents: Tensor
     units: Tensor
+    scales: Tensor
+    shares: Tensor
 
     def __init__(self, kind: Kind, terms: Terms, on: bool = False) -> None:
         super().__init__(terms.parents.shape[1])
-        self.kind, self._terms, self.on = kind, terms, on
-        for name in ("role", "child", "parents", "units"):
+        self.kind, self._terms, shares = kind, terms, terms.shares[:, on:]
+        for name in STATE:
             self.register_buffer(name, getattr(terms, name).clone())
+        self.register_buffer("scales", shares.new_tensor(TERM_SCALES[on:]), persistent=False)
+        self.register_buffer("shares", shares / shares.sum(1, keepdim=True), persistent=False)
 
     @property
     def terms(self) -> Terms:
-        return replace(self._terms, role=self.role, child=self.child, parents=self.parents, units=self.units)
+        """With the module's buffers, wherever those have been moved to."""
+        if any(getattr(self._terms, name) is not getattr(self, name) for name in STATE):
+            self._terms = replace(self._terms, **{name: getattr(self, name) for name in STATE})
+        return self._terms
 
     def base(self) -> dict[str, Tensor]:
-        terms, parameters = self.terms, super().base()
-        scales, shares = self.ones.new_tensor(TERM_SCALES)[self.on :], terms.shares[:, self.on :].to(self.ones)
-        prior = BlockMixture(scales, shares / shares.sum(1, keepdim=True), terms.size)
-        return parameters | {"curves": pyro.sample("curves", prior)}
+        prior = BlockMixture(self.scales, self.shares, self.terms.size)
+        return super().base() | {"curves": pyro.sample("curves", prior)}
 
     def latents(self, parameters: dict[str, Tensor], graph: Tensor, targeted: Tensor) -> CurvedSCM:  # type: ignore[override]
         terms = self.terms
@@ -102,7 +112,7 @@ class Curved(LinearGaussian):
         return self.scm(super().latents(parameters, graph, targeted), terms, coefficients, targeted)
 
     def guide(self, copies: int, n_environments: int) -> "CurvedGuide":
-        return CurvedGuide(copies, n_environments, self.terms)
+        return CurvedGuide(copies, n_environments, self.terms).to(self.ones)
 
 
 class CurvedGuide(LinearGuide):

@@ -2,8 +2,9 @@
 
 from typing import Literal
 
+from .basis import Role
 from .curved import Curved
-from .curves import Curves, Role
+from .curves import Curves
 from .custom import Custom
 from .linear import LinearGaussian
 from .mechanisms import Family, Kind, Mechanism

@@ -28,9 +28,7 @@ class NeuralSCM(SCM):
 
     def __init__(self, weights: dict[str, Tensor], graph: Tensor, targeted: Tensor, noise: Noise) -> None:
         reads = active(graph)[..., None, :]
-        masked = {
-            name: weights[name] * reads if name in READING else weights[name] for name in SHARED
-        }
+        masked = {name: weights[name] * reads if name in READING else weights[name] for name in SHARED}
         # The rows' plate gives every batched site a dimension of size 1, which the products below don't want.
         self.weights = {name: w.squeeze(-4) if w.dim() > 3 else w for name, w in masked.items()}
         self.intervened = weights["intervened"][..., None].squeeze(-4)

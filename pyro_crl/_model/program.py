@@ -54,7 +54,7 @@ class Model(nn.Module):
     ``latents``               environments, rows  (n,)         deterministic: ``x`` unmixed
     ========================  ==================  ===========  ==========================================
 
-    ``"location_scale"`` and ``"flow"`` add a site ``curves``, with eight coefficients for each term by which a mechanism
+    ``"location_scale"`` and ``"flow"`` add a site ``curves``, with the coefficients of each term by which a mechanism
     may depart from a linear one. A class of your own has ``direct``, ``intervened``, ``units`` and its weights instead.
 
     A model that was fitted with noise draws a ``code`` of shape (n,) for each row, which ``x`` measures.

@@ -1,6 +1,6 @@
 """What a mechanism may have beyond a straight line and a normal noise term, as terms that are each on or off.
 
-A term is a block of coefficients in one child's mechanism, which acts only if the graph gives the child certain parents.
+A term is a block of coefficients in one child's mechanism, which acts only if the child has certain parents.
 With all coefficients at 0 the mechanisms are linear. The coefficients of a term are N(0, s²), with one s for all.
 """
 
@@ -68,12 +68,17 @@ class Terms(ABC):
 
     @torch.enable_grad()
     def scores(
-        self, residual: Tensor, latents: Tensor, coefficients: Tensor, targeted: Tensor, gradients: list[Tensor]
+        self,
+        residual: Tensor,
+        latents: Tensor,
+        coefficients: Tensor,
+        targeted: Tensor,
+        gradients: list[Tensor],
     ) -> Tensor:
         """(rows, G, B): each row's derivative in the coefficients, given those in the results of :meth:`to_noise`."""
         copies = coefficients.expand(len(latents), -1, -1).requires_grad_()
         pairs = zip(self.to_noise(residual, latents, copies, targeted), gradients, strict=True)
-        return torch.autograd.grad(sum((x * gradient).sum() for x, gradient in pairs), copies)[0]
+        return torch.autograd.grad([(x * gradient).sum() for x, gradient in pairs], copies)[0]
 
     @abstractmethod
     def effects(self, coefficients: Tensor) -> Tensor:
@@ -92,7 +97,9 @@ class Terms(ABC):
     def edges(self) -> Tensor:
         """(G, n, n) booleans: the edges that each term acts through, with a row for each cause."""
         n = self.parents.shape[1]
-        return self.parents[:, :, None] & (self.child[:, None, None] == torch.arange(n, device=self.role.device))
+        return self.parents[:, :, None] & (
+            self.child[:, None, None] == torch.arange(n, device=self.role.device)
+        )
 
     def largest(self, values: Tensor) -> Tensor:
         """(G,): of (n,) values that are not negative, the largest among each term's child and parents."""
@@ -110,6 +117,10 @@ class Terms(ABC):
         """Those that act in one graph, which may have cycles."""
         own = self[self.acting(graph)]
         return replace(own, parents=own.parents & graph.T[own.child])
+
+    def under(self, graph: Tensor) -> Self:
+        """Those of a model that is given this DAG."""
+        return self.within(graph)
 
     def same(self, other: "Terms") -> Tensor:
         """(G, G′) booleans: which of these is, or is a part of, which of the others."""

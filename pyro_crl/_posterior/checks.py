@@ -72,7 +72,7 @@ def _fit(record: Record) -> Iterator[Finding]:
             True,
             f"Held-out rows of {worst} are unlike the model's, in the worst by at least a shift of "
             f"{misfit.max():.2f} standard deviations.",
-            'Try more latents or max_targets=2; or leave out an environment that was measured '
+            "Try more latents or max_targets=2; or leave out an environment that was measured "
             "in another way.",
         )
 

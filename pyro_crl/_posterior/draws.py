@@ -54,7 +54,9 @@ def _chain(record: Record, restart: int) -> Draws:
     choice = Categorical(logits=guide.target_logits).sample((DRAWS,))[:, list(record.groups)]
     targets = model.targets[torch.arange(len(model.targets)), choice]
     own = kept and MechanismDraws(*(values[restart] for values in vars(kept).values()))
-    graph = positions(own.edges, model.graphs) if own else Categorical(logits=guide.graph_logits).sample((DRAWS,))
+    graph = (
+        positions(own.edges, model.graphs) if own else Categorical(logits=guide.graph_logits).sample((DRAWS,))
+    )
     draws: Draws = {
         "graph": ([], graph),
         "edges": (BY_EDGE, (own.edges if own else model.graphs[graph]).long()),

@@ -40,7 +40,9 @@ def _from_draws(record: Record, draws: MechanismDraws, environment: int | None) 
         # That is the influence to first order. In the best graph the exact one is known, and sets the draws' scale.
         edges, present = fitted.edges(environment), strengths > 0
         exact = (2 * fitted.scm(environment).influences(edges)).expm1().sqrt()
-        strengths = strengths * torch.where(edges & present.any(0), exact * present.sum(0) / strengths.sum(0), 1)
+        strengths = strengths * torch.where(
+            edges & present.any(0), exact * present.sum(0) / strengths.sum(0), 1
+        )
     return strengths.square().log1p() / 2
 
 

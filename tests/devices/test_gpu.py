@@ -16,7 +16,7 @@ CASES = {
     "square": ({}, {}),
     "curved": ({"n_latents": 3, "n_columns": 10}, {}),
     "noisy": ({"n_columns": 10, "measurement_noise": 0.2}, {}),
-    "curved": ({"mechanisms": "location_scale"}, {"mechanisms": "location_scale"}),
+    "nonlinear": ({"mechanisms": "location_scale"}, {"mechanisms": "location_scale"}),
     "large": ({"n_latents": 6}, {}),
 }
 

@@ -13,7 +13,7 @@ from pyro_crl._inference.optimiser import Soap
 @pytest.fixture
 def token(monkeypatch):
     """``infer`` with a step or two of everything, as the stand-in is slow."""
-    monkeypatch.setitem(EFFORTS, "quick", Effort(2, 2, 3, 1, 6, 5, 5, 3, tolerance=0.01))
+    monkeypatch.setitem(EFFORTS, "quick", Effort(2, 2, 1, 6, 5, 5, 2, tolerance=0.01))
     monkeypatch.setattr(bfgs, "range", lambda steps: range(min(steps, 2)), raising=False)
     return lambda envs, **given: infer(envs, effort="quick", progress=False, **given)
 
@@ -31,10 +31,10 @@ CASES = {
     "square": ({}, {}),
     "curved": ({"n_columns": 5}, {"mechanisms": "linear", "max_targets": 2}),
     "noisy": ({"n_columns": 5, "measurement_noise": 0.3}, {"mechanisms": "linear", "noise": True}),
-    "curved": ({}, {"mechanisms": "flow", "targets": {1: "a", 2: "b"}, "edge_prior": {("a", "b"): 0.9}}),
+    "nonlinear": ({}, {"mechanisms": "flow", "targets": {1: "a", 2: "b"}, "edge_prior": {("a", "b"): 0.9}}),
     "paired": (PAIRED, {"mechanisms": "location_scale", "observational": None, "pairs": [(0, 2), (1, 3)]}),
     "large": ({"n_latents": 6}, {"mechanisms": "linear"}),
-    "large curved": ({"n_latents": 6}, {"mechanisms": "location_scale"}),
+    "large nonlinear": ({"n_latents": 6}, {"mechanisms": "location_scale"}),
 }
 
 

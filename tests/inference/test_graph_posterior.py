@@ -44,9 +44,11 @@ def with_terms(n, which, count=1):
     rows = torch.randn(count, 6 * size, size).double()
     precision = rows.mT @ rows / (6 * size * 0.12**2)
     values = 0.12 * torch.randn(size).double()
-    values[: n * n + 16] *= 1.8
+    values[n * n : n * n + 16] *= 2.4
     slope = precision @ values
-    return Quadratic(-Block.of(slope, precision, torch.ones_like(slope)).log_integral, slope, precision), terms
+    return Quadratic(
+        -Block.of(slope, precision, torch.ones_like(slope)).log_integral, slope, precision
+    ), terms
 
 
 def assignments(graph):
@@ -92,8 +94,9 @@ def test_the_evidence_is_the_sum_over_the_scales_of_all_terms_too():
 
 def test_the_sampler_agrees_with_enumeration_on_curved_edges(monkeypatch):
     (found, terms), prior = with_terms(4, [0, 24, 3, 15, 30, 48], count=2), GraphPrior.of(4)
-    exact, straight = weigh_graphs([found], prior, terms), Quadratic(
-        found.constant, found.slope[:, :16], found.precision[:, :16, :16]
+    exact, straight = (
+        weigh_graphs([found], prior, terms),
+        Quadratic(found.constant, found.slope[:, :16], found.precision[:, :16, :16]),
     )
     assert (exact.edges - weigh_graphs([straight], prior).edges).abs().max() > 0.2
     monkeypatch.setattr(posterior, "MAX_LISTED", 3)
@@ -130,7 +133,10 @@ def test_given_the_latents_the_probabilities_are_the_exact_conjugate_ones(seed, 
         outliers=zeros[0, :1] - 9,
     )
     laplace = replace(
-        affine_laplace(codes, estimate.flow, normal, estimate.terms_of(0), estimate.layout, estimate.layout.movable), final=True
+        affine_laplace(
+            codes, estimate.flow, normal, estimate.terms_of(0), estimate.layout, estimate.layout.movable
+        ),
+        final=True,
     )
     shared, own = laplace.prior.scales
     # Given the latents, only their scales and origins are left of the mixing.

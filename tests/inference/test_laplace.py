@@ -170,7 +170,9 @@ def test_the_cosines_say_nothing_of_the_weights(unmixed):
     """Other latents with the same noise terms fit the control alike, and must have the same prior, bent or not."""
     estimate, codes = unmixed(simulate(2, rows=200, seed=2))
     layout = estimate.layout
-    laplace = bendable(affine_laplace(codes, estimate.flow, estimate.points[0], estimate.terms_of(0), layout, layout.movable))
+    laplace = bendable(
+        affine_laplace(codes, estimate.flow, estimate.points[0], estimate.terms_of(0), layout, layout.movable)
+    )
     bent = laplace.point.residual.clone()
     bent[:, 3:] = 0.01 * torch.randn_like(bent[:, 3:])
     change = torch.tensor([[1.0, 0.7], [-0.2, 1.0]]).double()

@@ -5,13 +5,11 @@ import torch
 from pyro_crl import simulate
 from pyro_crl._environments.knowledge import Knowledge
 from pyro_crl._inference.initialise.axes import principal_axes
-from pyro_crl._inference.initialise.coding import Coding
-from pyro_crl._inference.initialise.noise.codes import NoisyStart
 from pyro_crl._inference.initialise.noise.decision import has_noise
 from pyro_crl._inference.initialise.noise.prior import CodePrior, NoiseTerms
 from pyro_crl._inference.initialise.noise.reliability import reliabilities
 from pyro_crl._inference.initialise.reduce import fit_reduction
-from pyro_crl._inference.initialise.targets import find_targets, without_the_unchanged
+from pyro_crl._inference.initialise.targets import without_the_unchanged
 from pyro_crl._inference.layout import Layout
 from pyro_crl._inference.moments import Moments
 from pyro_crl._inference.rows import Rows

@@ -56,7 +56,10 @@ def link_under_noise(weight, unmixed, rng, uniform=False):
         codes, (root @ root.T).double(), Bends.of(exact, exact, torch.full((2,), 0.01), len(exact))
     )
     found = approximate_noisy(estimate, estimates, drawn, 1)
-    return weigh_graphs([Evidence.of(found[0].likelihoods, estimate.layout.allowed, found[0].laplace.model.terms)], estimate.layout.graph_prior).edges[0]
+    return weigh_graphs(
+        [Evidence.of(found[0].likelihoods, estimate.layout.allowed, found[0].laplace.model.terms)],
+        estimate.layout.graph_prior,
+    ).edges[0]
 
 
 @pytest.mark.parametrize("uniform", [False, True])

@@ -7,7 +7,8 @@ import torch
 from scipy import stats
 
 from pyro_crl import Model
-from pyro_crl._model.curves import Curves, Role
+from pyro_crl._model.basis import Role
+from pyro_crl._model.curves import Curves
 from pyro_crl._model.noise_shapes import SplineNoise
 from pyro_crl._model.program import Guide, log_density
 from pyro_crl._model.terms import ON
@@ -61,7 +62,10 @@ def test_a_latent_depends_on_its_parents_alone_and_a_target_on_none(mechanisms):
 
 
 def test_a_mirrored_latent_has_the_mirrored_mechanism():
-    terms, targeted = Curves.all(3, shapes=True).to(torch.zeros(()).double()), torch.tensor([False, True, False])
+    terms, targeted = (
+        Curves.all(3, shapes=True).to(torch.zeros(()).double()),
+        torch.tensor([False, True, False]),
+    )
     (residual, z), coefficients = torch.randn(2, 50, 3).double(), torch.randn(len(terms), 8).double() / 2
     scale, shift = torch.tensor([[-0.5, 3, -2], [1, -2, 0]]).double()
     moved = replace(terms, units=torch.stack([shift, 1 / scale]))
@@ -73,7 +77,10 @@ def test_a_mirrored_latent_has_the_mirrored_mechanism():
 
 
 def test_the_slopes_and_the_scores_are_those_of_autograd():
-    terms, targeted = Curves.all(3, shapes=True).to(torch.zeros(()).double()), torch.tensor([False, True, False])
+    terms, targeted = (
+        Curves.all(3, shapes=True).to(torch.zeros(()).double()),
+        torch.tensor([False, True, False]),
+    )
     terms = replace(terms, units=torch.tensor([[0.3, -1, 0], [0.5, -2, 1]]).double())
     (residual, z), coefficients = torch.randn(2, 1, 3).double(), torch.randn(len(terms), 8).double() / 2
     _, log_slope, cross = found = terms.to_noise(residual, z, coefficients, targeted)
@@ -102,7 +109,7 @@ def test_the_basis_is_that_of_saved_files():
     terms, z = Curves.all(3, shapes=True), torch.tensor([[0.5, -1.0, 2.0]])
     coefficients = torch.arange(len(terms) * 8.0).cos().view(-1, 8) / 2
     noise = terms.to_noise(z.flip(1), z, coefficients, torch.tensor([True, False, False]))[0]
-    assert noise[0].tolist() == pytest.approx(GOLD, abs=1e-3)
+    assert noise[0].tolist() == pytest.approx([1.8386, -1.9331, 1.3724], abs=1e-3)
 
 
 def test_the_prior_leaves_most_terms_off(mechanisms):

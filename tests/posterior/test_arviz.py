@@ -6,8 +6,6 @@ import pytest
 from matplotlib import pyplot
 from scipy import stats
 
-from pyro_crl import infer
-
 OLD = arviz.__version__.startswith("0.")
 GROUPS = ("posterior", "posterior_predictive", "observed_data", "log_likelihood")
 

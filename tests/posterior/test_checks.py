@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from pyro_crl import Posterior, infer, simulate
-from pyro_crl._posterior import checks
 from pyro_crl._posterior.departures import departures
 
 EDGE = np.array([[0, 1.0], [0, 0]])

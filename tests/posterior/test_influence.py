@@ -47,7 +47,13 @@ def test_draws_spread_as_fits_with_an_unknown_affine_map_do(exact, monkeypatch):
 
     def loss(values, which):
         moved = moments[which].after(heads_of(values, which))
-        return -(conjugate.log_evidence(moved.scatter, graphs[which], torch.tensor(targets)).sum(-1) + moved.log_det) / 2000
+        return (
+            -(
+                conjugate.log_evidence(moved.scatter, graphs[which], torch.tensor(targets)).sum(-1)
+                + moved.log_det
+            )
+            / 2000
+        )
 
     heads = heads_of(minimise(loss, torch.zeros(60, 9).double(), 1e-9, 200))
     weights = conjugate.posterior(moments.after(heads).scatter, graphs, torch.tensor(targets)).coefficients[

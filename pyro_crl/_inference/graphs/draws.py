@@ -20,7 +20,9 @@ def draw_mechanisms(
     """One for each sampled graph, for latents with this (n,) mean and signed spread in the reference rows."""
     n, targets = layout.n, layout.targets
     drawn = draw_coefficients(evidence, samples)
-    curvature = evidence.terms.by_edge(drawn[:, n * n :].view(len(drawn), len(evidence.terms), evidence.terms.size))
+    curvature = evidence.terms.by_edge(
+        drawn[:, n * n :].view(len(drawn), len(evidence.terms), evidence.terms.size)
+    )
     interventions = drawn.new_empty(len(drawn), *targets.shape, 2)
     for choice in samples.choice.unique().tolist():
         prior = found.priors[choice]

@@ -52,7 +52,11 @@ class Evidence:
         places, gone = places_of(~none, favoured, terms.size), places_of(none, common, terms.size)
         blocks, left = [], []
         for constant, slope, precision in zip(*vars(likelihoods).values(), strict=True):
-            blocks.append(Block.of(slope[gone], precision[gone][:, gone], found.scales[gone], precision[gone][:, places]))
+            blocks.append(
+                Block.of(
+                    slope[gone], precision[gone][:, gone], found.scales[gone], precision[gone][:, places]
+                )
+            )
             left.append(blocks[-1].leaving(Quadratic(constant, slope[places], precision[places][:, places])))
         others = ~favoured & ~common
         return cls(
@@ -96,7 +100,9 @@ class Evidence:
         for kind, (edges, blocks) in enumerate(sizes.tolist()):
             if not (count := edges + size * blocks):
                 continue
-            for which in (kinds == kind).nonzero()[:, 0].split(max(1, VALUES_AT_ONCE // len(result) // count**2)):
+            for which in (
+                (kinds == kind).nonzero()[:, 0].split(max(1, VALUES_AT_ONCE // len(result) // count**2))
+            ):
                 places = self.free(graphs[which]).nonzero()[:, 1].view(-1, count)
                 shares = self.terms.shares[acting[which].nonzero()[:, 1].view(len(which), blocks)]
                 result[:, which] += Integral.of(
@@ -114,7 +120,9 @@ class Present:
     def __init__(self, likelihoods: Quadratic, choice: Tensor, present: Tensor) -> None:
         self.places = present.double().topk(max(1, int(present.sum(1).max()))).indices
         self.slope = likelihoods.slope[choice[:, None], self.places]
-        self.precision = likelihoods.precision[choice[:, None, None], self.places[..., None], self.places[:, None]]
+        self.precision = likelihoods.precision[
+            choice[:, None, None], self.places[..., None], self.places[:, None]
+        ]
 
     def block(self, scales: Tensor) -> Block:
         """Their posterior under (C, D) prior scales, which are 0 for the absent."""

@@ -83,7 +83,9 @@ class _Chains:
         """With the coefficients integrated out."""
         options = torch.arange(len(self.likelihoods.slope), device=self.choice.device)
         evidence = [
-            Present(self.likelihoods, k.expand_as(self.choice), self.scales > 0).block(self.scales).log_integral
+            Present(self.likelihoods, k.expand_as(self.choice), self.scales > 0)
+            .block(self.scales)
+            .log_integral
             for k in options
         ]
         self.choice = pick(self.likelihoods.constant + torch.stack(evidence, 1))
@@ -152,9 +154,9 @@ class _GraphChains(_Chains):
         posterior = variances / shrinkage
         logits = (slope[..., None].square() * posterior - shrinkage.log()) / 2
         logits = logits + self.log_prior[[i, j], [j, i]] + bounds.diff().log()[..., None]
-        for way, edge in enumerate((j * n + i, i * n + j)):
-            if len(self.involved[edge]):
-                factor, held = self._through(self.involved[edge])
+        for way, place in enumerate((j * n + i, i * n + j)):
+            if len(self.involved[place]):
+                factor, held = self._through(self.involved[place])
                 logits[:, way, 1:] += factor[:, None]
                 logits[:, way, 0].masked_fill_(held, -torch.inf)
                 logits[:, 1 - way].masked_fill_(held[:, None], -torch.inf)
@@ -162,7 +164,9 @@ class _GraphChains(_Chains):
         chosen = pick(logits.flatten(1))[:, None]
         after, variance = chosen // len(variances), posterior.flatten(1).gather(1, chosen)
         weight = variance * slope.gather(1, after) + variance.sqrt() * torch.randn_like(variance)
-        places[:, i] = bounds.gather(1, after).lerp(bounds.gather(1, after + 1), torch.rand_like(weight))[:, 0]
+        places[:, i] = bounds.gather(1, after).lerp(bounds.gather(1, after + 1), torch.rand_like(weight))[
+            :, 0
+        ]
         edge = both[1][after]
         self.values.scatter_(1, edge, weight)
         self.scales.scatter_(1, edge, variances[chosen % len(variances)].sqrt())

@@ -16,7 +16,10 @@ from .gibbs import Samples, sample_graphs
 DRAWS = 1000  # a restart
 PROPOSED = 300  # graphs that each restart's sampler lists; a budget, which edge probabilities don't depend on
 NEGLIGIBLE = 12.0  # nats by which a choice of scales must trail to be dropped
-SCREENED, HOPELESS = 1000, 60.0  # of more graphs than this, those that trail by so many nats in a rough pass are dropped
+SCREENED, HOPELESS = (
+    1000,
+    60.0,
+)  # of more graphs than this, those that trail by so many nats in a rough pass are dropped
 
 
 @dataclass(frozen=True)

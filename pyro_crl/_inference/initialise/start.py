@@ -58,7 +58,9 @@ class Start:
 
     def covering(self) -> Self | None:
         """With every latent targeted, if environments that share a latent can spare one."""
-        best = measure(self.flow.select(self.layout.choice.new_zeros(1)), self.coding.codes, self.offsets[:1])[0]
+        best = measure(
+            self.flow.select(self.layout.choice.new_zeros(1)), self.coding.codes, self.offsets[:1]
+        )[0]
         found = cover_targets(best, self.layout, discount(best))
         return found and replace(self, layout=found[0])
 

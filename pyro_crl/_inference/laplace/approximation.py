@@ -21,7 +21,7 @@ FACTOR_STEPS, FACTOR_DRAWS = 6, 100  # budgets of the search for the drift's fac
 
 @dataclass(frozen=True)
 class Approximation:
-    """The likelihood of the mechanisms' coefficients under each choice of scales, times that choice's prior probability."""
+    """The likelihood of the mechanisms' coefficients under each choice of scales, times that choice's prior."""
 
     laplace: Laplace
     priors: list[Prior]

@@ -34,7 +34,13 @@ class Integral:
 
     @classmethod
     def of(
-        cls, slope: Tensor, precision: Tensor, shares: Tensor, size: int, passes: int = PASSES, first: float = 1.0
+        cls,
+        slope: Tensor,
+        precision: Tensor,
+        shares: Tensor,
+        size: int,
+        passes: int = PASSES,
+        first: float = 1.0,
     ) -> Self:
         """``shares`` is the prior that goes with ``log_probs``. The blocks start with the scale ``first``."""
         (copies, count, _), options = shares.shape, slope.new_tensor(TERM_SCALES).square()
@@ -54,7 +60,9 @@ class Integral:
                 variances[:, own] *= ratio[:, None]
                 _rescale(mean, covariance, own, ratio)
             spreads, weights = covariance.diagonal(dim1=1, dim2=2)[:, :split, None, None], mixture(slope)
-            gains, ratio = _tilted(mean[:, :split, None], spreads, weights[0] / current[:, :split, None], weights[1])
+            gains, ratio = _tilted(
+                mean[:, :split, None], spreads, weights[0] / current[:, :split, None], weights[1]
+            )
             variances[:, :split] *= ratio
         blocks = covariance[:, split:, split:].view(copies, count, size, count, size).diagonal(dim1=1, dim2=3)
         means, ratios = mean[:, split:].view(copies, count, size), options / current[:, split::size, None]
@@ -122,11 +130,13 @@ class TermPosterior:
         widths = [torch.where(places < graph.numel(), max(WEIGHT_SCALES), s).to(like) for s in (OFF, 1.0)]
         rough = torch.stack([Block.of(slope, precision, scales).log_integral for scales in widths])
         best = (likelihoods.constant + rough).argmax(1).unique()
-        found = Integral.of(slope[best], precision[best], shares.expand(len(best), -1, -1), terms.size, 2 * PASSES)
+        found = Integral.of(
+            slope[best], precision[best], shares.expand(len(best), -1, -1), terms.size, 2 * PASSES
+        )
         k = (likelihoods.constant[best] + found.value).argmax()
         alone = Integral.of(slope[best[k, None]], precision[best[k, None]], shares, terms.size, 1, OFF)
-        on = (
+        on, by_itself = (
             like.new_zeros(len(terms)).masked_scatter(acting, -each[:, 0].expm1())
             for each in (found.log_probs[k], alone.log_probs[0])
         )
-        return cls(*on, scales=torch.zeros_like(like[0]).index_copy(0, places, found.scales[k]))
+        return cls(on, by_itself, torch.zeros_like(like[0]).index_copy(0, places, found.scales[k]))

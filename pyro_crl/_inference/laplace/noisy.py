@@ -50,7 +50,9 @@ def approximate_noisy(
     point = replace(
         point, noise=axes * variances.clamp(min=0).sqrt(), tails=torch.full_like(point.tails, NORMAL)
     )
-    start = affine_laplace(estimates.codes, flow, point, estimate.terms_of(0), layout, torch.zeros_like(layout.movable))
+    start = affine_laplace(
+        estimates.codes, flow, point, estimate.terms_of(0), layout, torch.zeros_like(layout.movable)
+    )
     modes = [_mode(replace(start, prior=_loosened(start.prior, means))) for means in (1.0, LOOSE)]
     mode = max(modes, key=lambda found: float(found.evidence.logsumexp(0)))
     possible = estimate.allowed
@@ -59,7 +61,9 @@ def approximate_noisy(
     def bent(mode: Approximation) -> Approximation:
         laplace = replace(mode.laplace, prior=replace(mode.best, movable=layout.movable))
         head, measured = laplace.point.residual, spreads_of(laplace)
-        spreads = (measured.square() - (head[:, :-1] @ laplace.point.noise).square().sum(1)).clamp(min=1).sqrt()
+        spreads = (
+            (measured.square() - (head[:, :-1] @ laplace.point.noise).square().sum(1)).clamp(min=1).sqrt()
+        )
         amplitudes = spreads * estimates.bends.amplitudes(head[:, :-1] @ slopes)
         frequencies = random_frequencies(head / measured[:, None])
         laplace = with_cosines(laplace, frequencies, amplitude_scales(amplitudes, len(frequencies)))

@@ -54,7 +54,7 @@ class Parameters:
         return errors / (1 + errors)
 
     def noise_maps(self, targets: Tensor) -> Tensor:
-        """(E, 2, n, n + 1) affine maps: from the latents to the residuals, and from the noise terms to independent ones.
+        """(E, 2, n, n + 1) affine maps: from latents to residuals, and from noise terms to independent ones.
 
         A code's error adds its covariance to that of the noise terms, so these are whitened before they drift.
         """

@@ -57,7 +57,13 @@ def approximate(
 
 
 def affine_laplace(
-    codes: Rows, flow: Flow, point: Parameters, terms: Terms, layout: Layout, movable: Tensor, offsets: float = 0.0
+    codes: Rows,
+    flow: Flow,
+    point: Parameters,
+    terms: Terms,
+    layout: Layout,
+    movable: Tensor,
+    offsets: float = 0.0,
 ) -> Laplace:
     """At a point whose residual layer is affine, with no drift and this scale of the offsets."""
     head, allowed = point.residual, torch.as_tensor(~layout.graph_prior.forbidden.T)
@@ -114,7 +120,7 @@ def under_graph(found: Approximation, graph: Tensor, terms: Terms) -> Laplace:
     before = Moments(laplace.model.scatter(laplace.point)[None], eye.new_zeros(1))
     latents = before.after(pad(change, (0, 1))[None])
     starts = replace(point, interventions=marginals(latents)), laplace.mean(prior)
-    own = laplace.model.terms[kept].within(graph)
+    own = laplace.model.terms[kept].under(graph)
     fits = (with_terms(Laplace.at(laplace.model, prior, start), own) for start in starts)
     best = max(fits, key=lambda fit: fit.model.log_likelihood(fit.point) + fit.prior.log_prob(fit.point))
     return best.climbed(2 * STEPS)
@@ -134,7 +140,9 @@ def target_posterior(found: Approximation, layout: Layout) -> Tensor:
     eye, rows = torch.eye(layout.n).to(scatter), scatter[:, -1, -1:]
     squares = ((eye - point.weights) @ scatter[:, :-1, :-1] * (eye - point.weights)).sum(-1)
     usual = -(squares + rows * math.log(2 * math.pi)) / 2
-    gains = (conjugate.intervened_evidence(scatter) - usual + rows * _in_terms(found.laplace)) @ candidates.T.to(scatter)
+    gains = (
+        conjugate.intervened_evidence(scatter) - usual + rows * _in_terms(found.laplace)
+    ) @ candidates.T.to(scatter)
     feedback = torch.linalg.slogdet(eye - point.weights * ~candidates[..., None])[1]
     return layout.weigh(gains + rows * feedback).log_softmax(-1)
 
@@ -144,7 +152,9 @@ def _in_terms(laplace: Laplace) -> Tensor:
     model, point, gains = laplace.model, laplace.point, torch.zeros_like(laplace.point.offsets)
 
     def gain(residual: Tensor, z: Tensor, targeted: bool) -> Tensor:
-        noise, log_slope, _ = model.terms.to_noise(residual, z, point.curves, model.targets[0] & False | targeted)
+        noise, log_slope, _ = model.terms.to_noise(
+            residual, z, point.curves, model.targets[0] & False | targeted
+        )
         return (log_slope - noise.square() / 2).mean(0)
 
     for e, z in model.sample(point, TERM_ROWS) if point.curves.any() else ():

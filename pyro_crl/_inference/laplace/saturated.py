@@ -13,12 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._model.drift import noise_density
 from ..._model.flow import Flow, through
-from ..._model.mixing import OUTLIER_MEAN, OUTLIER_SCALE, with_outliers
-from ..._model.residual import Residual
 from ..._model.terms import Terms
 from ..rows import Rows
+from .batch import Batch, Unmixed
 from .gaussian import Expansion
 from .parameters import Parameters
 
@@ -26,17 +24,6 @@ VALUES_AT_ONCE = 1 << 21  # bounds the memory of the rows' scores
 INFORMATION_ROWS = 24_000  # a budget: enough for ten times the most parameters. The gradient takes all rows
 BLOCK = 256  # columns under which a symmetric product is not worth splitting
 ROUNDING = 1e-4  # added to the diagonal of a sum in single precision, to keep it positive definite
-FOLD = 30.0  # nats that a row loses where the residual layer or the mechanisms may not be invertible, even as an outlier
-
-
-@dataclass(frozen=True)
-class Unmixed:
-    """The flow's output and log-determinant, for one environment's (rows, n) codes less an offset."""
-
-    offset: Tensor
-    codes: Tensor
-    y: Tensor
-    log_det: Tensor
 
 
 @dataclass(frozen=True)
@@ -154,20 +141,25 @@ class Saturated:
             total, squares = total + scores.sum(0), squares + scores.square().sum(0)
         return (total.square() / squares.clamp(min=1e-12)).sum(1)
 
-    def _everything(self, at: Parameters) -> Iterator[tuple[int, "_Batch"]]:
+    def _everything(self, at: Parameters) -> Iterator[tuple[int, Batch]]:
         for e, own in enumerate(at.noise_maps(self.targets)):
             yield from ((e, batch) for batch in self._batches(at, e, own))
 
-    def _batches(self, at: Parameters, e: int, maps: Tensor) -> Iterator["_Batch"]:
+    def _batches(self, at: Parameters, e: int, maps: Tensor) -> Iterator[Batch]:
         if e not in self._unmixed or not torch.equal(self._unmixed[e].offset, at.offsets[e]):
             codes = self.codes.by_environment(self.codes.values.T)[e].T
             self._unmixed[e] = Unmixed(
                 at.offsets[e], codes, *through(self.flow, codes - at.offsets[e].to(codes))
             )
-        unmixed, size = self._unmixed[e], max(64, VALUES_AT_ONCE // (at.residual.numel() + 4 * at.curves.numel()))
+        unmixed, size = (
+            self._unmixed[e],
+            max(64, VALUES_AT_ONCE // (at.residual.numel() + 4 * at.curves.numel())),
+        )
         at = replace(at, residual=self.weights(at))
         for start in range(0, len(unmixed.y), size):
-            yield _Batch(self, at, e, maps, unmixed, slice(start, start + size))
+            yield Batch(
+                at, self.frequencies, self.terms, self.targets[e], maps, unmixed, slice(start, start + size)
+            )
 
 
 def _gram(rows: Tensor) -> Tensor:
@@ -193,77 +185,3 @@ def _chain(at: Parameters, e: int, targets: Tensor) -> tuple[Tensor, Tensor, Ten
 
     by_shared, by_own = torch.autograd.functional.jacobian(local, (shared[places], own[e]), vectorize=True)
     return places, by_shared, by_own
-
-
-class _Batch:
-    """Some rows of environment ``e``. ``shares`` are their chances of being no outlier."""
-
-    def __init__(
-        self, model: Saturated, at: Parameters, e: int, maps: Tensor, unmixed: Unmixed, rows: slice
-    ) -> None:
-        y = unmixed.y[rows]
-        self.unmixed, self.rows, self.outliers, self.maps = unmixed, rows, at.outliers.to(y), maps.to(y)
-        self.layer = Residual(at.residual.to(y), model.frequencies.to(y), y)
-        self.terms, self.targeted = model.terms, model.targets[e]
-        self.tails, self.curves = at.tails.to(y), at.curves.to(y)
-        self.acting = self.terms[at.curves.any(1)], self.curves[at.curves.any(1)]  # candidates at 0 change nothing
-
-        *_, density, cross = self._mechanisms(self.layer.latents, self.tails)
-        sign, feedback = torch.linalg.slogdet(self.maps[0, :, :-1] + cross)
-        folded = self.layer.folds() | (sign != sign.mean().sign())
-        log_det = torch.where(folded, -FOLD, self.layer.log_det() + feedback)
-        density = density + log_det + unmixed.log_det[rows] + torch.linalg.slogdet(self.maps[1, :, :-1])[1]
-        ordinary, outlying = with_outliers(density, unmixed.codes[rows], self.outliers)
-        self.shares = (ordinary - outlying).sigmoid()
-        self.log_likelihood = (ordinary.logaddexp(outlying) - FOLD * folded).double().sum()
-
-    def _mechanisms(self, latents: Tensor, tails: Tensor) -> tuple[Tensor, ...]:
-        """The residuals, the noise terms, those drifted, their log-density in the residuals, and the terms' slopes."""
-        inner, outer = self.maps
-        noise = residual = latents @ inner[:, :-1].T + inner[:, -1]
-        (terms, curves), log_slope, cross = self.acting, 0 * residual, torch.zeros_like(inner[:, :-1])
-        if len(terms):
-            noise, log_slope, cross = terms.to_noise(residual, latents, curves, self.targeted)
-        drifted = noise @ outer[:, :-1].T + outer[:, -1]
-        return residual, noise, drifted, noise_density(drifted, tails) + log_slope.sum(-1), cross
-
-    def in_mechanisms(self) -> tuple[Tensor, ...]:
-        """Each row's scores in the two maps, the latents, the tails and the terms' coefficients."""
-        latents, shares = self.layer.latents, self.shares[:, None, None]
-        with torch.enable_grad():
-            inputs = [x.detach().requires_grad_() for x in (latents, self.tails.expand_as(latents))]
-            residual, noise, drifted, density, cross = self._mechanisms(*inputs)
-            back = torch.linalg.inv_ex(self.maps[0, :, :-1] + cross.detach())[0].mT.nan_to_num(0, 0, 0)
-            total = self.shares @ (density + (back * cross).sum((-2, -1)))
-            in_residual, in_drifted, *rest = torch.autograd.grad(total, [residual, drifted, *inputs])
-        curves = self.curves.expand(len(latents), -1, -1)
-        if len(self.terms):
-            gradients = [in_drifted @ self.maps[1, :, :-1], shares[:, 0].expand_as(latents), shares * back]
-            curves = self.terms.scores(residual.detach(), latents, self.curves, self.targeted, gradients)
-        in_maps = [
-            gradient[..., None] * pad(x.detach(), (0, 1), value=1.0)[:, None] + shares * pad(volume, (0, 1))
-            for gradient, x, volume in (
-                (in_residual, latents, back),
-                (in_drifted, noise, self.maps[1, :, :-1].inverse().T),
-            )
-        ]
-        return torch.stack(in_maps, 1), *rest, curves
-
-    def scores(self, stride: int, flow: Flow | None) -> tuple[Tensor, Tensor]:
-        """In the maps, the offset, Θ, the tails, the outliers and the terms: their sum, and one row's in ``stride``."""
-        in_maps, in_latents, tails, curves = self.in_mechanisms()
-        shares, some = self.shares[:, None], slice(None, None, stride)
-        summed, residual, in_y = self.layer.scores(in_latents, self.shares, some)
-        offset = torch.zeros_like(in_y) if flow is None else self._in_offset(flow, in_y)
-        outliers = OUTLIER_SCALE * (1 - shares - (OUTLIER_MEAN + OUTLIER_SCALE * self.outliers).sigmoid())
-        first = torch.cat([in_maps.flatten(1), offset], 1)
-        last = torch.cat([tails, outliers, curves.flatten(1)], 1)
-        return (
-            torch.cat([first.sum(0), summed.flatten(), last.sum(0)]),
-            torch.cat([first[some], residual.flatten(1), last[some]], 1),
-        )
-
-    @torch.enable_grad()
-    def _in_offset(self, flow: Flow, in_y: Tensor) -> Tensor:
-        codes = (self.unmixed.codes[self.rows] - self.unmixed.offset.to(in_y)).requires_grad_()
-        return -torch.autograd.grad(through(flow, codes), codes, [in_y, self.shares])[0]

@@ -40,10 +40,15 @@ def with_candidates(laplace: Laplace, possible: Terms) -> Laplace:
         merit = _log_prob_of_edges(possible, laplace).masked_fill(possible.same(present).any(1), torch.inf)
         # Terms of two parents are too many to score, and seldom act without some effect of each parent alone.
         joint = possible.least > 1
-        listed = ~joint | (merit.masked_fill(~joint, -torch.inf).argsort(descending=True).argsort() < 2 * budget)
+        listed = ~joint | (
+            merit.masked_fill(~joint, -torch.inf).argsort(descending=True).argsort() < 2 * budget
+        )
         possible, merit = possible[listed], merit[listed]
         wide, codes = with_terms(laplace, possible), laplace.model.codes
-        some = codes[torch.arange(len(codes.values), device=merit.device) % (1 + len(codes.values) // SCREENED_ROWS) == 0]
+        some = codes[
+            torch.arange(len(codes.values), device=merit.device) % (1 + len(codes.values) // SCREENED_ROWS)
+            == 0
+        ]
         merit = merit + replace(wide.model, codes=some, _unmixed={}).score_statistics(wide.point) / 2
         count = max(budget, len(present) + budget // 2)
         possible = possible[merit.argsort(descending=True)[:count].sort().values]

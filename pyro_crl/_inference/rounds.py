@@ -1,0 +1,122 @@
+"""Steps 2 and 3 in turn: SVI, and the Laplace approximation that says what the next round needs."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from .._model.linear import WEIGHT_SCALES
+from .._model.mixing import OFFSET_SCALES
+from .._model.terms import Terms
+from .estimate import Estimate, stacked
+from .initialise.matching import match
+from .initialise.start import Start
+from .laplace.approximation import Approximation
+from .laplace.noisy import amplitudes_of
+from .laplace.restarts import approximate, target_posterior
+from .program import pool
+from .svi import run_svi
+from .training import announced
+
+MISFIT = 0.2  # a scale of drift at which a fit is worth starting again
+TERM_ROUNDS = 2  # of the search for the mode, while further terms turn out to be probable; a budget
+RETARGETS = 2  # times that an approximation is repeated because it calls for other targets
+
+
+def refined(start: Start, possible: Terms) -> "State":
+    """SVI and the Laplace approximation in turn, until the latter calls for no change."""
+
+    def first_round(start: Start) -> State:
+        return State.of(start.estimate(possible), start).trained(start, 1)
+
+    state = first_round(start)
+    if not state.estimate.layout.targets.any(0).all() and (covering := start.covering()):
+        # Curved mechanisms can make the experiments on two latents look alike to a warm flow.
+        state = max(state, first_round(covering), key=lambda each: each.log_likelihood)
+    if state.misfits or state.offset_scale == max(OFFSET_SCALES):
+        # Offsets bend a flow that was trained without them too far for SVI to straighten it.
+        state = max(state, first_round(start.with_offsets()), key=lambda each: each.log_likelihood)
+    for number in range(2, start.effort.rounds + 1):
+        if state.settled:
+            break
+        state = state.trained(start, number)
+    return state.with_restarts(start)
+
+
+@dataclass(frozen=True)
+class State:
+    """An estimate, the approximations of its first restarts, and their (·, E, T) log-probabilities of the targets."""
+
+    estimate: Estimate
+    approximations: list[Approximation]
+    targets: Tensor
+    retargeted: bool
+
+    @classmethod
+    def of(cls, estimate: Estimate, start: Start, svi_rounds: int = 0) -> "State":
+        """Of the best restart, with other targets if it calls for them. While SVI may follow, less care will do."""
+        codes, noise = start.coding.codes, start.coding.noise
+        with announced("Laplace approximation", start.stages.svi):
+            for retargets in range(RETARGETS + 1):
+                layout = estimate.layout
+                amplitudes = None if noise is None else amplitudes_of(estimate, noise.estimates, codes)
+                found = approximate(
+                    estimate, 0, codes, amplitudes, TERM_ROUNDS if svi_rounds == start.effort.rounds else 1
+                )
+                targets = target_posterior(found, layout)
+                if found.largest_drift > MISFIT and not svi_rounds and noise is None:
+                    # Such a drift would excuse any targets, and SVI has yet to try to mend it.
+                    targets = one_hot(layout.choice, len(layout.candidates)).to(targets).log()
+                if torch.equal(targets.argmax(1), layout.choice) or retargets == RETARGETS:
+                    break
+                layout, offsets = layout.choosing(targets.argmax(1))[0], stacked(estimate.points, "offsets")
+                anew = match(estimate.flow, codes, offsets, layout, estimate.possible)
+                estimate = replace(anew, offset_scale=estimate.offset_scale)
+        return cls(estimate, [found], targets[None], retargets > 0)
+
+    def trained(self, start: Start, number: int) -> "State":
+        """After SVI with the terms and the offsets that are called for."""
+        before = replace(self.estimate.with_terms(self.terms), offset_scale=self.offset_scale)
+        stage = (start.stages.curved if len(before.terms) else start.stages.svi).named(f"SVI, round {number}")
+        return self.of(run_svi(before, pool(self.targets), start.coding.codes, stage), start, number)
+
+    def with_restarts(self, start: Start) -> "State":
+        with announced("Laplace approximation", start.stages.svi):
+            others = range(1, start.effort.restarts)
+            found = [approximate(self.estimate, r, start.coding.codes, None, TERM_ROUNDS) for r in others]
+            targets = [target_posterior(each, self.estimate.layout)[None] for each in found]
+        return replace(
+            self, approximations=self.approximations + found, targets=torch.cat([self.targets, *targets])
+        )
+
+    @property
+    def settled(self) -> bool:
+        """Whether more SVI would have the same targets and offsets, and no terms to fit or misfit to mend."""
+        same = not self.retargeted and self.offset_scale <= self.estimate.offset_scale
+        return same and not self.misfits and not len(self.terms) and not len(self.estimate.terms)
+
+    @property
+    def log_likelihood(self) -> float:
+        return self.approximations[0].laplace.value
+
+    @property
+    def terms(self) -> Terms:
+        """Those for SVI: the probable ones, and if any edge is curved, all that act along edges more than faint.
+
+        A flow that has bent to hide one curve has most likely hidden others.
+        """
+        allowed, (found, *_) = self.estimate.allowed, self.approximations
+        probable, weights = found.laplace.model.terms[found.probable], found.laplace.point.weights
+        curved = probable.edges.any(0)
+        clear = allowed.acting(curved | (weights.T.abs() > min(WEIGHT_SCALES))) & (allowed.least == 1)
+        return allowed[allowed.same(probable).any(1) | (clear & curved.any())]
+
+    @property
+    def offset_scale(self) -> float:
+        return self.approximations[0].best.offsets
+
+    @property
+    def misfits(self) -> bool:
+        """Whether a restart leaves the largest drift that the prior expects."""
+        return any(each.largest_drift > MISFIT for each in self.approximations)
