@@ -43,6 +43,11 @@ class Curves(Terms):
         shares = [1 - ON, *(ON * share for share in WEIGHT_SCALES.values())]
         return self.units.new_tensor(shares).expand(len(self), -1)
 
+    @property
+    def roughness(self) -> Tensor:
+        squares = basis_on(self.units.device, self.units.dtype).squares[self.role].diagonal(dim1=1, dim2=2)
+        return (squares[:, :1] / squares).sqrt()
+
     def start(self) -> tuple[Self, Tensor]:
         return self[:0], self.units.new_zeros(0, SIZE)
 

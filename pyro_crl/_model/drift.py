@@ -27,9 +27,10 @@ DRIFT_SCALES = {0.01: 0.5, 0.025: 0.125, 0.05: 0.125, 0.12: 0.125, 0.3: 0.125}
 # Each latent multiplies that scale by a factor, whose inverse square is χ² with this many degrees of freedom.
 FACTOR_FREEDOM = 1.0
 DRIFT_FREEDOM = 4.0  # of each entry's t prior: the heaviest tails that leave its variance well defined
-# Each coefficient of a further term has a drift of this scale, in all environments and graphs. It stands for errors
-# of the flow that are finer than the residual layer's. At 0.05 those pass for curved edges, given 10,000 rows.
-TERM_DRIFT = 0.12
+# Each weight, and each coefficient of a further term, has a normal drift that all environments and graphs share. It
+# stands for errors of the flow that the residual layer misses. Without it those pass for edges, given 10,000 rows an
+# environment. A term's scale is that of its first function, and its rougher ones drift by as much in effect.
+WEIGHT_DRIFT, TERM_DRIFT = 0.025, 0.07
 TAILS_SCALE = 0.7  # of the normal prior on the parameter of ν
 
 

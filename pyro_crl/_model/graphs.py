@@ -76,3 +76,13 @@ def _share(parents: list[int]) -> float:
         return sum(share(left ^ 1 << j) for j in roots) / left.bit_count()
 
     return share((1 << n) - 1)
+
+
+def greedy_dag(sizes: np.ndarray, required: np.ndarray) -> np.ndarray:
+    """Add the edges whose (n, n) sizes are not 0 to the required ones, the largest first, unless they close a cycle."""
+    graph = required.copy()
+    for place in (-sizes).argsort(None, kind="stable")[: np.count_nonzero(sizes)]:
+        wider = graph.copy()
+        wider.flat[place] = True
+        graph = graph if is_cyclic(wider) else wider
+    return graph

@@ -57,6 +57,11 @@ class Terms(ABC):
     def shares(self) -> Tensor:
         """(G, 4): the prior probabilities of ``TERM_SCALES``."""
 
+    @property
+    def roughness(self) -> Tensor:
+        """(G, B): the size at which each coefficient does as much as the first of its term does at 1."""
+        return self.units.new_ones(len(self), self.size)
+
     @abstractmethod
     def to_noise(
         self, residual: Tensor, latents: Tensor, coefficients: Tensor, targeted: Tensor

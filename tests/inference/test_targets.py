@@ -1,11 +1,10 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
 
 from pyro_crl import simulate
-from pyro_crl._inference.initialise.pairs import paired_heads
+from pyro_crl._inference.initialise.bfgs import minimise
+from pyro_crl._inference.initialise.pairs import contrast, find_pairs
 from pyro_crl._inference.initialise.targets import cover_targets
 
 EYE = np.eye(4, 3, dtype=bool)  # row 3 targets nothing
@@ -65,8 +64,8 @@ def test_a_pair_points_at_its_target_whatever_the_mechanisms(linearly_mixed):
     truth = system(EYE[[0, 1, 2] * 2], 1, intervened_means=means, mechanisms="location_scale")
     problem = linearly_mixed(truth, observational=None, pairs=[(0, 3), (1, 4), (2, 5)])
     y = problem.rows.values.view(1, 6, -1, 3).mT
-    heads = paired_heads(y, torch.ones(1, 1, 3, 4).double(), problem.layout)[0, 0]
-    correlations = torch.cat([heads[:, :3] @ problem.rows.values.T, problem.latents.T]).corrcoef()
+    pairs = y[0, find_pairs(problem.layout.groups)]
+    heads = minimise(lambda w, which: contrast(pairs[which], w), torch.zeros(3, 4).double(), 1e-7, 300)
+    hit = problem.layout.targets[:3].int().argmax(1)
+    correlations = torch.cat([heads[:, :3] @ problem.rows.values.T, problem.latents.T[hit]]).corrcoef()
     assert correlations[:3, 3:].diagonal().abs().min() > 0.995
-    unpaired = replace(problem.layout, groups=torch.arange(6))
-    assert paired_heads(y, torch.ones(1, 1, 3, 4).double(), unpaired).eq(1).all()

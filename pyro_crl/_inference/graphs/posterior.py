@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..._model.graphs import MAX_LISTED, is_cyclic
+from ..._model.graphs import MAX_LISTED, greedy_dag, is_cyclic
 from ..._model.linear import WEIGHT_SCALES
 from ..._model.priors import GraphPrior
 from ..._model.program import Model, graph_marginals
@@ -115,13 +115,9 @@ def _clear_edges(evidence: Evidence, prior: GraphPrior) -> Tensor:
     mean = block.given(free.new_zeros(1, 0), random=False)[0, best]
     variances = free.square() * torch.cholesky_inverse(block.factor[best]).diagonal()
     curves = mean[n * n :].view(-1, evidence.terms.size) * (evidence.on > 0.5)[:, None]
-    weights = (mean * (mean.square() > 9 * variances))[: n * n]
-    graph, sizes = prior.required.copy(), weights.hypot(evidence.terms.by_edge(curves).T.flatten()).cpu()
-    for place in sizes.argsort(descending=True)[: int(sizes.count_nonzero())].tolist():
-        wider = graph.copy()
-        wider[place % n, place // n] = True
-        graph = graph if is_cyclic(wider) else wider
-    return torch.as_tensor(graph, device=free.device)
+    weights = (mean * (mean.square() > 9 * variances))[: n * n].view(n, n)
+    sizes = weights.T.hypot(evidence.terms.by_edge(curves))
+    return torch.as_tensor(greedy_dag(sizes.cpu().numpy(), prior.required), device=free.device)
 
 
 def _propose(samples: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ..._model.drift import DRIFT_FREEDOM, DRIFT_SCALES, FACTOR_FREEDOM, TERM_DRIFT
+from ..._model.drift import DRIFT_FREEDOM, DRIFT_SCALES, FACTOR_FREEDOM, TERM_DRIFT, WEIGHT_DRIFT
 from ..._model.mixing import OFFSET_SCALES
 from .expansion import Laplace, weights_of
 from .gaussian import Block, Quadratic
@@ -38,7 +38,7 @@ class Approximation:
     def _over_scales(cls, laplace: Laplace, factors: Prior) -> Self:
         scales = itertools.product(DRIFT_SCALES, OFFSET_SCALES if factors.movable.any() else [0.0])
         priors = [replace(factors, drift=drift, offsets=offsets) for drift, offsets in scales]
-        blur = _drift_of_terms(laplace)
+        blur = _drift_of_coefficients(laplace)
         stack = Quadratic.stack([_blurred(laplace.marginal(prior).likelihood, blur) for prior in priors])
         log_probs = stack.constant.new_tensor([prior.log_prob_of_scales for prior in priors])
         return cls(laplace, priors, replace(stack, constant=stack.constant + log_probs))
@@ -68,21 +68,19 @@ class Approximation:
 
 
 def _blurred(likelihood: Quadratic, scales: Tensor) -> Quadratic:
-    """Integrate out a drift of the last coefficients, with these scales."""
-    own = slice(len(likelihood.slope) - len(scales), None)
-    block = Block.of(likelihood.slope[own], likelihood.precision[own, own], scales, likelihood.precision[own])
-    return block.leaving(likelihood)
+    """Integrate out a drift of the coefficients, with these scales."""
+    return Block.of(likelihood.slope, likelihood.precision, scales, likelihood.precision).leaving(likelihood)
 
 
-def _drift_of_terms(laplace: Laplace) -> Tensor:
-    """The scale of each coefficient's drift.
+def _drift_of_coefficients(laplace: Laplace) -> Tensor:
+    """The scale of each one's drift.
 
     A code's error grows with the signal, and passes the shape of one latent's law on to the others. Both look like
     terms, so these drift by the error's share of the variance of their latents' residuals as well.
     """
-    terms = laplace.model.terms
+    terms, weights = laplace.model.terms, WEIGHT_DRIFT * (laplace.prior.edges > 0).flatten()
     shares = terms.largest(laplace.point.error_shares)
-    return (TERM_DRIFT**2 + shares.square()).sqrt().repeat_interleave(terms.size)
+    return torch.cat([weights, (TERM_DRIFT * terms.roughness).hypot(shares[:, None]).flatten()])
 
 
 def _shared_out(laplace: Laplace, prior: Prior) -> Prior:

@@ -22,7 +22,7 @@ from .expansion import Laplace
 from .parameters import Parameters
 from .prior import Prior
 from .restarts import affine_laplace, spreads_of, with_cosines
-from .terms import with_candidates, with_terms
+from .terms import with_candidates, with_terms, without_cycles
 
 NORMAL = -2.0  # the tails' parameter of a t with 12,000 degrees of freedom
 FIRST_DRIFT = 0.12  # the scale that the search for the mode starts from
@@ -72,7 +72,8 @@ def approximate_noisy(
     first = bent(mode)
     if (first.probable & (first.laplace.prior.curves == 0)).any():
         probable = first.laplace.model.terms[first.probable]
-        mode = _mode(with_terms(replace(mode.laplace, prior=mode.best), probable, free=True))
+        curved = with_terms(replace(mode.laplace, prior=mode.best), probable, free=True)
+        mode = _mode(without_cycles(curved, layout.graph_prior.required))
         first = bent(mode)
     return [first, *(bent(mode) for _ in range(1, restarts))]
 

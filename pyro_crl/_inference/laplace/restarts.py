@@ -22,7 +22,7 @@ from .expansion import STEPS, Laplace
 from .parameters import Parameters
 from .prior import Prior
 from .saturated import Saturated
-from .terms import with_candidates, with_terms
+from .terms import with_candidates, with_terms, without_cycles
 
 TERM_ROWS = 24_000  # a budget
 MOST_INFLATION = 30.0  # that of a few thousand t₃ values, as a sample's kurtosis is finite
@@ -46,12 +46,13 @@ def approximate(
     scales = amplitude_scales(spreads if amplitudes is None else amplitudes * spreads, len(frequencies))
     laplace = with_cosines(laplace, frequencies, scales)
     for left in range(rounds - 1, -1, -1):
-        found = Approximation.of(with_candidates(laplace.climbed(), estimate.allowed))
+        mode = without_cycles(laplace, layout.graph_prior.required).climbed()
+        found = Approximation.of(with_candidates(mode, estimate.allowed))
         wide, offsets = found.laplace, max(found.best.offsets, laplace.prior.offsets)
-        free = (wide.prior.curves > 0) | found.probable
-        if not left or (free.sum() == len(laplace.model.terms) and offsets == laplace.prior.offsets):
+        tried = wide.model.terms.same(laplace.model.terms).any(1)
+        if not left or ((tried >= found.probable).all() and offsets == laplace.prior.offsets):
             break
-        laplace = with_terms(wide, wide.model.terms[free], free=True)
+        laplace = with_terms(wide, wide.model.terms[(wide.prior.curves > 0) | found.probable], free=True)
         laplace = replace(laplace, prior=replace(laplace.prior, offsets=offsets))
     return found
 

@@ -5,9 +5,11 @@ So on linear data the mode is that of linear mechanisms, and the terms cost one 
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..._model.graphs import greedy_dag
 from ..._model.linear import WEIGHT_SCALES
 from ..._model.terms import Terms
 from .expansion import Laplace
@@ -30,6 +32,18 @@ def with_terms(laplace: Laplace, terms: Terms, free: bool = False, final: bool =
     scales = (1 + point.curves.square().mean(1)).sqrt() * freed
     prior = replace(laplace.prior, mean=moved(laplace.prior.mean), curves=scales)
     return Laplace.at(replace(laplace.model, terms=terms), prior, point, final)
+
+
+def without_cycles(laplace: Laplace, required: np.ndarray) -> Laplace:
+    """Only the terms that follow the order of the largest edges.
+
+    Curved cycles can wrap the rows around the noise terms more than once. The likelihood is then no density, and
+    can beat the true model's. A term that is dropped comes back as a candidate.
+    """
+    terms, point = laplace.model.terms, laplace.point
+    sizes = point.weights.T.hypot(terms.by_edge(point.curves)) + min(WEIGHT_SCALES) * terms.edges.any(0)
+    order = torch.as_tensor(greedy_dag(sizes.cpu().numpy(), required), device=sizes.device)
+    return with_terms(laplace, terms[terms.acting(order)])
 
 
 def with_candidates(laplace: Laplace, possible: Terms) -> Laplace:
