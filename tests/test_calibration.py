@@ -5,16 +5,15 @@ import pandas as pd
 import pytest
 
 from models import calibration, claims
+from pyro_crl._inference.graphs.evidence import Evidence
 from pyro_crl._inference.graphs.posterior import weigh_graphs
 from pyro_crl._inference.laplace.restarts import approximate
 
 
 def edge_probs(estimate, draws):
-    return (
-        weigh_graphs([approximate(estimate, 0, draws).likelihoods], estimate.layout.graph_prior)
-        .edges[0]
-        .numpy()
-    )
+    found, layout = approximate(estimate, 0, draws), estimate.layout
+    evidence = Evidence.of(found.likelihoods, layout.allowed, found.laplace.model.terms)
+    return weigh_graphs([evidence], layout.graph_prior).edges[0].numpy()
 
 
 def test_edges_in_doubt_are_true_as_often_as_they_are_said_to_be(unmixed):

@@ -88,7 +88,7 @@ def train(
                 end = bar.total = min(end, int(step / (1 - COOLING)))
     if not losses.isfinite().all():
         raise Diverged(f"the loss was not finite after {stage.name}")
-    lines = torch.stack(list(history.values()), -1).tolist()
+    lines = torch.stack(list(history.values()), -1).view(-1, len(history)).tolist()
     stage.curves.extend(Curve(stage.name, list(history), line) for line in lines)
     return losses
 

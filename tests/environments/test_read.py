@@ -87,7 +87,7 @@ def test_a_named_clock_is_a_measurement_and_unnamed_text_is_ignored(envs):
 def test_a_wild_value_does_not_make_an_environment_look_flat(envs):
     envs["a"].iloc[3] = 1e30
     data = read(envs, 0, None)
-    assert check_limits(data, read_knowledge(data, 2, 1, None, None, None, 6), 20) == 2
+    assert check_limits(data, read_knowledge(data, 2, 1, None, None, None), 20) == 2
     assert data.values[1][3, 0] == 1e30
 
 

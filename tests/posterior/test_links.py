@@ -12,9 +12,8 @@ def with_weights(post, weights):
     program = post._record.program
     drawn = torch.zeros(1, len(weights), 2, 2)
     drawn[0, :, 0, 1] = torch.tensor(weights)
-    draws = replace(
-        program.draws, weights=drawn, noise_scale=torch.tensor([1.0, 2.0]).expand(1, len(weights), 2)
-    )
+    scales = torch.tensor([1.0, 2.0]).expand(1, len(weights), 2)
+    draws = replace(program.draws, weights=drawn, curvature=0 * drawn, noise_scale=scales)
     return Posterior(
         replace(post._record, program=replace(program, draws=draws, edges=(drawn != 0).double().mean(1)))
     )

@@ -15,7 +15,6 @@ from ..._model.terms import Terms
 from ..laplace.gaussian import Block, Quadratic
 from ..laplace.mixture import Integral, TermPosterior, places_of
 
-FAVOURED = 3.0  # a budget: the Bayes factor under which a term changes a graph's evidence too little to need more care
 VALUES_AT_ONCE = 1 << 21
 
 
@@ -47,8 +46,8 @@ class Evidence:
         """``allowed`` is the (n, n) graph of all edges that may be present."""
         terms = terms_of("linear", len(allowed)).to(likelihoods.slope) if terms is None else terms
         found, off, none = TermPosterior.of(likelihoods, terms, allowed), terms.shares[:, 0], allowed & False
-        on, common = found.on.maximum(found.alone), terms.least == 0
-        favoured = (on * off >= FAVOURED * (1 - on) * (1 - off)) & ~common
+        common = terms.least == 0
+        favoured = found.favoured(terms) & ~common
         places, gone = places_of(~none, favoured, terms.size), places_of(none, common, terms.size)
         blocks, left = [], []
         for constant, slope, precision in zip(*vars(likelihoods).values(), strict=True):

@@ -15,6 +15,7 @@ from .expansion import Laplace, weights_of
 from .gaussian import Block, Quadratic
 from .mixture import TermPosterior
 from .prior import Prior, log_prob_of_factors
+from .secant import with_secants
 
 FACTOR_STEPS, FACTOR_DRAWS = 6, 100  # budgets of the search for the drift's factors
 
@@ -30,9 +31,12 @@ class Approximation:
     @classmethod
     def of(cls, laplace: Laplace) -> Self:
         first = cls._over_scales(laplace, laplace.prior)
-        if first.largest_drift <= min(DRIFT_SCALES):
-            return first
-        return cls._over_scales(laplace, _shared_out(laplace, first.best))
+        favoured = first._terms(laplace.prior.edges.T > 0).favoured(laplace.model.terms)
+        if favoured.any():
+            laplace = with_secants(laplace, first.best, favoured)
+        if first.largest_drift > min(DRIFT_SCALES):
+            return cls._over_scales(laplace, _shared_out(laplace, first.best))
+        return cls._over_scales(laplace, laplace.prior) if favoured.any() else first
 
     @classmethod
     def _over_scales(cls, laplace: Laplace, factors: Prior) -> Self:
@@ -59,7 +63,10 @@ class Approximation:
         return self.probable_in(graph) | self.laplace.model.terms.lasting
 
     def probable_in(self, graph: Tensor) -> Tensor:
-        return TermPosterior.of(self.likelihoods, self.laplace.model.terms, graph).on > 0.5
+        return self._terms(graph).on > 0.5
+
+    def _terms(self, graph: Tensor) -> TermPosterior:
+        return TermPosterior.of(self.likelihoods, self.laplace.model.terms, graph)
 
     @property
     def largest_drift(self) -> float:

@@ -15,6 +15,7 @@ from ..._model.linear import WEIGHT_SCALES
 from ..._model.terms import OFF, TERM_SCALES, Terms
 from .gaussian import Block, Quadratic
 
+FAVOURED = 3.0  # a budget: the Bayes factor under which a term changes a graph's evidence too little to need more care
 PASSES = 3  # a budget; more change a log-evidence by under 0.1
 
 
@@ -140,3 +141,8 @@ class TermPosterior:
             for each in (found.log_probs[k], alone.log_probs[0])
         )
         return cls(on, by_itself, torch.zeros_like(like[0]).index_copy(0, places, found.scales[k]))
+
+    def favoured(self, terms: Terms) -> Tensor:
+        """(G,) booleans: those that the rows speak for, with the others or alone."""
+        on, off = self.on.maximum(self.alone), terms.shares[:, 0]
+        return on * off >= FAVOURED * (1 - on) * (1 - off)
