@@ -1,0 +1,51 @@
+"""Correcting the information of the further terms with the log-likelihood's own curvature.
+
+A term can move mass out of a tail that holds no rows. Every row then gains a little, so the outer products of scores
+promise tens of nats, though the gain ends once that tail is empty. The second derivative shows this.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..._model.terms import TERM_SCALES
+from .expansion import TOLERANCE, Laplace, weights_of
+from .prior import Prior
+
+STEP = 0.5  # of the finite difference, in standard errors
+
+
+def with_secants(laplace: Laplace, prior: Prior, which: Tensor) -> Laplace:
+    """For some (G,) terms: add the curvature that the outer products miss on the way to each one's own mode."""
+    marginal, point, size = laplace.marginal(prior), laplace.point, laplace.model.terms.size
+    information, index = laplace.local.among_shared.clone(), torch.arange(len(which), device=which.device)
+    for k in index[which].tolist():
+        wide = replace(prior, curves=prior.curves.masked_fill(index == k, max(TERM_SCALES)))
+        block, start = weights_of(marginal.likelihood, wide), (k - len(which)) * size
+        own, mean = (
+            torch.arange(start, start + size, device=which.device),
+            block.given(point.tails[None, :0], False),
+        )
+        columns = (torch.cholesky_inverse(block.factor) * block.scales * block.scales[:, None])[:, own]
+        distance = mean[0, own] - point.curves[k]
+        slope = torch.linalg.solve(columns[own], distance)
+        if (squared := float(slope @ distance)) < 2 * TOLERANCE:
+            continue
+        # All other parameters follow the term, as they do in the integral.
+        shared, each = marginal.complete(torch.cat([mean, mean - columns @ slope]), random=False)
+        share = STEP / squared**0.5
+        missed = _missed(laplace, share * (shared[0] - shared[1]), share * (each[0] - each[1]))
+        information[own[:, None], own] += missed / (share * squared) ** 2 * slope.outer(slope)
+    return replace(laplace, _local=[replace(laplace.local, among_shared=information)])
+
+
+def _missed(laplace: Laplace, shared: Tensor, own: Tensor) -> float:
+    """The second derivative along a step, beyond the expansion's. A fold can spoil one side, so the lesser counts."""
+    point, sides = laplace.point, []
+    for step in ((shared, own), (-shared, -own)):
+        trial = point.like(*(x + change for x, change in zip(point.flat(), step, strict=True)))
+        sides.append(2 * (float(laplace.local.moved(*step).value) - laplace.model.log_likelihood(trial)))
+        if not sides[-1] > 0:
+            return 0.0
+    return min(sides)
