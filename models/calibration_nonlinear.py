@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+import pandas as pd
+
 from pyro_crl import Simulation
 
 from . import calibration
-from .claims import report, sure_and_true
-from .study import Result, Study
+from .claims import calibration_error, pooled, report, sure_and_true
+from .study import Goal, Result, Study
 
 
 def system(draw: int) -> Simulation:
@@ -17,5 +19,15 @@ def run(draw: int, _: Path) -> Result:
     return calibration.fit_and_claim(system(draw))
 
 
-GOALS = [sure_and_true(0.9, "edge"), sure_and_true(0.9, "target")]
-STUDY = Study(run, range(22_000, 22_020), GOALS, report=report, slow=True)
+def brier_ratio(table: pd.DataFrame) -> float:
+    """The prior gives each ordered pair of latents an edge with probability ¼."""
+    return calibration.brier_score(table) / float(((pooled(table, "edge_claims").true - 0.25) ** 2).mean())
+
+
+GOALS = [
+    Goal("calibration error", lambda table: calibration_error(pooled(table, "edge_claims")), most=0.06),
+    Goal("Brier score over the prior's", brier_ratio, most=0.7),
+    sure_and_true(0.93, "edge"),
+    sure_and_true(0.9, "target"),
+]
+STUDY = Study(run, range(22_000, 22_060), GOALS, report=report, slow=True)

@@ -9,7 +9,7 @@ from .study import Result, Study
 
 
 def run(draw: int, _: Path) -> Result:
-    return fit_and_claim(system(10, draw), mechanisms="linear")
+    return fit_and_claim(system(10, draw))
 
 
 STUDY = Study(run, range(31_000, 31_008), GOALS, report=report, slow=True)

@@ -6,7 +6,7 @@ import numpy as np
 
 from pyro_crl import simulate
 
-from .study import Result, Study, fit_and_score, mixing, n_found, right_targets
+from .study import CURVED_GOALS, Result, Study, fit_and_score, mixing, n_found, right_targets
 
 NONE = 3
 
@@ -21,5 +21,5 @@ def run(draw: int, _: Path) -> Result:
     )
 
 
-GOALS = [n_found(4), right_targets(0.95)]
+GOALS = [*CURVED_GOALS, n_found(4), right_targets(0.95)]
 STUDY = Study(run, range(7000, 7005), GOALS)

@@ -18,7 +18,7 @@ def run(draw: int, folder: Path) -> Result:
     x, noise = np.stack([table[SENSORS] for table in tables]), 0.15 * (draw % 2)
     x = x + noise * x.std((0, 1)) * np.random.default_rng(draw).normal(size=x.shape)
     envs = dict(zip(("obs", *LATENTS), x, strict=True))
-    post, seconds = timed_fit(envs, observational="obs", n_latents=5, mechanisms="linear", seed=draw)
+    post, seconds = timed_fit(envs, observational="obs", n_latents=5, seed=draw)
     links = post.links()
     true = np.array(
         [(a, b) in EDGES or (b, a) in EDGES for a, b in zip(links["first"], links.second, strict=True)]

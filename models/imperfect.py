@@ -40,7 +40,7 @@ def system(draw: int) -> Simulation:
 
 def run(draw: int, _: Path, effort: str = "default") -> Result:
     truth = system(draw)
-    post, seconds = timed_fit(truth.envs, mechanisms="linear", effort=effort)
+    post, seconds = timed_fit(truth.envs, effort=effort)
     link = max(post.links().probability, default=0.0)
     return {"flaw": flaw(draw), "edge": bool(truth.graph.any()), "link": link, "seconds": seconds} | verdict(
         post

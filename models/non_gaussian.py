@@ -12,4 +12,4 @@ def run(draw: int, _: Path) -> Result:
     return fit_and_score(truth, "spearman")
 
 
-STUDY = Study(run, range(5000, 5010), [right(8), median_mcc(0.97)])
+STUDY = Study(run, range(5000, 5010), [right(9), median_mcc(0.985)])

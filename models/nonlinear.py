@@ -11,4 +11,4 @@ def run(draw: int, _: Path) -> Result:
     return fit_and_score(simulate(3, mechanisms="location_scale", mixing=mixing(draw), seed=draw), "spearman")
 
 
-STUDY = Study(run, range(4000, 4010), [right(8), median_mcc(0.98)])
+STUDY = Study(run, range(4000, 4010), [right(9), median_mcc(0.985)])

@@ -6,7 +6,7 @@ import numpy as np
 
 from pyro_crl import simulate
 
-from .study import Result, Study, fit_and_score, median_mcc, median_shd, mixing
+from .study import CURVED_GOALS, Result, Study, fit_and_score, mixing
 
 N = 8
 
@@ -28,4 +28,4 @@ def run(draw: int, _: Path) -> Result:
     return fit_and_score(truth, "spearman", pairs=pairs, observational=None)
 
 
-STUDY = Study(run, range(6000, 6005), [median_mcc(0.97), median_shd(2)], slow=True)
+STUDY = Study(run, range(6000, 6005), CURVED_GOALS, slow=True)

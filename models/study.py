@@ -73,12 +73,13 @@ def peak_gigabytes(most: float) -> Goal:
     return Goal("peak gigabytes", lambda table: table.gigabytes.max(), most=most)
 
 
+NO_FALSE_LINK = Goal("most probable false link", lambda table: table.false_link.max(), most=0.9)
 # For five draws of a kind of experiment or of mechanism.
 CURVED_GOALS = [
     right(4),
     median_mcc(0.97),
     Goal("share of true links above 0.9", lambda table: table.found.sum() / table.links.sum(), least=0.85),
-    Goal("most probable false link", lambda table: table.false_link.max(), most=0.9),
+    NO_FALSE_LINK,
 ]
 
 

@@ -15,7 +15,7 @@ ROWS = (10_000, 200_000)
 def run(draw: int, _: Path) -> Result:
     rows = ROWS[draw // 2 % 2]
     truth = simulate(rows=rows, weights=[[0, 0], [0, 0]], mixing=mixing(draw), seed=draw)
-    post, seconds = timed_fit(truth.envs, mechanisms="linear")
+    post, seconds = timed_fit(truth.envs)
     link = post.links().iloc[0]
     return {"rows": rows, "link": link.probability, "verdict": link.verdict, "seconds": seconds} | verdict(
         post

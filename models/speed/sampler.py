@@ -31,6 +31,7 @@ INNERMOST = {
     "pyro_crl._model.program": "Pyro",
     "pyro_crl._model": "networks",
     "pyro_crl._inference.initialise.warmup.loss": "networks",
+    "pyro_crl._inference.initialise.ordered": "networks",
     "pyro_crl._inference.initialise.reduce.log_error": "networks",
 }
 

@@ -49,6 +49,7 @@ class Stages:
     instruments: Stage
     noise: Stage  # the same under targets, with the signal fixed
     warm_up: Stage
+    ordered: Stage  # a warm-up with curved mechanisms
     svi: Stage
     curved: (
         Stage  # SVI with further terms. A warm flow has bent to hide those, and has far to go to undo that
@@ -77,6 +78,7 @@ class Stages:
             instruments=stage("fitting instruments", effort.reduction_steps, tolerance=5 * usual, patience=8),
             noise=stage("fitting noise", effort.reduction_steps // 3, pace=2, patience=8),
             warm_up=stage("warming up", share * effort.warm_up_steps, pace=4, patience=patient),
+            ordered=stage("warming up in order", share * effort.warm_up_steps, pace=4, patience=2 * patient),
             svi=stage("SVI", share * effort.refine_steps, patience=patient),
             curved=stage("SVI", share * effort.refine_steps * max(1, n / 3), pace=3, patience=patient),
         )

@@ -5,7 +5,6 @@ from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from .._isolation import own_stream
 from .._model.families import terms_of
@@ -97,8 +96,7 @@ def _from_start(start: Start, rows: Rows, kind: Kind | Literal["auto"]) -> Resul
         # The mixing that is kept must suit the guide, so it is fitted to drawn codes. Those are no evidence of edges.
         estimate = start.estimate(possible)
         if coding.noise.flow is None:
-            chosen = one_hot(estimate.layout.choice, len(estimate.layout.candidates)).double().log()
-            estimate = run_svi(estimate, chosen, coding.codes, stage)
+            estimate = run_svi(estimate, estimate.layout.certain, coding.codes, stage)
         state = State.of(estimate, start)
         with announced("Laplace approximation", stage):
             restarts = approximate_noisy(

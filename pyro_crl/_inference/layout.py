@@ -5,6 +5,7 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from .._environments.knowledge import Knowledge
 from .._model.priors import GraphPrior, subsets, target_log_prior
@@ -64,6 +65,11 @@ class Layout:
     def targets(self) -> Tensor:
         """(E, n) booleans."""
         return self.candidates[self.choice]
+
+    @property
+    def certain(self) -> Tensor:
+        """(E, T) log-probabilities that leave no candidates but the chosen ones."""
+        return one_hot(self.choice, len(self.candidates)).to(self.log_prior).log()
 
     @property
     def allowed(self) -> Tensor:

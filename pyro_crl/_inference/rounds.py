@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from .._model.linear import WEIGHT_SCALES
 from .._model.mixing import OFFSET_SCALES
@@ -34,6 +33,10 @@ def refined(start: Start, possible: Terms) -> "State":
     if not state.estimate.layout.targets.any(0).all() and (covering := start.covering()):
         # Curved mechanisms can make the experiments on two latents look alike to a warm flow.
         state = max(state, first_round(covering), key=lambda each: each.log_likelihood)
+    if state.misfits and len(possible) and not possible.lasting:
+        # So can a warm flow be too far from a latent that is almost a function of its parents.
+        ordered = State.of((start.covering() or start).in_order(possible), start, 1)
+        state = max(state, ordered, key=lambda each: each.log_likelihood)
     if state.misfits or state.offset_scale == max(OFFSET_SCALES):
         # Offsets bend a flow that was trained without them too far for SVI to straighten it.
         state = max(state, first_round(start.with_offsets()), key=lambda each: each.log_likelihood)
@@ -58,28 +61,34 @@ class State:
         """Of the best restart, with other targets if it calls for them. While SVI may follow, less care will do."""
         codes, noise = start.coding.codes, start.coding.noise
         with announced("Laplace approximation", start.stages.svi):
-            for retargets in range(RETARGETS + 1):
-                layout = estimate.layout
+            rounds = TERM_ROUNDS if svi_rounds == start.effort.rounds else 1
+
+            def at(estimate: Estimate, retargeted: bool) -> "State":
                 amplitudes = None if noise is None else amplitudes_of(estimate, noise.estimates, codes)
-                found = approximate(
-                    estimate, 0, codes, amplitudes, TERM_ROUNDS if svi_rounds == start.effort.rounds else 1
-                )
-                targets = target_posterior(found, layout)
-                if found.largest_drift > MISFIT and not svi_rounds and noise is None:
-                    # Such a drift would excuse any targets, and SVI has yet to try to mend it.
-                    targets = one_hot(layout.choice, len(layout.candidates)).to(targets).log()
-                if torch.equal(targets.argmax(1), layout.choice) or retargets == RETARGETS:
+                found = approximate(estimate, 0, codes, amplitudes, rounds)
+                return cls(estimate, [found], target_posterior(found, estimate.layout)[None], retargeted)
+
+            state = at(estimate, False)
+            for _ in range(RETARGETS):
+                estimate, choice = state.estimate, state.targets[0].argmax(1)
+                # A large drift would excuse any targets. So others must wait for SVI to try to mend it, and then fit better.
+                excused = state.misfits and noise is None
+                if torch.equal(choice, estimate.layout.choice) or (excused and not svi_rounds):
                     break
-                layout, offsets = layout.choosing(targets.argmax(1))[0], stacked(estimate.points, "offsets")
+                layout, offsets = estimate.layout.choosing(choice)[0], stacked(estimate.points, "offsets")
                 anew = match(estimate.flow, codes, offsets, layout, estimate.possible)
-                estimate = replace(anew, offset_scale=estimate.offset_scale)
-        return cls(estimate, [found], targets[None], retargets > 0)
+                other = at(replace(anew, offset_scale=estimate.offset_scale), True)
+                if excused and other.log_likelihood < state.log_likelihood:
+                    break
+                state = other
+        return state
 
     def trained(self, start: Start, number: int) -> "State":
         """After SVI with the terms and the offsets that are called for."""
         before = replace(self.estimate.with_terms(self.terms), offset_scale=self.offset_scale)
         stage = (start.stages.curved if len(before.terms) else start.stages.svi).named(f"SVI, round {number}")
-        return self.of(run_svi(before, pool(self.targets), start.coding.codes, stage), start, number)
+        targets = before.layout.certain if self.misfits else pool(self.targets)
+        return self.of(run_svi(before, targets, start.coding.codes, stage), start, number)
 
     def with_restarts(self, start: Start) -> "State":
         with announced("Laplace approximation", start.stages.svi):

@@ -11,13 +11,14 @@ from ..._model.terms import Terms
 from ..effort import Effort, Stages
 from ..estimate import Estimate
 from ..layout import Layout
-from ..moments import measure
+from ..moments import Moments, measure
 from ..request import Request
 from ..rows import Rows
 from ..training import Stage
 from .coding import Coding, encode
 from .dimension import Count
 from .matching import discount, match
+from .ordered import divergences, ordered_start
 from .pairs import find_pairs
 from .targets import cover_targets, find_targets
 from .warmup import warm_up
@@ -58,11 +59,23 @@ class Start:
 
     def covering(self) -> Self | None:
         """With every latent targeted, if environments that share a latent can spare one."""
-        best = measure(
-            self.flow.select(self.layout.choice.new_zeros(1)), self.coding.codes, self.offsets[:1]
-        )[0]
+        best = self._moments()
         found = cover_targets(best, self.layout, discount(best))
         return found and replace(self, layout=found[0])
+
+    def in_order(self, possible: Terms) -> Estimate:
+        """From new flows, which are trained with curved mechanisms in a causal order."""
+        best, (keep, stage) = self._moments(), (self.effort.restarts, self.stages.ordered)
+        ratios, possible = divergences(best, self.layout), possible.to(best.scatter)
+        return ordered_start(
+            self.coding.codes, self.layout, possible, ratios, 3 * self.effort.starts, keep, stage
+        )
+
+    def _moments(self) -> Moments:
+        """Of the best flow."""
+        return measure(
+            self.flow.select(self.layout.choice.new_zeros(1)), self.coding.codes, self.offsets[:1]
+        )[0]
 
     def with_offsets(self) -> Self:
         stages = replace(self.stages, warm_up=self.stages.warm_up.named("warming up with offsets"))

@@ -12,7 +12,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.distributions import MultivariateNormal, kl_divergence
-from torch.nn.functional import one_hot, pad
+from torch.nn.functional import pad
 
 from ..layout import Layout
 from ..moments import Moments
@@ -89,10 +89,7 @@ def _cost(n: int, rows: Tensor) -> Tensor:
 
 
 def _held(layout: Layout) -> Layout:
-    """With no candidates but the chosen ones."""
-    return replace(
-        layout, log_prior=one_hot(layout.choice, len(layout.candidates)).to(layout.log_prior).log()
-    )
+    return replace(layout, log_prior=layout.certain)
 
 
 def to_latents(noise: Tensor, covariance: Tensor, layout: Layout) -> Tensor:

@@ -9,7 +9,14 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ..._model.drift import DRIFT_FREEDOM, DRIFT_SCALES, FACTOR_FREEDOM, TERM_DRIFT, WEIGHT_DRIFT
+from ..._model.drift import (
+    DRIFT_FREEDOM,
+    DRIFT_SCALES,
+    FACTOR_FREEDOM,
+    SHARED_FACTORS,
+    TERM_DRIFT,
+    WEIGHT_DRIFT,
+)
 from ..._model.mixing import OFFSET_SCALES
 from .expansion import Laplace, weights_of
 from .gaussian import Block, Quadratic
@@ -41,9 +48,14 @@ class Approximation:
     @classmethod
     def _over_scales(cls, laplace: Laplace, factors: Prior) -> Self:
         scales = itertools.product(DRIFT_SCALES, OFFSET_SCALES if factors.movable.any() else [0.0])
-        priors = [replace(factors, drift=drift, offsets=offsets) for drift, offsets in scales]
-        blur = _drift_of_coefficients(laplace)
-        stack = Quadratic.stack([_blurred(laplace.marginal(prior).likelihood, blur) for prior in priors])
+        priors, parts, blur = [], [], _drift_of_coefficients(laplace)
+        for drift, offsets in scales:
+            likelihood = laplace.marginal(prior := replace(factors, drift=drift, offsets=offsets)).likelihood
+            # With no term fitted, the rows either rule the larger factors out or call for such a fit.
+            for shared in SHARED_FACTORS if laplace.point.curves.any() else [1.0]:
+                priors.append(replace(prior, shared=shared))
+                parts.append(_blurred(likelihood, shared * blur))
+        stack = Quadratic.stack(parts)
         log_probs = stack.constant.new_tensor([prior.log_prob_of_scales for prior in priors])
         return cls(laplace, priors, replace(stack, constant=stack.constant + log_probs))
 
@@ -63,7 +75,17 @@ class Approximation:
         return self.probable_in(graph) | self.laplace.model.terms.lasting
 
     def probable_in(self, graph: Tensor) -> Tensor:
-        return self._terms(graph).on > 0.5
+        """With fitted terms that only a larger shared drift makes improbable: the fit needs them either way."""
+        probable, usual = (
+            self._terms(graph).on > 0.5,
+            [k for k, each in enumerate(self.priors) if each.shared == 1],
+        )
+        if len(usual) == len(self.priors):
+            return probable
+        found = TermPosterior.of(
+            self.likelihoods[graph.new_tensor(usual, dtype=torch.long)], self.laplace.model.terms, graph
+        )
+        return probable | ((found.on > 0.5) & self.laplace.point.curves.any(1))
 
     def _terms(self, graph: Tensor) -> TermPosterior:
         return TermPosterior.of(self.likelihoods, self.laplace.model.terms, graph)

@@ -12,6 +12,7 @@ from ..._model.drift import (
     DRIFT_FREEDOM,
     DRIFT_SCALES,
     FACTOR_FREEDOM,
+    SHARED_FACTORS,
     TAILS_SCALE,
     entry_scales,
     free_entries,
@@ -36,6 +37,7 @@ class Prior:
         movable: as in :class:`Mixing`.
         factors: each latent's drift, relative to ``drift``.
         excess: each entry's drift, relative to its latents'. It stands for the heavy tails of their prior.
+        shared: the factor of the drift of the mechanisms' coefficients.
     """
 
     mean: Parameters
@@ -48,6 +50,7 @@ class Prior:
     excess: Tensor
     drift: float = 0.0
     offsets: float = 0.0
+    shared: float = 1.0
 
     @property
     def drift_scales(self) -> Tensor:
@@ -78,7 +81,10 @@ class Prior:
         shares = log_prob_of_factors(self.factors, FACTOR_FREEDOM) + log_prob_of_factors(
             self.excess, DRIFT_FREEDOM
         )
-        return math.log(DRIFT_SCALES[self.drift] * OFFSET_SCALES[self.offsets]) + shares
+        return (
+            math.log(DRIFT_SCALES[self.drift] * OFFSET_SCALES[self.offsets] * SHARED_FACTORS[self.shared])
+            + shares
+        )
 
     def deviation(self, point: Parameters) -> tuple[Tensor, ...]:
         return tuple(x - mean for x, mean in zip(point.flat(), self.mean.flat(), strict=True))

@@ -1,0 +1,154 @@
+"""A start for a latent that is almost a function of its parents.
+
+Its rows lie close to a curved sheet, which a warm flow inflates and can't be trained out of. So new flows are trained
+with curved mechanisms from the first step, in a causal order that the log density ratios suggest.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import MultivariateNormal, kl_divergence
+from torch.nn.functional import pad
+
+from ..._model.basis import Role
+from ..._model.drift import noise_density
+from ..._model.flow import Flow
+from ..._model.mixing import with_outliers
+from ..._model.terms import Terms
+from ..estimate import Estimate
+from ..laplace.parameters import Parameters
+from ..layout import Layout
+from ..moments import Moments
+from ..rows import Rows
+from ..training import Stage, robust_loss, train
+
+BATCH, LEAST = 384, 24  # rows over all environments, and in each
+EDGE_COST = (
+    0.1  # nats a row, by which flows differ by chance. An edge that gains less is left for later steps
+)
+ORDER_NOISE = 0.3  # in a log-divergence, so that latents which are nearly tied are tried in either order
+
+
+def divergences(moments: Moments, layout: Layout) -> Tensor:
+    """(n,): the mean log density ratio of each latent's experiment to the other environments, in its own rows.
+
+    An intervention on a root keeps the rows on every sheet. One on a latent that its parents almost fix leaves one.
+    """
+    mean, covariance = (x[0] for x in moments.gaussians())
+    each = MultivariateNormal(mean[layout.anchors, None, :, 0], covariance[layout.anchors, None])
+    ratios = kl_divergence(each, MultivariateNormal(mean[..., 0], covariance))
+    others = ~layout.targets.T
+    return (ratios * others).sum(1) / others.sum(1).clamp(min=1) * (layout.anchors >= 0)
+
+
+def ordered_start(
+    codes: Rows, layout: Layout, possible: Terms, divergences: Tensor, starts: int, keep: int, stage: Stage
+) -> Estimate:
+    """The best of some flows, each with its own order, and its own number of first latents that may be causes.
+
+    On a sheet any latent predicts the others, so a flow that may take the wrong parent often bends to suit that.
+    """
+    places = divergences.log1p() + ORDER_NOISE * torch.randn(starts, layout.n).to(divergences)
+    ranks = places.argsort(1).argsort(1)
+    causes = torch.linspace(1, layout.n - 1, starts).round().to(ranks)[:, None]
+    graphs = (ranks[:, :, None] < ranks[:, None]) & (ranks < causes)[..., None] & layout.allowed
+    flow = Flow(starts, layout.n).to(codes.values)
+    flow.adapt(
+        codes[~codes.held_out].sample(16_384).flatten(0, 1).T, torch.linspace(0.3, 1, starts).to(codes.values)
+    )
+    terms = possible.within(layout.allowed)
+    terms = terms[terms.role <= Role.SCALE]
+    model = _Ordered(flow, graphs, layout.targets, terms)
+    # Most copies end in a poor local optimum, which shows early.
+    for left, steps in ((2 * keep, stage.max_steps), (keep, 2 * stage.max_steps)):
+        losses = _train(model, codes, replace(stage, max_steps=steps))
+        model = model.select((losses + EDGE_COST * model.graphs.sum((1, 2))).argsort()[:left])
+    points, units = model.points()
+    return Estimate(model.flow, points, replace(terms, units=units), possible, layout, 0.0)
+
+
+class _Ordered(nn.Module):
+    """Copies of a flow and an SCM. Here the latents are standardised, and each usual noise term has a scale."""
+
+    def __init__(self, flow: Flow, graphs: Tensor, targets: Tensor, terms: Terms) -> None:
+        super().__init__()
+        copies, n = flow.copies, flow.n
+        self.flow, self.graphs, self.targets = flow, graphs, targets
+        self.terms = replace(terms, units=torch.arange(2.0)[:, None].repeat(1, n).to(terms.units))
+        self.head = nn.Parameter(pad(torch.linalg.qr(torch.randn(copies, n, n)).Q, (0, 1)))
+        self.coefficients = nn.Parameter(torch.zeros(copies, n, n + 1))
+        self.log_slopes = nn.Parameter(torch.zeros(copies, 1, n))
+        self.curves = nn.Parameter(torch.zeros(copies, len(terms), terms.size))
+        self.interventions = nn.Parameter(torch.zeros(copies, len(targets), n, 2))
+        self.tails = nn.Parameter(torch.zeros(copies, 1, n))
+        self.outliers = nn.Parameter(torch.zeros(copies, 1, 1))
+        self.to(graphs.device)
+
+    def select(self, copy: Tensor) -> "_Ordered":
+        selected = _Ordered(self.flow.select(copy), self.graphs[copy], self.targets, self.terms)
+        selected.load_state_dict({name: value[copy] for name, value in self.state_dict().items()})
+        return selected
+
+    def _acting(self) -> tuple[Tensor, Tensor]:
+        """The weights, with a row for each effect, and the terms' coefficients."""
+        return self.coefficients[..., :-1] * self.graphs.mT, self.curves * self.terms.acting(self.graphs)[
+            ..., None
+        ]
+
+    def forward(self, codes: Tensor, environment: Tensor) -> tuple[Tensor, Tensor]:
+        """The (C, rows) log-densities of (rows, n) codes, and their latents."""
+        (y, log_det), (weights, curves), targeted = (
+            self.flow(codes.T),
+            self._acting(),
+            self.targets[environment],
+        )
+        z = pad(y.mT, (0, 1), value=1.0) @ self.head.mT
+        residual = z - z @ weights.mT - self.coefficients[:, None, :, -1]
+        noise, log_slope, _ = self.terms.to_noise(residual, z, curves[:, None], targeted)
+        own_slope, own_mean = self.interventions[:, environment].unbind(-1)
+        scales = torch.where(targeted, own_slope, self.log_slopes)
+        noise = torch.where(targeted, z - own_mean, noise) * scales.exp()
+        log_det = (
+            log_det + (log_slope + scales).sum(-1) + torch.linalg.slogdet(self.head[..., :-1])[1][:, None]
+        )
+        density = noise_density(noise, self.tails) + log_det
+        return torch.logaddexp(*with_outliers(density, codes, self.outliers[:, 0])), z
+
+    @torch.no_grad()
+    def points(self) -> tuple[list[Parameters], Tensor]:
+        """Each copy's parameters and terms' units, for latents whose usual residuals have mean 0 and variance 1."""
+        (weights, curves), gains, n = self._acting(), self.log_slopes[:, 0].exp(), self.flow.n
+        shifts = torch.linalg.solve(torch.eye(n).to(weights) - weights, self.coefficients[..., -1])
+        log_slope, mean = self.interventions.unbind(-1)
+        values = (
+            (self.head - pad(shifts[..., None], (n, 0))) * gains[..., None],
+            self.tails[:, 0],
+            self.outliers[:, 0],
+            self.head[..., :0],
+            weights * gains[..., None] / gains[:, None],
+            curves * gains[:, self.terms.child, None].where((self.terms.role == Role.MEAN)[:, None], 1),
+            torch.stack([log_slope - self.log_slopes, (mean - shifts[:, None]) * log_slope.exp()], -1),
+            weights.new_zeros(*mean.shape, n + 1),
+            torch.zeros_like(mean),
+        )
+        points = [Parameters(*each) for each in zip(*(x.double() for x in values), strict=True)]
+        return points, torch.stack([-shifts * gains, 1 / gains], 1).double()
+
+
+def _train(model: _Ordered, rows: Rows, stage: Stage) -> Tensor:
+    training, held_out, batch = rows[~rows.held_out], rows[rows.held_out], rows.batch_size(BATCH, LEAST)
+    total, environment = training.sizes.sum(), torch.arange(len(rows.sizes), device=rows.values.device)
+    shares = (training.sizes / total / batch).repeat_interleave(batch)
+
+    def loss() -> Tensor:
+        log_density, z = model(training.batch(batch).flatten(0, 1), environment.repeat_interleave(batch))
+        mean = shares @ z
+        # The rows say nothing of a latent's mean and scale, so this fixes them at no cost.
+        units = mean.square() + (shares @ (z - mean[:, None]).square()).log().square() / 4
+        return (units.sum(1) + model.flow.penalty() / total - log_density @ shares).sum()
+
+    def held_out_loss() -> Tensor:
+        return robust_loss(model(held_out.values, held_out.environment)[0], held_out, training.sizes / total)
+
+    return train(model, loss, held_out_loss, stage)
