@@ -25,4 +25,6 @@ def widest_range(table: pd.DataFrame) -> float:
     return float(np.ptp(table.filter(like="link").to_numpy(), axis=0).max())
 
 
-STUDY = Study(run, range(5), [Goal("widest range of a link's probability", widest_range, most=0.3)], slow=True)
+STUDY = Study(
+    run, range(5), [Goal("widest range of a link's probability", widest_range, most=0.3)], slow=True
+)

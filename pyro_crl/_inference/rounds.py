@@ -33,13 +33,12 @@ def refined(start: Start, possible: Terms) -> "State":
     if not state.estimate.layout.targets.any(0).all() and (covering := start.covering()):
         # Curved mechanisms can make the experiments on two latents look alike to a warm flow.
         state = max(state, first_round(covering), key=lambda each: each.log_likelihood)
-    if state.misfits and len(possible) and not possible.lasting:
-        # So can a warm flow be too far from a latent that is almost a function of its parents.
-        ordered = State.of((start.covering() or start).in_order(possible), start, 1)
-        state = max(state, ordered, key=lambda each: each.log_likelihood)
     if state.misfits or state.offset_scale == max(OFFSET_SCALES):
         # Offsets bend a flow that was trained without them too far for SVI to straighten it.
         state = max(state, first_round(start.with_offsets()), key=lambda each: each.log_likelihood)
+    if state.misfits and (ordered := (start.covering() or start).in_order(possible)):
+        # A flow that has inflated a thin sheet can fit as well as the right one, so likelihoods can't choose here.
+        state = State.of(ordered, start, 1)
     for number in range(2, start.effort.rounds + 1):
         if state.settled:
             break
@@ -71,7 +70,7 @@ class State:
             state = at(estimate, False)
             for _ in range(RETARGETS):
                 estimate, choice = state.estimate, state.targets[0].argmax(1)
-                # A large drift would excuse any targets. So others must wait for SVI to try to mend it, and then fit better.
+                # A large drift would excuse any targets. So others must wait for SVI, and then fit better.
                 excused = state.misfits and noise is None
                 if torch.equal(choice, estimate.layout.choice) or (excused and not svi_rounds):
                     break

@@ -191,6 +191,14 @@ def test_heavy_tails_give_null_experiments_no_target(seed, unmixed):
     assert probabilities[1] > 0.99 and probabilities[2:].max() < 0.5
 
 
+def test_emptying_a_tail_without_rows_is_no_evidence_of_a_term(unmixed):
+    """By the outer products of scores alone, two of these straight edges have a curve the other way."""
+    for seed in range(6):
+        truth = simulate(rows=1500, weights=[[0, 1.2], [0, 0]], intervened_means=[-2, 2], seed=seed)
+        estimate, codes = unmixed(truth, "auto")
+        assert not approximate(estimate, 0, codes).probable.any()
+
+
 def test_the_targets_that_were_fitted_come_first_even_if_they_are_not_the_most_probable():
     log_probs = torch.tensor([[[0.2, 0.8, 0.0], [0.0, 0.0, 1.0]]]).log()
     candidates, kept = likely_targets(log_probs, torch.tensor([0, 2]))

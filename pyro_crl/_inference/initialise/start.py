@@ -6,6 +6,7 @@ from typing import Self
 from torch import Tensor
 
 from ..._isolation import own_stream
+from ..._model.curves import Curves
 from ..._model.flow import Flow
 from ..._model.terms import Terms
 from ..effort import Effort, Stages
@@ -24,6 +25,8 @@ from .targets import cover_targets, find_targets
 from .warmup import warm_up
 
 RECOUNTS = 2  # times that the start is repeated because there are fewer distinct targets than latents
+THIN = 100.0  # the mean log density ratio of an intervention on a latent whose noise is a tenth of its spread
+ORDERED_STARTS = 3  # for each of the warm-up's; a budget
 MEASURED = 0.2  # the reliability under which a direction of the codes is taken to be a spare one
 
 
@@ -63,12 +66,15 @@ class Start:
         found = cover_targets(best, self.layout, discount(best))
         return found and replace(self, layout=found[0])
 
-    def in_order(self, possible: Terms) -> Estimate:
-        """From new flows, which are trained with curved mechanisms in a causal order."""
-        best, (keep, stage) = self._moments(), (self.effort.restarts, self.stages.ordered)
-        ratios, possible = divergences(best, self.layout), possible.to(best.scatter)
+    def in_order(self, possible: Terms) -> Estimate | None:
+        """From new flows, trained in a causal order. None unless mechanisms may curve and rows lie on a thin sheet."""
+        best, starts = self._moments(), ORDERED_STARTS * self.effort.starts
+        ratios = divergences(best, self.layout)
+        if not (isinstance(possible, Curves) and len(possible) and ratios.max() > THIN):
+            return None
+        codes, possible = self.coding.codes, possible.to(best.scatter)
         return ordered_start(
-            self.coding.codes, self.layout, possible, ratios, 3 * self.effort.starts, keep, stage
+            codes, self.layout, possible, ratios, starts, self.effort.restarts, self.stages.ordered
         )
 
     def _moments(self) -> Moments:
