@@ -29,7 +29,9 @@ FACTOR_FREEDOM = 1.0
 DRIFT_FREEDOM = 4.0  # of each entry's t prior: the heaviest tails that leave its variance well defined
 # Each weight, and each coefficient of a further term, has a normal drift that all environments and graphs share. It
 # stands for errors of the flow that the residual layer misses. Without it those pass for edges, given 10,000 rows an
-# environment. A term's scale is that of its first function, and its rougher ones drift by as much in effect.
+# environment. A weight's scale is a share of its child's spread over all rows: a flow can add a parent to a latent
+# wherever that latent's intervention has no rows. A term's scale is that of its first function, and its rougher ones
+# drift by as much in effect.
 WEIGHT_DRIFT, TERM_DRIFT = 0.025, 0.07
 # Both are multiplied by one factor with this prior. Where a latent is almost a function of its parents, a slight error
 # of the flow is large beside its noise term. That shows in terms that no DAG could hold together.

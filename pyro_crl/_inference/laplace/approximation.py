@@ -107,7 +107,8 @@ def _drift_of_coefficients(laplace: Laplace) -> Tensor:
     A code's error grows with the signal, and passes the shape of one latent's law on to the others. Both look like
     terms, so these drift by the error's share of the variance of their latents' residuals as well.
     """
-    terms, weights = laplace.model.terms, WEIGHT_DRIFT * (laplace.prior.edges > 0).flatten()
+    terms = laplace.model.terms
+    weights = (WEIGHT_DRIFT / terms.units[1, :, None].abs() * (laplace.prior.edges > 0)).flatten()
     shares = terms.largest(laplace.point.error_shares)
     return torch.cat([weights, (TERM_DRIFT * terms.roughness).hypot(shares[:, None]).flatten()])
 

@@ -12,7 +12,7 @@ from .saturated import Saturated
 
 # Budgets and tolerances of the search for the mode. The approximation itself makes up for what is left.
 STEPS, HALVINGS = 6, 5
-TOLERANCE = 2.0  # nats
+TOLERANCE, ROW_TOLERANCE = 2.0, 1e-4  # nats
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Laplace:
 
     def climbed(self, steps: int = STEPS) -> Self:
         """Gauss-Newton steps towards the mode."""
-        fit = self
+        fit, enough = self, max(TOLERANCE, ROW_TOLERANCE * len(self.model.codes.values))
         for left in range(steps - 1, -1, -1):
             # Most weights are faint or absent, so each step draws the small ones in. The large keep their size.
             edges = (min(WEIGHT_SCALES) ** 2 + fit.point.weights.square()).sqrt() * (self.prior.edges > 0)
@@ -87,8 +87,8 @@ class Laplace:
                 # On a parabola with the expected slope, half of the step then gains less.
                 if gain > 2 / 3 * share * expected:
                     break
-            fit = self.at(self.model, self.prior, best, final=most < TOLERANCE or not left)
-            if most < TOLERANCE:
+            fit = self.at(self.model, self.prior, best, final=most < enough or not left)
+            if most < enough:
                 break
         return fit
 

@@ -136,25 +136,24 @@ class Saturated:
     def score_statistics(self, at: Parameters) -> Tensor:
         """(G,): for each term, the sum of its coefficients' squared score statistics, with all else held fixed."""
         total, squares = torch.zeros_like(at.curves), torch.zeros_like(at.curves)
-        for _, batch in self._everything(at):
+        for _, batch in self._everything(at, scored=True):
             scores = batch.in_mechanisms()[-1].nan_to_num(0, 0, 0)
             total, squares = total + scores.sum(0), squares + scores.square().sum(0)
         return (total.square() / squares.clamp(min=1e-12)).sum(1)
 
-    def _everything(self, at: Parameters) -> Iterator[tuple[int, Batch]]:
+    def _everything(self, at: Parameters, scored: bool = False) -> Iterator[tuple[int, Batch]]:
         for e, own in enumerate(at.noise_maps(self.targets)):
-            yield from ((e, batch) for batch in self._batches(at, e, own))
+            yield from ((e, batch) for batch in self._batches(at, e, own, scored))
 
-    def _batches(self, at: Parameters, e: int, maps: Tensor) -> Iterator[Batch]:
+    def _batches(self, at: Parameters, e: int, maps: Tensor, scored: bool = True) -> Iterator[Batch]:
         if e not in self._unmixed or not torch.equal(self._unmixed[e].offset, at.offsets[e]):
             codes = self.codes.by_environment(self.codes.values.T)[e].T
             self._unmixed[e] = Unmixed(
                 at.offsets[e], codes, *through(self.flow, codes - at.offsets[e].to(codes))
             )
-        unmixed, size = (
-            self._unmixed[e],
-            max(64, VALUES_AT_ONCE // (at.residual.numel() + 4 * at.curves.numel())),
-        )
+        n, unmixed = len(at.weights), self._unmixed[e]
+        width = at.residual.numel() + 4 * at.curves.numel() if scored else len(self.frequencies) + 4 * n * n
+        size = max(64, VALUES_AT_ONCE // width)
         at = replace(at, residual=self.weights(at))
         for start in range(0, len(unmixed.y), size):
             yield Batch(

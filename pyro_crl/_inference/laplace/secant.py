@@ -13,6 +13,7 @@ from ..._model.terms import TERM_SCALES
 from .expansion import TOLERANCE, Laplace, weights_of
 from .prior import Prior
 
+SURE = 1000.0  # a budget: nats promised, of which enough would be left in any case
 STEP = 0.5  # of the finite difference, in standard errors
 
 
@@ -30,7 +31,8 @@ def with_secants(laplace: Laplace, prior: Prior, which: Tensor) -> Laplace:
         columns = (torch.cholesky_inverse(block.factor) * block.scales * block.scales[:, None])[:, own]
         distance = mean[0, own] - point.curves[k]
         slope = torch.linalg.solve(columns[own], distance)
-        if (squared := float(slope @ distance)) < 2 * TOLERANCE:
+        squared, whole = (float(x @ torch.linalg.solve(columns[own], x)) for x in (distance, mean[0, own]))
+        if not max(2 * TOLERANCE, whole / 4) < squared < 2 * SURE:  # if most of it is fitted, the term stands
             continue
         # All other parameters follow the term, as they do in the integral.
         shared, each = marginal.complete(torch.cat([mean, mean - columns @ slope]), random=False)
