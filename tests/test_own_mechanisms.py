@@ -157,3 +157,8 @@ def test_an_edge_is_found_and_no_other(kind, rng):
     # The model that is kept is the one that was fitted.
     drawn = post.sample(4000, env=1, seed=0)[1]
     assert np.cov(drawn.T) == pytest.approx(np.cov(post.latents[1].T), abs=0.15)
+
+
+def test_a_law_without_weights_is_fitted(truth, hasty):
+    post = hasty(truth.envs, mechanisms=Plain)
+    assert post.mechanisms == "Plain" and np.isfinite(post.log_prob(truth.envs[1], 1)).all()

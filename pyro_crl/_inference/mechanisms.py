@@ -34,6 +34,10 @@ def fitted_mechanisms(
     )
     # A latent that loses a parent which its terms need becomes linear.
     lost = (~terms.acting(graphs)).to(head) @ torch.eye(n).to(head)[terms.child] > 0
+    if (
+        isinstance(terms, OwnTerms) and terms.gated
+    ):  # so does one whose formula would read a new parent in full
+        lost |= (graphs & ~graphs[0]).any(1)
     linear, curves = _linear_parts(mode, head, graphs, lost), mode.point.curves * ~lost[:, terms.child, None]
     kind = simplest_kind(terms) if asked == "auto" else asked
     if isinstance(terms, OwnTerms):

@@ -78,6 +78,7 @@ def train(
             if not (current < lowest + BLOW_UP).all():
                 for parameter, value in zip(parameters, sound, strict=True):
                     parameter.data.copy_(value)
+                check()  # it may keep statistics of the parameters
                 optimiser, rate = Soap(parameters), rate / 2
                 continue
             losses, sound = current, [p.detach().clone() for p in parameters]

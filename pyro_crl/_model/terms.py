@@ -83,7 +83,10 @@ class Terms(ABC):
         """(rows, G, B): each row's derivative in the coefficients, given those in the results of :meth:`to_noise`."""
         copies = coefficients.expand(len(latents), -1, -1).requires_grad_()
         pairs = zip(self.to_noise(residual, latents, copies, targeted), gradients, strict=True)
-        return torch.autograd.grad([(x * gradient).sum() for x, gradient in pairs], copies)[0]
+        total = sum(
+            ((x * gradient).sum() for x, gradient in pairs), 0 * copies.sum()
+        )  # a law may have no weights
+        return torch.autograd.grad(total, copies)[0]
 
     @abstractmethod
     def effects(self, coefficients: Tensor) -> Tensor:

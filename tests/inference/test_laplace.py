@@ -204,3 +204,12 @@ def test_the_targets_that_were_fitted_come_first_even_if_they_are_not_the_most_p
     candidates, kept = likely_targets(log_probs, torch.tensor([0, 2]))
     assert candidates.tolist() == [[0, 1], [2, 2]]
     assert kept.exp().flatten().tolist() == pytest.approx([0.2, 0.8, 0.5, 0.5])
+
+
+def test_a_sample_keeps_the_rows_of_a_small_environment(unmixed):
+    truth = simulate(rows=2000)
+    estimate, codes = unmixed(replace(truth, latents=truth.latents | {2: truth.latents[2][:20]}))
+    laplace = approximate(estimate, 0, codes).laplace
+    assert [len(z) for _, z in laplace.model.sample(laplace.point, 100)] == pytest.approx(
+        [500, 500, 20], rel=0.1
+    )

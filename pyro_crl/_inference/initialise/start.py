@@ -70,7 +70,8 @@ class Start:
         """From new flows, trained in a causal order. None unless mechanisms may curve and rows lie on a thin sheet."""
         best, starts = self._moments(), ORDERED_STARTS * self.effort.starts
         ratios = divergences(best, self.layout)
-        if not (isinstance(possible, Curves) and len(possible) and ratios.max() > THIN):
+        curved = isinstance(possible, Curves) and len(possible) and self.layout.allowed.any()
+        if not (curved and ratios.max() > THIN):
             return None
         codes, possible = self.coding.codes, possible.to(best.scatter)
         return ordered_start(

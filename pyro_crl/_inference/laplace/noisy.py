@@ -21,7 +21,7 @@ from .approximation import Approximation
 from .expansion import Laplace
 from .parameters import Parameters
 from .prior import Prior
-from .restarts import affine_laplace, spreads_of, with_cosines
+from .restarts import affine_laplace, spreads_of, standardised, with_cosines
 from .terms import with_candidates, with_terms, without_cycles
 
 NORMAL = -2.0  # the tails' parameter of a t with 12,000 degrees of freedom
@@ -53,6 +53,7 @@ def approximate_noisy(
     start = affine_laplace(
         estimates.codes, flow, point, estimate.terms_of(0), layout, torch.zeros_like(layout.movable)
     )
+    start = without_cycles(start, layout.graph_prior.required)
     modes = [_mode(replace(start, prior=_loosened(start.prior, means))) for means in (1.0, LOOSE)]
     mode = max(modes, key=lambda found: float(found.evidence.logsumexp(0)))
     possible = estimate.allowed
@@ -67,7 +68,7 @@ def approximate_noisy(
         amplitudes = spreads * estimates.bends.amplitudes(head[:, :-1] @ slopes)
         frequencies = random_frequencies(head / measured[:, None])
         laplace = with_cosines(laplace, frequencies, amplitude_scales(amplitudes, len(frequencies)))
-        return Approximation.of(with_candidates(laplace, possible))
+        return Approximation.of(with_candidates(standardised(laplace), possible))
 
     first = bent(mode)
     if (first.probable & (first.laplace.prior.curves == 0)).any():

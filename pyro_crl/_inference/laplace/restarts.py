@@ -83,9 +83,14 @@ def affine_laplace(
         offsets=offsets,
     )
     model = Saturated(codes, flow, head[:0], layout.targets, head[:, :-1], terms)
-    # The scale of a latent moves as its mechanism is fitted. Any that no term reads yet is standardised afresh.
-    units = torch.where(terms.parents.any(0), terms.units, standardising(model.scatter(point)))
-    return Laplace.at(replace(model, terms=replace(terms, units=units)), prior, point)
+    return standardised(Laplace.at(model, prior, point))
+
+
+def standardised(laplace: Laplace) -> Laplace:
+    """The scale of a latent moves as its mechanism is fitted. Any that no term reads yet gets new units."""
+    model, terms = laplace.model, laplace.model.terms
+    units = torch.where(terms.parents.any(0), terms.units, standardising(model.scatter(laplace.point)))
+    return Laplace.at(replace(model, terms=replace(terms, units=units)), laplace.prior, laplace.point)
 
 
 def spreads_of(laplace: Laplace) -> Tensor:

@@ -22,6 +22,7 @@ from .parameters import Parameters
 
 VALUES_AT_ONCE = 1 << 21  # bounds the memory of the rows' scores
 INFORMATION_ROWS = 24_000  # a budget: enough for ten times the most parameters. The gradient takes all rows
+LEAST_ROWS = 500  # of an environment in a sample, if it has as many
 BLOCK = 256  # columns under which a symmetric product is not worth splitting
 ROUNDING = 1e-4  # added to the diagonal of a sum in single precision, to keep it positive definite
 
@@ -127,10 +128,12 @@ class Saturated:
     @torch.no_grad()
     def sample(self, at: Parameters, rows: int) -> Iterator[tuple[int, Tensor]]:
         """For each environment, the latents of its share of about this many ordinary rows."""
-        stride, parts = math.ceil(len(self.codes.values) / rows), defaultdict(list)
+        share, parts = rows / len(self.codes.values), defaultdict(list)
         for e, batch in self._everything(at):
             parts[e].append(batch.layer.latents[batch.shares >= batch.shares.median().clamp(max=0.5)])
-        yield from ((e, torch.cat(own)[::stride].double()) for e, own in parts.items())
+        for e, own in parts.items():
+            latents = torch.cat(own)
+            yield e, latents[:: math.ceil(len(latents) / max(LEAST_ROWS, share * len(latents)))].double()
 
     @torch.no_grad()
     def score_statistics(self, at: Parameters) -> Tensor:
