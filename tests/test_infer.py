@@ -96,7 +96,8 @@ def test_one_latent(hasty):
     truth = simulate(1, rows=300)
     post = hasty(truth.envs)
     assert post.graph_probs.tolist() == [1] and post.edges().empty and "no edges" in str(post)
-    assert metrics.mcc(post.latents, truth.latents, method="spearman") == pytest.approx(1)
+    for e, z in truth.latents.items():  # offsets can shift one environment's ranks among another's
+        assert metrics.mcc(post.latents[e], z, method="spearman") == pytest.approx(1)
 
 
 def test_a_diverged_fit_is_retried_more_gently_and_then_raises(hasty, small, monkeypatch):

@@ -33,7 +33,7 @@ def run(monkeypatch):
 
 
 def test_first_steps(run):
-    found = run(1, mechanisms="linear")  # a quick fit can stop short of the mixing, and fail the checks
+    found = run(1, effort="default")
     post = found["post"]
     assert post.edges().iloc[0].tolist() == ["drug", "heat", pytest.approx(1, abs=0.05)]
     assert post.check().ok and post.attribute(found["drug"][:300]).idxmax() == "drug"

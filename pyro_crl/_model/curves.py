@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .basis import LOW, SIZE, Role, basis_on, cosines
+from .drift import TERM_DRIFT
 from .linear import WEIGHT_SCALES
 from .pointwise import LOG_SCALE_LIMIT
 from .terms import ON, Terms
@@ -44,9 +45,9 @@ class Curves(Terms):
         return self.units.new_tensor(shares).expand(len(self), -1)
 
     @property
-    def roughness(self) -> Tensor:
+    def drift(self) -> Tensor:
         squares = basis_on(self.units.device, self.units.dtype).squares[self.role].diagonal(dim1=1, dim2=2)
-        return (squares[:, :1] / squares).sqrt()
+        return TERM_DRIFT * (squares[:, :1] / squares).sqrt()
 
     def start(self) -> tuple[Self, Tensor]:
         return self[:0], self.units.new_zeros(0, SIZE)

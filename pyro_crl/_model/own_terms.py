@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .custom import normal_scores
+from .drift import WEIGHT_DRIFT
 from .mechanisms import Mechanism
 from .terms import TERM_SCALES, Terms
 
@@ -78,6 +79,11 @@ class OwnTerms(Terms):
         off = ((1 - ON) * (self.least > 0)).to(self.units)[:, None]
         scales = self.units.new_tensor(TERM_SCALES)
         return off * (scales == scales[0]) + (1 - off) * (scales == 1)
+
+    @property
+    def drift(self) -> Tensor:
+        """That of a weight, as the formula may stand in for the straight line."""
+        return self.units.new_full((len(self), self.size), WEIGHT_DRIFT)
 
     def to(self, like: Tensor) -> Self:
         return replace(

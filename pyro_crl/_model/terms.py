@@ -58,9 +58,9 @@ class Terms(ABC):
         """(G, 4): the prior probabilities of ``TERM_SCALES``."""
 
     @property
-    def roughness(self) -> Tensor:
-        """(G, B): the size at which each coefficient does as much as the first of its term does at 1."""
-        return self.units.new_ones(len(self), self.size)
+    @abstractmethod
+    def drift(self) -> Tensor:
+        """(G, B): the scale of each coefficient's drift."""
 
     @abstractmethod
     def to_noise(

@@ -17,6 +17,7 @@ def data(post):
 
 def test_chains_are_aligned_restarts(post, truth):
     draws = post.to_arviz().posterior
+    assert np.array_equal(draws["edges"], draws["weights"] != 0)
     cause, effect, _ = post.edges().iloc[0]
     weight = draws["weights"].sel(cause=cause, effect=effect).mean("draw").to_numpy()
     z = truth.latents[0]
@@ -36,7 +37,6 @@ def test_draws_follow_the_posterior(wide):
     draws = post.to_arviz().posterior
     assert draws["edges"].mean(("chain", "draw")).to_numpy() == pytest.approx(post.edge_probs, abs=0.04)
     assert np.array_equal(draws["edges"], post.graphs[draws["graph"]])
-    assert np.array_equal(draws["edges"], draws["weights"] != 0)
     assert draws["targets"].mean(("chain", "draw")).to_numpy() == pytest.approx(post.target_probs, abs=0.04)
 
 
@@ -46,7 +46,8 @@ def test_the_observed_rows_are_the_users_and_their_likelihood_is_log_prob(data, 
         x = data["observed_data"]["x"].sel(environment=name).to_numpy()
         assert np.isin(x, frame.to_numpy()).all()
         scores = data["log_likelihood"]["x"].sel(environment=name)
-        assert scores.mean(("chain", "draw")).to_numpy() == pytest.approx(post.log_prob(x, name), abs=0.05)
+        best = scores.where(data["posterior"]["graph"] == 0)  # log_prob takes the most probable graph
+        assert best.mean(("chain", "draw")).to_numpy() == pytest.approx(post.log_prob(x, name), abs=0.05)
         assert (scores.std("draw") > 0).all()
 
 

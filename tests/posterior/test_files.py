@@ -153,7 +153,7 @@ def test_the_names_in_a_file_are_those_of_the_format(post, tmp_path):
         "residual.": "weights frequencies scales",
         "offsets.": "standard scale movable",
         "drift.": "standard scale factors",
-        "draws.": "edges weights intercept noise_scale intervened_mean intervened_scale",
+        "draws.": "edges weights curvature intercept noise_scale intervened_mean intervened_scale",
         "latents.": "0 1 2",
         "index.": "0 1 2",
         **{f"mechanisms.0.{name}.": "values index" for name in linear.split()},

@@ -14,7 +14,6 @@ from ..._model.drift import (
     DRIFT_SCALES,
     FACTOR_FREEDOM,
     SHARED_FACTORS,
-    TERM_DRIFT,
     WEIGHT_DRIFT,
 )
 from ..._model.mixing import OFFSET_SCALES
@@ -110,7 +109,7 @@ def _drift_of_coefficients(laplace: Laplace) -> Tensor:
     terms = laplace.model.terms
     weights = (WEIGHT_DRIFT / terms.units[1, :, None].abs() * (laplace.prior.edges > 0)).flatten()
     shares = terms.largest(laplace.point.error_shares)
-    return torch.cat([weights, (TERM_DRIFT * terms.roughness).hypot(shares[:, None]).flatten()])
+    return torch.cat([weights, terms.drift.hypot(shares[:, None]).flatten()])
 
 
 def _shared_out(laplace: Laplace, prior: Prior) -> Prior:
