@@ -149,11 +149,12 @@ def test_a_parent_has_no_effect_once_the_terms_of_its_edge_are_off(kind):
 @pytest.mark.parametrize("kind", [Saturating, Shared])
 def test_an_edge_is_found_and_no_other(kind, rng):
     targets = np.eye(4, 3, -1, dtype=bool)
-    z = rng.normal(size=(4, 1500, 3)) + 2 * targets[:, None]
+    noise = rng.laplace(0, 0.7, (4, 1500, 3)) if kind is Saturating else rng.normal(size=(4, 1500, 3))
+    z = noise + 2 * targets[:, None]
     z[..., 2] += 2 * np.tanh(z[..., 0] - 0.5) * ~targets[:, 2:]
     x = np.arcsinh(z @ [[1, 0.5, 0], [-0.4, 1, 0.3], [0.2, -0.5, 1]] / 2)
     post = pyro_crl.infer(list(x), mechanisms=kind, effort="quick", progress=False)
-    assert post.map_graph.nonzero() == ([0], [2]) and post.edge_probs[0, 2] > 0.9
+    assert np.argwhere(post.map_graph).tolist() == [[0, 2]] and post.edge_probs[0, 2] > 0.9
     # The model that is kept is the one that was fitted.
     drawn = post.sample(4000, env=1, seed=0)[1]
     assert np.cov(drawn.T) == pytest.approx(np.cov(post.latents[1].T), abs=0.15)

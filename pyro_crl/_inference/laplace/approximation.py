@@ -8,6 +8,7 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..._model.drift import (
     DRIFT_FREEDOM,
@@ -17,6 +18,7 @@ from ..._model.drift import (
     WEIGHT_DRIFT,
 )
 from ..._model.mixing import OFFSET_SCALES
+from ..._model.terms import OFF
 from .expansion import Laplace, weights_of
 from .gaussian import Block, Quadratic
 from .mixture import TermPosterior
@@ -36,6 +38,7 @@ class Approximation:
 
     @classmethod
     def of(cls, laplace: Laplace) -> Self:
+        laplace = _with_own_widths_fixed(laplace)
         first = cls._over_scales(laplace, laplace.prior)
         favoured = first._terms(laplace.prior.edges.T > 0).favoured(laplace.model.terms)
         if favoured.any():
@@ -48,10 +51,12 @@ class Approximation:
     def _over_scales(cls, laplace: Laplace, factors: Prior) -> Self:
         scales = itertools.product(DRIFT_SCALES, OFFSET_SCALES if factors.movable.any() else [0.0])
         priors, parts, blur = [], [], _drift_of_coefficients(laplace)
+        # With no term fitted, the rows either rule the larger factors out or call for such a fit. A user's terms are
+        # too few to tell those factors from edges.
+        in_doubt = laplace.point.curves.any() and not laplace.model.terms.lasting
         for drift, offsets in scales:
             likelihood = laplace.marginal(prior := replace(factors, drift=drift, offsets=offsets)).likelihood
-            # With no term fitted, the rows either rule the larger factors out or call for such a fit.
-            for shared in SHARED_FACTORS if laplace.point.curves.any() else [1.0]:
+            for shared in SHARED_FACTORS if in_doubt else [1.0]:
                 priors.append(replace(prior, shared=shared))
                 parts.append(_blurred(likelihood, shared * blur))
         stack = Quadratic.stack(parts)
@@ -93,6 +98,19 @@ class Approximation:
     def largest_drift(self) -> float:
         """The scale of the latent that drifts most."""
         return self.best.drift * float(self.best.factors.max())
+
+
+def _with_own_widths_fixed(laplace: Laplace) -> Laplace:
+    """Hold a user's weights that need no parent at their estimates.
+
+    One may be a width, which trades with its latent's scale. To first order, shrinking both would excuse any edge.
+    """
+    terms, information = laplace.model.terms, laplace.local.among_shared
+    if not terms.lasting:
+        return laplace
+    fixed = (terms.least == 0).repeat_interleave(terms.size).to(information) / OFF**2
+    information = information + pad(fixed, (len(information) - len(fixed), 0)).diag()
+    return replace(laplace, _local=[replace(laplace.local, among_shared=information)])
 
 
 def _blurred(likelihood: Quadratic, scales: Tensor) -> Quadratic:
