@@ -33,9 +33,6 @@ DRIFT_FREEDOM = 4.0  # of each entry's t prior: the heaviest tails that leave it
 # wherever that latent's intervention has no rows. A term's scale is that of its first function, and its rougher ones
 # drift by as much in effect.
 WEIGHT_DRIFT, TERM_DRIFT = 0.025, 0.07
-# Both are multiplied by one factor with this prior. Where a latent is almost a function of its parents, a slight error
-# of the flow is large beside its noise term. That shows in terms that no DAG could hold together.
-SHARED_FACTORS = {1.0: 0.98, 4.0: 0.01, 16.0: 0.01}
 TAILS_SCALE = 0.7  # of the normal prior on the parameter of ν
 
 

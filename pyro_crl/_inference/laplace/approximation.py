@@ -14,7 +14,6 @@ from ..._model.drift import (
     DRIFT_FREEDOM,
     DRIFT_SCALES,
     FACTOR_FREEDOM,
-    SHARED_FACTORS,
     WEIGHT_DRIFT,
 )
 from ..._model.mixing import OFFSET_SCALES
@@ -50,16 +49,9 @@ class Approximation:
     @classmethod
     def _over_scales(cls, laplace: Laplace, factors: Prior) -> Self:
         scales = itertools.product(DRIFT_SCALES, OFFSET_SCALES if factors.movable.any() else [0.0])
-        priors, parts, blur = [], [], _drift_of_coefficients(laplace)
-        # With no term fitted, the rows either rule the larger factors out or call for such a fit. A user's terms are
-        # too few to tell those factors from edges.
-        in_doubt = laplace.point.curves.any() and not laplace.model.terms.lasting
-        for drift, offsets in scales:
-            likelihood = laplace.marginal(prior := replace(factors, drift=drift, offsets=offsets)).likelihood
-            for shared in SHARED_FACTORS if in_doubt else [1.0]:
-                priors.append(replace(prior, shared=shared))
-                parts.append(_blurred(likelihood, shared * blur))
-        stack = Quadratic.stack(parts)
+        priors = [replace(factors, drift=drift, offsets=offsets) for drift, offsets in scales]
+        blur = _drift_of_coefficients(laplace)
+        stack = Quadratic.stack([_blurred(laplace.marginal(prior).likelihood, blur) for prior in priors])
         log_probs = stack.constant.new_tensor([prior.log_prob_of_scales for prior in priors])
         return cls(laplace, priors, replace(stack, constant=stack.constant + log_probs))
 
@@ -79,17 +71,7 @@ class Approximation:
         return self.probable_in(graph) | self.laplace.model.terms.lasting
 
     def probable_in(self, graph: Tensor) -> Tensor:
-        """With fitted terms that only a larger shared drift makes improbable: the fit needs them either way."""
-        probable, usual = (
-            self._terms(graph).on > 0.5,
-            [k for k, each in enumerate(self.priors) if each.shared == 1],
-        )
-        if len(usual) == len(self.priors):
-            return probable
-        found = TermPosterior.of(
-            self.likelihoods[graph.new_tensor(usual, dtype=torch.long)], self.laplace.model.terms, graph
-        )
-        return probable | ((found.on > 0.5) & self.laplace.point.curves.any(1))
+        return self._terms(graph).on > 0.5
 
     def _terms(self, graph: Tensor) -> TermPosterior:
         return TermPosterior.of(self.likelihoods, self.laplace.model.terms, graph)

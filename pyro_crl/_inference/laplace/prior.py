@@ -12,7 +12,6 @@ from ..._model.drift import (
     DRIFT_FREEDOM,
     DRIFT_SCALES,
     FACTOR_FREEDOM,
-    SHARED_FACTORS,
     TAILS_SCALE,
     entry_scales,
     free_entries,
@@ -37,7 +36,6 @@ class Prior:
         movable: as in :class:`Mixing`.
         factors: each latent's drift, relative to ``drift``.
         excess: each entry's drift, relative to its latents'. It stands for the heavy tails of their prior.
-        shared: the factor of the drift of the mechanisms' coefficients.
     """
 
     mean: Parameters
@@ -50,7 +48,6 @@ class Prior:
     excess: Tensor
     drift: float = 0.0
     offsets: float = 0.0
-    shared: float = 1.0
 
     @property
     def drift_scales(self) -> Tensor:
@@ -81,10 +78,7 @@ class Prior:
         shares = log_prob_of_factors(self.factors, FACTOR_FREEDOM) + log_prob_of_factors(
             self.excess, DRIFT_FREEDOM
         )
-        return (
-            math.log(DRIFT_SCALES[self.drift] * OFFSET_SCALES[self.offsets] * SHARED_FACTORS[self.shared])
-            + shares
-        )
+        return math.log(DRIFT_SCALES[self.drift] * OFFSET_SCALES[self.offsets]) + shares
 
     def deviation(self, point: Parameters) -> tuple[Tensor, ...]:
         return tuple(x - mean for x, mean in zip(point.flat(), self.mean.flat(), strict=True))
