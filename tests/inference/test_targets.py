@@ -4,6 +4,7 @@ import torch
 
 from pyro_crl import simulate
 from pyro_crl._inference.initialise.bfgs import minimise
+from pyro_crl._inference.initialise.matching import perfect_targets
 from pyro_crl._inference.initialise.pairs import contrast, find_pairs
 from pyro_crl._inference.initialise.targets import cover_targets
 
@@ -35,6 +36,15 @@ def system(targets, seed, **arguments):
 def test_targets_are_found_without_a_graph(targets, changes, arguments, seed, linearly_mixed):
     problem = linearly_mixed(system(targets, seed, **changes), **arguments)
     assert sorted(problem.layout.targets.T.tolist()) == sorted(targets.T.tolist())
+
+
+def test_a_bend_in_one_environment_is_no_second_target(linearly_mixed):
+    targets = np.vstack([EYE[[3, 0, 1, 2]], [True, True, False]])
+    truth = system(targets, 0, weights=[[0, 0, 0], [0, 0, 1], [0, 0, 0]])
+    truth.latents[1][:, 2] += 0.4 * truth.latents[1][:, 1]
+    problem = linearly_mixed(truth, max_targets=2)
+    assert problem.layout.targets.sum(1).tolist() == [0, 2, 1, 1, 2]
+    assert np.array_equal(perfect_targets(problem.moments, problem.layout).targets, targets)
 
 
 def test_a_cover_moves_a_spare_environment_and_no_null_one(linearly_mixed):

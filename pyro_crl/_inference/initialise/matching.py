@@ -13,7 +13,8 @@ from ..laplace.parameters import Parameters
 from ..layout import Layout
 from ..moments import Moments, measure
 from ..rows import Rows
-from .targets import noise_terms, to_latents
+from ..target_evidence import weigh_targets
+from .targets import TRUSTED_ROWS, noise_terms, to_latents
 
 
 def discount(moments: Moments) -> float:
@@ -34,6 +35,24 @@ def match(flow: Flow, codes: Rows, offsets: Tensor, layout: Layout, possible: Te
     units = standardising(moments.after(stacked(points, "residual")).scatter)
     scale = max(OFFSET_SCALES) if offsets.any() else 0.0
     return Estimate(flow, points, replace(terms, units=units), possible, layout, scale)
+
+
+def perfect_targets(moments: Moments, layout: Layout) -> Layout:
+    """Keep both of an environment's targets only if it fits better with both cut off from their parents.
+
+    The search for targets lets a noise term change in any way, so a flow's error can pass for a second target. Later
+    steps would bend the latents to suit a false one, but they find a missing one. So few rows are trusted here.
+    """
+    if (layout.targets.sum(1) < 2).all():
+        return layout
+    empty = moments.scatter.new_zeros(0)
+    point = _match(moments, empty, empty, layout)
+    scatter = moments.after(point.residual[None]).scatter[0]
+    scatter = scatter / (scatter[:, -1:, -1:] / TRUSTED_ROWS).clamp(min=1)
+    within = (layout.candidates <= layout.targets[:, None]).all(-1)
+    within &= layout.candidates.any(1) == layout.targets.any(1, keepdim=True)
+    scores = weigh_targets(scatter, point.weights, layout)
+    return layout.choosing(scores.where(within, -torch.inf).argmax(1))[0]
 
 
 def standardising(scatter: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from ..rows import Rows
 from ..training import Stage
 from .coding import Coding, encode
 from .dimension import Count
-from .matching import discount, match
+from .matching import discount, match, perfect_targets
 from .ordered import divergences, ordered_start
 from .pairs import find_pairs
 from .targets import cover_targets, find_targets
@@ -55,7 +55,7 @@ class Start:
         flow, shifts = warm_up(codes, movable, pairs, effort.starts, effort.restarts, stages.warm_up)
         if noise is None:
             best = measure(flow.select(pairs.new_zeros(1)), codes, shifts[:1])[0]
-            layout = find_targets(best, unplaced, discount(best))[0]
+            layout = perfect_targets(best, find_targets(best, unplaced, discount(best))[0])
         else:
             layout = noise.layout
         return cls(coding, effort, stages, unplaced, layout, flow, shifts)

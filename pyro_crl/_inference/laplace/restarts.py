@@ -1,13 +1,11 @@
 """The Laplace approximation at a restart's estimate, and the posterior over targets that goes with it."""
 
-import math
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._model import conjugate
 from ..._model.drift import freedom_of
 from ..._model.flow import Flow
 from ..._model.residual import amplitude_scales, random_frequencies
@@ -17,6 +15,7 @@ from ..initialise.matching import marginals, standardising
 from ..layout import Layout
 from ..moments import Moments
 from ..rows import Rows
+from ..target_evidence import weigh_targets
 from .approximation import Approximation
 from .expansion import STEPS, Laplace
 from .parameters import Parameters
@@ -138,19 +137,12 @@ def target_posterior(found: Approximation, layout: Layout) -> Tensor:
     Heavy tails make the variance of an environment's moments c / N, and a drift of scale s adds s². So they hold the
     information of N / (c + N s²) normal rows.
     """
-    point, candidates = found.laplace.point, layout.candidates
+    point = found.laplace.point
     # This is (kurtosis − 1) / 2, roughly, where that is finite.
     inflation = (1 + 30 / (freedom_of(point.tails).min() - 2) ** 2).clamp(max=MOST_INFLATION)
     scatter, drift = found.laplace.model.scatter(point), found.best.drift * found.best.factors
     scatter = scatter / (inflation + scatter[:, -1:, -1:] * drift.square().mean())
-    eye, rows = torch.eye(layout.n).to(scatter), scatter[:, -1, -1:]
-    squares = ((eye - point.weights) @ scatter[:, :-1, :-1] * (eye - point.weights)).sum(-1)
-    usual = -(squares + rows * math.log(2 * math.pi)) / 2
-    gains = (
-        conjugate.intervened_evidence(scatter) - usual + rows * _in_terms(found.laplace)
-    ) @ candidates.T.to(scatter)
-    feedback = torch.linalg.slogdet(eye - point.weights * ~candidates[..., None])[1]
-    return layout.weigh(gains + rows * feedback).log_softmax(-1)
+    return weigh_targets(scatter, point.weights, layout, _in_terms(found.laplace))
 
 
 def _in_terms(laplace: Laplace) -> Tensor:
