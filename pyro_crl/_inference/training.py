@@ -103,9 +103,14 @@ def robust_loss(log_densities: Tensor, rows: Rows, shares: Tensor) -> Tensor:
 def floored(log_densities: Tensor, rows: Rows) -> Tensor:
     """Raise (..., N) values that fall far short of their environment's median."""
     parts = rows.by_environment(log_densities)
-    return torch.cat([part.maximum(part.median(-1, keepdim=True).values - ROW_LIMIT) for part in parts], -1)
+    return torch.cat([part.maximum(median(part, -1) - ROW_LIMIT) for part in parts], -1)
 
 
 def announced(name: str, stage: Stage) -> AbstractContextManager[object]:
     """Show the name of a step that has no progress to count."""
     return tqdm(desc=name, bar_format="{desc}", leave=False, disable=not stage.progress)
+
+
+def median(values: Tensor, dim: int) -> Tensor:
+    """Along a dimension, which is kept. On CUDA, ``Tensor.median`` has no deterministic algorithm for that."""
+    return values.quantile(0.5, dim, keepdim=True, interpolation="lower")

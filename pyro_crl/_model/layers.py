@@ -73,6 +73,7 @@ class Spline(Layer):
     knots: Tensor
     start: Tensor
     smoother: Tensor
+    from_middle: Tensor
 
     def __init__(self, copies: int, blocks: int, n: int, gain: float = 1.0, length: float = 2.0) -> None:
         """``length`` is that of the smoothing, in bins."""
@@ -83,14 +84,16 @@ class Spline(Layer):
         steps = torch.arange(BINS + 1.0)
         kernel = torch.exp(-((steps[:, None] - steps) ** 2) / (2 * length**2))
         self.register_buffer("smoother", gain * kernel / kernel.norm(dim=0), persistent=False)
+        # Sums the bins from the middle knot to each. On CUDA, cumsum has no deterministic algorithm.
+        before = torch.ones(BINS, BINS + 1).triu(1)
+        self.register_buffer("from_middle", before - before[:, BINS // 2, None], persistent=False)
 
     def maps(self, copy: Tensor) -> list[Map]:
         knots, start, bends = (each.index_select(0, copy) for each in (self.knots, self.start, self.bends))
         widths = knots.diff()
         slopes = (start + bends @ self.smoother).exp()
         left, right = slopes[..., :-1], slopes[..., 1:]
-        values = pad(((left + right) * (widths / 2)).cumsum(-1), (1, 0))
-        centred = values - values[..., BINS // 2, None]
+        centred = ((left + right) * (widths / 2)) @ self.from_middle
         return _by_block(self.kind, knots, centred, slopes, (right - left) / widths)
 
     def penalty(self) -> Tensor:

@@ -25,6 +25,11 @@ READS = {
     *(aten._local_scalar_dense, aten.is_nonzero, aten.equal, aten.nonzero, aten.masked_select, aten.bincount),
     *(aten._unique2, aten._linalg_check_errors, aten._linalg_eigh, aten._linalg_svd),
 }
+# On CUDA these raise under torch.use_deterministic_algorithms, in some or all of the supported versions of torch.
+UNREPEATABLE = {
+    *(aten.median.dim, aten.nanmedian.dim, aten.kthvalue.default, aten.cumsum.default, aten.cumsum_.default),
+    *(aten.histc.default, aten.put_.default, aten.nll_loss_forward.default),
+}
 
 
 class Away(torch.Tensor):
@@ -60,6 +65,8 @@ class Operations(TorchDispatchMode):
         lands_away = away if kwargs.get("device") is None else kwargs["device"] == AWAY
         if not away and not lands_away:
             return func(*args, **kwargs)
+        if func in UNREPEATABLE and (op is not aten.cumsum or args[0].is_floating_point()):
+            raise RuntimeError(f"{func} has no deterministic algorithm.")
         indices = [x for x in args[1] if x is not None] if op in INDEXING else []
         home = [x for x in tensors if not isinstance(x, Away) and x.dim()]
         if away and op is not aten.copy_ and any(all(x is not i for i in indices) for x in home):

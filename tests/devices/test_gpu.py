@@ -35,6 +35,17 @@ def test_a_gpu_finds_what_the_cpu_does(case):
     assert metrics.mcc(on_gpu.latents, on_cpu.latents) > 0.95
 
 
+def test_deterministic_algorithms_repeat_a_fit(hasty, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    envs = simulate(rows=200).envs
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, second = (hasty(envs, device="cuda").latents[0] for _ in range(2))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert (first == second).all()
+
+
 def test_a_fit_on_a_gpu_loads_where_there_is_none(hasty, tmp_path):
     post, path = hasty(simulate(rows=200).envs, device="cuda"), tmp_path / "fit"
     post.save(path)

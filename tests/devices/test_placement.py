@@ -21,7 +21,8 @@ def token(monkeypatch):
 def test_the_stand_in_refuses_what_a_gpu_would(device):
     x = torch.arange(3.0, device="meta")
     assert (x + torch.tensor(1.0))[torch.tensor([2, 0])].tolist() == [3, 1]
-    for mistake in (lambda: x + torch.ones(3), lambda: torch.ones(3)[x.long()], x.numpy):
+    unrepeatable = lambda: x.median(0), lambda: x.cumsum(0)
+    for mistake in (lambda: x + torch.ones(3), lambda: torch.ones(3)[x.long()], x.numpy, *unrepeatable):
         with pytest.raises((RuntimeError, TypeError)):
             mistake()
 

@@ -15,8 +15,8 @@ DISTANCE = 40.0  # standard deviations
 def tame(rows: Rows, n: int) -> Tensor:
     """A mask of the rows that are not absurdly far from the rest, in one column or across columns."""
     parts = [x.T for x in rows.by_environment(rows.values.T)]
-    low = torch.stack([x.kthvalue(1 + len(x) // 20, 0).values for x in parts]).amin(0)
-    high = torch.stack([x.kthvalue(len(x) - len(x) // 20, 0).values for x in parts]).amax(0)
+    low = torch.stack([x.topk(1 + len(x) // 20, 0, largest=False).values[-1] for x in parts]).amin(0)
+    high = torch.stack([x.topk(1 + len(x) // 20, 0).values[-1] for x in parts]).amax(0)
     margin = torch.where(high > low, FENCE * (high - low), torch.inf)
     kept = ((rows.values > low - margin) & (rows.values < high + margin)).all(1)
 

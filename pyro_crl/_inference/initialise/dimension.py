@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..rows import Rows
+from ..training import median
 from .axes import principal_axes
 from .reduce import FLAT
 
@@ -48,7 +49,7 @@ def count_latents(rows: Rows, experiments: int, least: int, room: int, noisy: bo
     x, environment = rows.values[shuffle], rows.environment[shuffle]
     x = (x - x.mean(0)) / x.std(0).clamp(min=torch.finfo(x.dtype).tiny)
     variances, axes = principal_axes(x / len(x) ** 0.5)
-    rank = int((variances.cumsum(0) > FLAT * x.shape[1]).sum())
+    rank = int((variances.cpu().cumsum(0) > FLAT * x.shape[1]).sum())
     x = x @ axes[:, -min(rank, AXES) :]
     falls = _surfaces(x)
     possible = [m for m in falls if least <= m <= room]
@@ -93,4 +94,4 @@ def _patches(x: Tensor, size: int) -> Tensor:
 def _falls(patches: Tensor) -> Tensor:
     """The median fall in log-variance from each of a patch's principal axes to the next."""
     spreads = torch.linalg.svdvals(patches - patches.mean(1, keepdim=True))
-    return -2 * spreads.clamp(min=1e-15).log().diff().median(0).values
+    return -2 * median(spreads.clamp(min=1e-15).log().diff(), 0)[0]

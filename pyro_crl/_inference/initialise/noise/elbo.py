@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ...._model.noisy import Variational
 from ...rows import Rows
-from ...training import ROW_LIMIT, Stage, train
+from ...training import ROW_LIMIT, Stage, median, train
 from .bends import bend_penalty
 from .prior import CodePrior
 
@@ -127,4 +127,4 @@ def _labels(rows: Tensor) -> Tensor:
 
 def _robust(values: Tensor) -> Tensor:
     """Raise (E, rows) values that fall far short of their environment's median."""
-    return values.maximum(values.median(1, keepdim=True).values - 10 * ROW_LIMIT)
+    return values.maximum(median(values, 1) - 10 * ROW_LIMIT)
