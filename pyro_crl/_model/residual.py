@@ -108,14 +108,18 @@ def invert(weights: Tensor, frequencies: Tensor, z: Tensor) -> Tensor:
     n = z.shape[-1]
     back = weights[..., :n].inverse().mT
     y = (z - weights[..., None, :, n]) @ back
-    length = torch.ones_like(y[..., :1])
-    for _ in range(NEWTON_STEPS if len(frequencies) else 0):
-        layer = Residual(weights, frequencies, y)
-        error = z - layer.latents
-        trial = y + length * torch.linalg.solve_ex(layer.jacobian, error[..., None])[0][..., 0]
-        left = z - Residual(weights, frequencies, trial).latents
+    if not len(frequencies):
+        return y
+    length, layer = torch.ones_like(y[..., :1]), Residual(weights, frequencies, y)
+    error, jacobian = z - layer.latents, layer.jacobian
+    for _ in range(NEWTON_STEPS):
+        trial = y + length * torch.linalg.solve_ex(jacobian, error[..., None])[0][..., 0]
+        layer = Residual(weights, frequencies, trial)
+        left = z - layer.latents
         closer = left.norm(dim=-1, keepdim=True) <= error.norm(dim=-1, keepdim=True)
         y, length = torch.where(closer, trial, y), torch.where(closer, (2 * length).clamp(max=1), length / 4)
-        if left.abs().max() < 1e3 * torch.finfo(z.dtype).eps:
+        error = torch.where(closer, left, error)
+        if error.abs().max() < 1e3 * torch.finfo(z.dtype).eps:
             break
+        jacobian = torch.where(closer[..., None], layer.jacobian, jacobian)
     return y

@@ -15,7 +15,8 @@ from .doubt import Doubt
 from .predictive import predict
 from .record import Record
 
-PREDICTIVE_DRAWS = 50  # the first of them, as each needs a pass through the mixing
+# Budgets. ArviZ takes all groups to have the same draws, and each predictive row needs a pass through the mixing.
+OBSERVED_ROWS, PREDICTED_VALUES, LEAST_DRAWS = 120, 1 << 26, 50
 BY_EDGE, BY_TARGET = ["cause", "effect"], ["environment", "latent"]
 
 Draws = dict[str, tuple[list[str], Tensor]]  # each variable's dimensions after the draw's, and its values
@@ -26,16 +27,20 @@ def to_arviz(record: Record) -> Any:
     import arviz  # slow to import, and needed here alone
 
     chains = [_chain(record, restart) for restart in range(len(record.program.restarts))]
-    groups = {"posterior": {name: np.stack([chain[name][1] for chain in chains]) for name in chains[0]}}
+    environments, _, d = record.held_out.shape
+    rows = min(OBSERVED_ROWS, PREDICTED_VALUES // (len(chains) * DRAWS * d))
+    observed = record.held_out[:, : max(2, rows // environments)].copy()
+    count = max(LEAST_DRAWS, PREDICTED_VALUES // (len(chains) * observed.size))
+    groups = {
+        "posterior": {name: np.stack([chain[name][1][:count] for chain in chains]) for name in chains[0]}
+    }
     dims = {name: dims for name, (dims, _) in chains[0].items()} | {"x": ["environment", "row", "column"]}
     coords = dict.fromkeys(("cause", "effect", "latent"), _labels(record.latent_names))
     coords |= {"environment": _labels(record.environments), "column": _labels(record.columns.fitted)}
 
-    graphs, targets = (
-        torch.from_numpy(groups["posterior"][name][:, :PREDICTIVE_DRAWS]) for name in ("graph", "targets")
-    )
-    rows, log_densities = predict(record, graphs.clamp(min=0), targets)
-    groups |= {"observed_data": {"x": record.held_out.copy()}, "posterior_predictive": {"x": rows}}
+    graphs, targets = (torch.from_numpy(groups["posterior"][name]) for name in ("graph", "targets"))
+    predicted, log_densities = predict(record, torch.from_numpy(observed), graphs.clamp(min=0), targets)
+    groups |= {"observed_data": {"x": observed}, "posterior_predictive": {"x": predicted}}
     data = _from_dict(arviz, groups, coords, dims)
     # The same variable has no columns here.
     likelihood = _from_dict(arviz, {"log_likelihood": {"x": log_densities}}, coords, {"x": dims["x"][:2]})

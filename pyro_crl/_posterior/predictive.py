@@ -7,13 +7,12 @@ from torch import Tensor
 from .record import Record
 
 
-def predict(record: Record, graphs: Tensor, targets: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """For (chains, draws) graphs with (E, n) targets each: (..., E, rows, d) rows and (..., E, rows) log-densities.
+def predict(record: Record, x: Tensor, graphs: Tensor, targets: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """New rows like the (E, rows, d) ``x``, and its log-densities, for (chains, draws) graphs and their targets.
 
     Only the best restart's mixing is kept, so every chain takes that one, with mechanisms from its guide.
     """
-    model, x = record.program.model, torch.from_numpy(record.held_out)
-    rows, log_densities = [], []
+    model, rows, log_densities = record.program.model, [], []
     for index, masks in zip(graphs[..., None, None], targets.bool()[..., None, :], strict=True):
         sites = record.program.guide._mechanisms.draw(index, model.graphs[index], masks)
         for e, own in enumerate(x):

@@ -15,8 +15,8 @@ def data(post):
     return post.to_arviz()
 
 
-def test_chains_are_aligned_restarts(post, truth):
-    draws = post.to_arviz().posterior
+def test_chains_are_aligned_restarts(data, post, truth):
+    draws = data.posterior
     assert np.array_equal(draws["edges"], draws["weights"] != 0)
     cause, effect, _ = post.edges().iloc[0]
     weight = draws["weights"].sel(cause=cause, effect=effect).mean("draw").to_numpy()
@@ -29,7 +29,7 @@ def test_chains_are_aligned_restarts(post, truth):
     )
     others = draws["intervened_mean"].mean("draw")[1:].sum("environment").to_numpy()
     assert abs(others - means).max() < 0.2 and abs(others - means).min() > 0
-    assert np.isfinite(arviz.summary(post.to_arviz(), var_names=["noise_scale"]).r_hat.astype(float)).all()
+    assert np.isfinite(arviz.summary(data, var_names=["noise_scale"]).r_hat.astype(float)).all()
 
 
 def test_draws_follow_the_posterior(wide):
@@ -56,6 +56,23 @@ def test_predictive_rows_are_like_those_of_their_environment(data, frames):
         for column, values in frame.items():
             drawn = data["posterior_predictive"]["x"].sel(environment=name, column=column).to_numpy()
             assert stats.ks_2samp(drawn.ravel(), values).statistic < 0.06
+
+
+def test_leave_one_out_has_the_draws_that_it_expects(data):
+    assert {data[group].sizes["draw"] for group in GROUPS if group != "observed_data"} == {1000}
+    scores = data["log_likelihood"]["x"].stack(sample=("chain", "draw")).to_numpy()
+    exact = -np.log(np.exp(-scores).mean(-1)).sum()
+    result = arviz.loo(data)
+    assert (result.elpd_loo if OLD else result.elpd) == pytest.approx(exact, abs=0.1)
+    one = data.sel(column="u")
+    pit = arviz.loo_pit(one, y="x") if OLD else arviz.loo_pit(one)["x"]
+    assert stats.kstest(np.ravel(pit), "uniform").pvalue > 0.001
+
+
+def test_very_many_values_take_fewer_draws_in_every_group(wide, monkeypatch):
+    monkeypatch.setattr("pyro_crl._posterior.draws.PREDICTED_VALUES", 2 * 70 * 4 * 2 * 6)
+    data = wide[1].to_arviz()
+    assert {data[group].sizes["draw"] for group in GROUPS if group != "observed_data"} == {70}
 
 
 def test_netcdf_keeps_everything(data, tmp_path):
