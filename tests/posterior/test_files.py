@@ -72,6 +72,10 @@ def test_odd_names_survive(truth, tmp_path):
         pd.to_datetime([1, 2, 4], utc=True).tz_convert("Europe/Berlin"),
         pd.to_timedelta([1, 2, 3], unit="s"),
         pd.CategoricalIndex(["b", "a", "b"]),
+        pd.CategoricalIndex([3, None, 1], [3, 2, 1], ordered=True),
+        pd.CategoricalIndex(pd.period_range("2026-01", periods=3, freq="M")),
+        pd.CategoricalIndex(pd.date_range("2026", periods=3, tz="Europe/Berlin").tolist()),
+        pd.MultiIndex.from_arrays([pd.Categorical(pd.period_range("2026", periods=2, freq="D")), ["a", "b"]]),
         pd.MultiIndex.from_arrays([["a", "a", "b"], [1, 2, 1]], names=["plate", None]),
     ],
 )
@@ -85,6 +89,7 @@ def test_row_indices_survive(index):
         pd.Index([1, "a"]),
         pd.CategoricalIndex([1, "a"]),
         pd.Index([10**30, 1]),
+        pd.Index([1j]),
         pd.Index([uuid.UUID(int=1)]),
         pd.CategoricalIndex(pd.cut([1, 5], 2)),
     ],
