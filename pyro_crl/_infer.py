@@ -14,6 +14,7 @@ from ._inference.effort import EFFORTS
 from ._inference.fit import fit
 from ._inference.request import Request
 from ._isolation import exclusive
+from ._memory import memory_explained
 from ._model import custom
 from ._model.families import check_kind
 from ._model.graphs import MAX_LATENTS
@@ -23,6 +24,7 @@ from ._posterior.provenance import Provenance
 from ._posterior.record import Record
 
 
+@memory_explained()
 def infer(
     envs: Any,
     *,
@@ -72,6 +74,7 @@ def infer(
     Raises:
         ValueError: before any fitting, if the input can't be used.
         RuntimeError: if the fit diverges even when retried.
+        MemoryError: if the data need more memory than is free.
     """
     if effort not in EFFORTS:
         raise ValueError(f"effort={effort!r} is unknown. Pass 'quick', 'default' or 'thorough'.")
@@ -113,7 +116,7 @@ def infer(
     posterior = Posterior(record)
     for finding in posterior.check().findings:
         if finding.failed:
-            warnings.warn(str(finding), stacklevel=2)
+            warnings.warn(str(finding), stacklevel=3)
     return posterior
 
 

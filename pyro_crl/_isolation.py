@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import pyro
 import torch
+from pyro.poutine import runtime
 from torch.distributions import Distribution
 
 _ONE_AT_A_TIME = threading.RLock()
@@ -34,6 +35,12 @@ def isolated(seed: int, device: torch.device | None = None) -> Iterator[None]:
         stack.callback(Distribution.set_default_validate_args, Distribution._validate_args)
         stack.enter_context(pyro.validation_enabled(False))
         stack.enter_context(pyro.poutine.block())
+        # The caller's plates and enumeration hold dimensions, which blocking their handlers does not free.
+        for allocator in runtime._DIM_ALLOCATOR, runtime._ENUM_ALLOCATOR:
+            stack.callback(vars(allocator).update, dict(vars(allocator)))
+        runtime._DIM_ALLOCATOR._stack = []
+        for kind in {"cpu", *(gpu.type for gpu in gpus)}:
+            stack.enter_context(torch.autocast(kind, enabled=False))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         if torch.get_default_device().type != "cpu":  # the context slows every torch call

@@ -36,7 +36,8 @@ def test_the_process_is_left_as_it_was_and_does_not_matter(hasty, small, unchang
         torch.set_default_dtype(torch.float64)
         torch.distributions.Distribution.set_default_validate_args(not validating)
         torch.manual_seed(5)
-        with torch.inference_mode(), pyro.poutine.trace() as outer:
+        plate, lowered = pyro.plate("rows", 7, dim=-1), torch.autocast("cpu")
+        with torch.inference_mode(), lowered, plate, pyro.poutine.trace() as outer:
             before = unchanged_settings(), random_states()
             post = hasty(small)
             post.to_arviz()
@@ -55,6 +56,13 @@ def test_the_process_is_left_as_it_was_and_does_not_matter(hasty, small, unchang
         post.graph_probs, usual.graph_probs
     )
     assert not np.array_equal(hasty(small, seed=1).latents[1], usual.latents[1])
+
+
+@pytest.mark.parametrize("allocate", [torch.empty, np.empty])
+def test_running_out_of_memory_names_the_remedy(allocate, small, monkeypatch):
+    monkeypatch.setattr("pyro_crl._infer.fit", lambda *_: allocate(1 << 58))
+    with pytest.raises(MemoryError, match=r"\AThe data need more memory.*fewer rows"):
+        infer(small)
 
 
 def test_progress_names_the_stages_or_is_silent(hasty, small, capfd, recwarn):

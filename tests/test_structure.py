@@ -8,7 +8,7 @@ import pyro_crl
 PACKAGE = Path(pyro_crl.__file__).parent
 # Data pass down this list, and a part may import only from those before it.
 PARTS = [
-    *("_isolation", "_environments", "_model", "_simulation", "_inference", "_posterior"),
+    *("_isolation", "_memory", "_environments", "_model", "_simulation", "_inference", "_posterior"),
     *("_infer", "metrics", "plot", "_cli"),
 ]
 

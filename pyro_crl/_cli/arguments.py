@@ -52,7 +52,7 @@ def _add_data(fit: argparse.ArgumentParser) -> None:
         nargs="+",
         type=Path,
         metavar="FILE",
-        help="CSV, Parquet or h5ad: one for each environment, which takes the file's name; or one long table",
+        help="CSV, Excel, Parquet or h5ad: one for each environment, which takes the file's name; or one long table",
     )
     control = data.add_mutually_exclusive_group(required=True)
     control.add_argument("--observational", metavar="NAME", help="the environment without an intervention")
@@ -65,10 +65,9 @@ def _add_data(fit: argparse.ArgumentParser) -> None:
         "--decimal",
         nargs="?",
         const=",",
-        default=".",
         choices=[".", ","],
-        metavar=",",
-        help="a CSV has decimal commas",
+        metavar="MARK",
+        help="the decimal mark, ',' or '.'; alone, a comma. The other one may then separate thousands",
     )
 
 

@@ -5,11 +5,12 @@ from argparse import Namespace
 
 from .._infer import infer
 from . import folder
-from .readers import read_environments, read_long
+from .readers import expanded, read_environments, read_long
 
 
 def run(args: Namespace) -> None:
-    folder.check(args.out, args.force, args.files)
+    files = expanded(args.files)
+    folder.check(args.out, args.force, files)
     edge_prior = _edges(args.edge) if args.edge else args.edge_prior
     for flag, keys in (
         ("--target", [env for env, _ in args.target]),
@@ -23,9 +24,9 @@ def run(args: Namespace) -> None:
     if args.columns is not None:
         columns = [name.strip() for name in next(csv.reader([args.columns], skipinitialspace=True))]
     if args.env_column is None:
-        envs = read_environments(args.files, args.decimal)
+        envs = read_environments(files, args.decimal, columns)
     else:
-        envs = read_long(args.files, args.env_column, args.decimal)
+        envs = read_long(files, args.env_column, args.decimal, columns)
     post = infer(
         envs,
         observational=args.observational,
@@ -44,7 +45,7 @@ def run(args: Namespace) -> None:
         n_jobs=args.n_jobs,
         progress=not args.no_progress,
     )
-    folder.write(post, args.out)
+    folder.write(post, args.out, args.force)
     print(post)
 
 

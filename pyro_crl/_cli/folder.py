@@ -2,7 +2,9 @@
 
 import os
 import re
+import shutil
 import tempfile
+import uuid
 from pathlib import Path
 
 import pandas as pd
@@ -20,7 +22,10 @@ def check(folder: Path, force: bool, inputs: list[Path]) -> None:
     """Refuse a folder that the result could not, or should not, be written to. It creates nothing."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     try:
-        tempfile.TemporaryFile(dir=nearest).close()
+        # Not tempfile's, which on Windows keeps trying in a folder that can't be written.
+        probe = nearest / f".{uuid.uuid4().hex}"
+        probe.touch(exist_ok=False)
+        probe.unlink()
     except OSError as error:
         raise ValueError(
             f"Nothing can be written in {str(nearest)!r} ({error.strerror}). Pass another folder as --out."
@@ -36,22 +41,62 @@ def check(folder: Path, force: bool, inputs: list[Path]) -> None:
             )
 
 
-def write(post: Posterior, folder: Path) -> None:
-    """Write all files aside first, so that a failure leaves an earlier result whole."""
+def write(post: Posterior, folder: Path, force: bool) -> None:
+    """All files or none. If that fails, an earlier result stays whole, and the message says where the new fit is."""
+    draft = folder / f"fit-{uuid.uuid4().hex[:8]}"
+    try:
+        draft.mkdir(parents=True)  # mkdtemp's would be private, and on Windows its files would stay so
+        post.save(draft / POSTERIOR)
+    except OSError as error:
+        shutil.rmtree(draft, ignore_errors=True)
+        rescued = Path(tempfile.mkdtemp(prefix="pyro-crl-"), POSTERIOR)
+        post.save(rescued)
+        raise OSError(
+            f"Nothing can be written in {str(folder)!r} ({error}). The fit is in {str(rescued)!r}."
+        ) from error
+    try:
+        _write_rest(post, draft)
+        check(folder, force, [])  # another run may have finished meanwhile
+        _install(draft, folder)
+    except Exception as error:
+        raise OSError(
+            f"The new fit is in {str(draft)!r}, as it could not be put in {str(folder)!r} ({error}). Close any program "
+            "that has a file open there, and move the new files up."
+        ) from error
+    shutil.rmtree(draft, ignore_errors=True)
+
+
+def _write_rest(post: Posterior, draft: Path) -> None:
     targets = pd.DataFrame(
         post.target_probs, pd.Index(post.environments, name="environment"), post.latent_names
     )
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".") as name:
-        draft = Path(name)
-        post.save(draft / POSTERIOR)
-        _write_table(post.edges(), draft / "edges.csv", index=False)
-        _write_table(targets, draft / "targets.csv")
-        _write_table(post.to_frame(), draft / "latents.csv")
-        (draft / "summary.txt").write_text(f"{post}\n", encoding="utf-8")
-        post.report(draft / "report.html")
-        for file in FILES:
-            (draft / file).replace(folder / file)
+    _write_table(post.edges(), draft / "edges.csv", index=False)
+    _write_table(targets, draft / "targets.csv")
+    _write_table(post.to_frame(), draft / "latents.csv")
+    (draft / "summary.txt").write_text(f"{post}\n", encoding="utf-8")
+    post.report(draft / "report.html")
+
+
+def _install(draft: Path, folder: Path) -> None:
+    """Put copies of the draft's files in the folder. If one fails, put back what was there."""
+    earlier, staged, done = draft / "earlier", draft / "staged", []
+    earlier.mkdir()
+    try:
+        for name in FILES:
+            if (folder / name).exists():
+                shutil.copy2(folder / name, earlier / name)
+            shutil.copyfile(draft / name, staged)
+            staged.replace(folder / name)
+            done.append(name)
+    except BaseException:
+        for name in done:
+            if (earlier / name).exists():
+                (earlier / name).replace(folder / name)
+            else:
+                (folder / name).unlink()
+        staged.unlink(missing_ok=True)
+        shutil.rmtree(earlier, ignore_errors=True)
+        raise
 
 
 def _write_table(table: pd.DataFrame, path: Path, index: bool = True) -> None:

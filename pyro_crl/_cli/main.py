@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
+from .._memory import memory_explained
 from .arguments import parser
 
 # The library's messages name its keyword arguments.
@@ -21,6 +22,7 @@ FLAGS = {
         for name in ("columns", "env_column", "observational", "n_latents", "n_jobs", "max_targets")
     },
     'mechanisms="flow"': "--mechanisms flow",
+    'device="cpu"': "--device cpu",
     'effort="thorough"': "--effort thorough",
 }
 
@@ -31,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command = import_module(f".{args.command}", __package__)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), memory_explained():
             warnings.showwarning = lambda message, *_, **__: print(_line("warning", message), file=sys.stderr)
             command.run(args)
     except (ValueError, OSError, RuntimeError, MemoryError) as error:

@@ -1,5 +1,7 @@
 """One long table, or an AnnData, as a table for each environment."""
 
+import re
+import unicodedata
 import warnings
 from collections.abc import Hashable
 from typing import Any
@@ -8,6 +10,17 @@ import numpy as np
 import pandas as pd
 
 from .tables import as_frame, is_annotated, listing, plain_name
+
+# What two spellings of a label may differ in, besides case.
+IMMATERIAL = re.compile(
+    r"""
+    (?<!\d)[\s_]+ | [\s_]+(?![\s_]*\d)  # a gap, unless it is between digits
+    | (?<=\w)-(?=[^\W\d])               # a hyphen, unless it could be a sign
+    | (?<=\d)\.0+(?!\d) | [.,;:]$
+    | [\0\u200b-\u200d\ufeff]
+    """,
+    re.VERBOSE,
+)
 
 
 def split(
@@ -23,12 +36,15 @@ def split(
         labels = _labels(table.obs, env_column, "The AnnData's .obs")
         frame = as_frame(table, "The AnnData", columns)
     else:
-        frame = as_frame(table, "The table")
+        frame = as_frame(
+            table, "The table", None if columns is None else [*dict.fromkeys([*columns, env_column])]
+        )
         labels = _labels(frame, env_column, "The table")
         if columns is not None and env_column in columns:
             raise ValueError(f"columns= has {env_column!r}, which names the environments. Leave it out.")
         frame = frame.drop(columns=[env_column])
     codes, names = pd.factorize(labels)
+    _refuse_misspelt(list(names), env_column)
     parts = np.split(codes.argsort(kind="stable"), np.bincount(codes).cumsum()[:-1])
     places = {plain_name(name): part for name, part in zip(names, parts, strict=False)}
     return {name: frame.iloc[part] for name, part in places.items()}, places
@@ -45,8 +61,21 @@ def large_enough(
             "Check that env_column= names the experiment of each row."
         )
     if small:
-        warnings.warn(f"Left out, having fewer than {least} rows: {listing(small, 100)}.", stacklevel=4)
+        warnings.warn(f"Left out, having fewer than {least} rows: {listing(small, 100)}.", stacklevel=5)
     return {name: frame for name, frame in frames.items() if name not in small}
+
+
+def _refuse_misspelt(names: list[Hashable], env_column: Hashable) -> None:
+    seen: dict[str, Hashable] = {}
+    for name in names:
+        text = unicodedata.normalize("NFKC", str(name)).casefold().strip()
+        key = IMMATERIAL.sub("", text)
+        if key in seen:
+            raise ValueError(
+                f"Column {env_column!r} has the labels {seen[key]!r} and {name!r}. If they are one experiment, spell "
+                "them alike. If not, give them clearly different names, or pass a table for each environment."
+            )
+        seen[key] = name
 
 
 def _labels(frame: pd.DataFrame, env_column: Hashable, where: str) -> pd.Series:

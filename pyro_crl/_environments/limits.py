@@ -4,10 +4,11 @@ from itertools import combinations
 
 import numpy as np
 
+from .artefacts import copies
 from .knowledge import Knowledge
-from .read import SPARE_ROWS, glance, where
+from .read import SPARE_ROWS, where
 from .records import Environments
-from .tables import listing
+from .tables import glance, listing
 
 MAX_ENVIRONMENTS = 100
 FLAT = 1e-6  # singular value, relative to the largest, that rounding explains
@@ -35,6 +36,7 @@ def check_limits(data: Environments, knowledge: Knowledge, most: int) -> int:
             raise ValueError(
                 f"Environments {first!r} and {second!r} hold the same rows. Pass each table once."
             )
+    _refuse_shared_rows(data)
 
     room = min(most, len(columns))
     ranks = [_rank(glance(x)[:, :GLANCED_COLUMNS]) for x in data.values]
@@ -55,6 +57,17 @@ def check_limits(data: Environments, knowledge: Knowledge, most: int) -> int:
                 "Add columns that vary there, leave out the environment, or pass a smaller n_latents."
             )
     return min(room, *ranks, *(len(x) - SPARE_ROWS for x in data.values))
+
+
+def _refuse_shared_rows(data: Environments) -> None:
+    joined = np.concatenate(data.values)
+    if len(found := copies(joined)):
+        environment = np.repeat(np.arange(len(data.names)), [len(x) for x in data.values])
+        holders = np.unique(environment[(joined == joined[found[len(found) // 2]]).all(1)])
+        raise ValueError(
+            f"{len(found)} rows are copies of others, as in environments {listing(data.names[e] for e in holders)}. "
+            "Each would count as new evidence. Keep each row once, in the environment where it was measured."
+        )
 
 
 def _rank(x: np.ndarray) -> int:

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.stats import rankdata
 
+from .artefacts import refuse_clocks, refuse_copies, refuse_numbering, refuse_summaries
 from .groups import large_enough, split
 from .records import Columns, Environments
 from .tables import (
     as_frame,
     as_numbers,
+    column_names,
+    glance,
     is_annotated,
     listing,
     pick,
@@ -23,8 +25,6 @@ from .tables import (
 
 MIN_ROWS = 20
 SPARE_ROWS = 10  # in each environment, beyond the number of latents
-GLANCE = 1000  # evenly spaced rows, on which the checks for clocks and for flat environments run
-CLOCK = 0.9  # rank correlation with the row number
 
 
 def read(
@@ -60,7 +60,8 @@ def read(
             raise ValueError(f"{where(name)} has {len(frame)} rows. Pass at least {MIN_ROWS}.")
 
     first = names[0] if observational is None else observational
-    given = tuple(plain_name(name) for name in frames[first].columns)
+    table = tables[first if env_column is None else env_column]
+    given = tuple(plain_name(name) for name in column_names(table, frames[first], env_column))
     chosen = _shared(frames, first) if wanted is None else wanted
     remedy = "Give every environment the same columns, or choose among them with columns=."
     frames = {name: pick(frame, chosen, where(name), remedy) for name, frame in frames.items()}
@@ -70,7 +71,7 @@ def read(
     fitted = tuple(plain_name(name) for name, label in zip(chosen, is_label, strict=True) if not label)
     if is_label.any():
         labels = listing(name for name in chosen if name not in fitted)
-        warnings.warn(f"Dropped as labels, being constant within every environment: {labels}.", stacklevel=3)
+        warnings.warn(f"Dropped as labels, being constant within every environment: {labels}.", stacklevel=4)
 
     refuse_width(len(fitted), where(first))
     frames = {name: frame.loc[:, ~is_label] for name, frame in frames.items()}
@@ -79,17 +80,33 @@ def read(
     if any(map(is_annotated, tables.values())) and all(map(_are_counts, values)):
         warnings.warn(
             "The values look like raw counts, and are taken as continuous. Normalise them and take logarithms first.",
-            stacklevel=3,
+            stacklevel=4,
         )
-    if columns is None:
-        for name, x in zip(names, values, strict=True):
-            _refuse_clocks(x, fitted, name)
     indices = tuple(frame.index for frame in frames.values())
     place = None if observational is None else names.index(observational)
     joined = (
         np.arange(sum(map(len, values))) if places is None else np.concatenate([places[e] for e in names])
     )
-    return Environments(names, place, Columns(fitted, given), values, indices, joined.argsort())
+    data = Environments(names, place, Columns(fitted, given), values, indices, joined.argsort())
+    _refuse_artefacts(data, long=env_column is not None, chosen=columns is not None)
+    return data
+
+
+def _refuse_artefacts(data: Environments, long: bool, chosen: bool) -> None:
+    """A column that the user has chosen is a measurement, whatever it looks like."""
+    columns = data.columns.fitted
+    for name, x in zip(data.names, data.values, strict=True):
+        refuse_copies(x, columns, where(name))
+        refuse_summaries(x, columns, where(name))
+        if not chosen:
+            refuse_clocks(x, columns, where(name))
+            refuse_numbering(x, columns, where(name))
+    joined = np.concatenate(data.values)
+    if long:
+        refuse_summaries(joined[data.order], columns, "The table")
+    # The same table twice would make any column look even. It has a message of its own.
+    if not chosen and len({x[0].tobytes() for x in data.values}) > 1:
+        refuse_numbering(joined, columns, "The table" if long else "Each environment")
 
 
 def where(name: Hashable) -> str:
@@ -165,19 +182,3 @@ def _refuse_gaps(frames: dict[Hashable, pd.DataFrame]) -> None:
 def _are_counts(x: np.ndarray) -> bool:
     x = glance(x)
     return bool(((x >= 0) & (x == x.round())).all())
-
-
-def glance(x: np.ndarray) -> np.ndarray:
-    return x[:: max(1, len(x) // GLANCE)]
-
-
-def _refuse_clocks(x: np.ndarray, columns: tuple[Hashable, ...], name: Hashable) -> None:
-    ranks = rankdata(glance(x), axis=0)
-    ranks -= ranks.mean(0)
-    row = np.arange(len(ranks)) - (len(ranks) - 1) / 2
-    rising = abs(row @ ranks) > CLOCK * np.linalg.norm(row) * np.linalg.norm(ranks, axis=0)
-    if rising.any():
-        raise ValueError(
-            f"{where(name)} has column {listing(columns[i] for i in np.flatnonzero(rising))}, which rises or falls "
-            "with the row number like a clock. List the measurements with columns=, and include it only if it is one."
-        )

@@ -5,12 +5,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
 import torch
 from pandas.api.types import is_complex_dtype, is_numeric_dtype
 
 from .records import Columns
 
 MAX_COLUMNS = 5000
+LABELS = 100  # further columns that a table may have before its labels are known and dropped
+GLANCE = 1000  # evenly spaced rows, on which the checks for clocks and for flat environments run
 HUGE = 1e100  # the squares of larger values, summed, can overflow
 
 
@@ -18,6 +21,10 @@ def listing(names: Iterable[Hashable], most: int = 8) -> str:
     """Names for an error message."""
     shown = [repr(name) for name in names]
     return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
+
+
+def glance(x: np.ndarray) -> np.ndarray:
+    return x[:: max(1, len(x) // GLANCE)]
 
 
 def plain_name(name: Any) -> Hashable:
@@ -38,26 +45,26 @@ def is_annotated(table: Any) -> bool:
     return all(hasattr(type(table), name) for name in ("obs", "var_names", "to_df"))
 
 
-def refuse_width(count: int, where: str) -> None:
-    if count > MAX_COLUMNS:
+def refuse_width(count: int, where: str, spare: int = 0) -> None:
+    if count > MAX_COLUMNS + spare:
         raise ValueError(
             f"{where} has {count:,} columns. Choose at most {MAX_COLUMNS:,} with columns=, such as the most variable."
         )
 
 
 def as_frame(table: Any, where: str, wanted: Sequence[Hashable] | None = None) -> pd.DataFrame:
-    """A DataFrame, AnnData, array, tensor or nested list as a DataFrame. ``where`` names it in errors.
+    """A DataFrame, AnnData, array, sparse matrix, tensor or nested list as a DataFrame. ``where`` names it in errors.
 
-    An AnnData may be sparse and huge, so only its ``wanted`` columns are made dense.
+    An AnnData or a sparse matrix may be huge, so only its ``wanted`` columns are made dense.
     """
     if is_annotated(table):
+        table = _annotated(table, where, wanted)
+    if scipy.sparse.issparse(table) and table.ndim == 2:
+        places = pd.RangeIndex(table.shape[1])
         if wanted is not None:
-            pick(pd.DataFrame(columns=table.var_names), wanted, where, "Use names from its .var_names.")
-            table = table[:, table.var_names.isin(wanted)]
-        refuse_width(table.n_vars, where)
-        if table.X is None:
-            raise ValueError(f"{where} has no .X. Assign the layer to fit to it.")
-        table = table.to_memory().to_df() if table.isbacked else table.to_df()
+            places = pick(pd.DataFrame(columns=places), wanted, where, "Use positions.").columns
+        refuse_width(len(places), where, LABELS)
+        table = pd.DataFrame(table.tocsr()[:, places.to_numpy()].toarray(), columns=places)
     if isinstance(table, torch.Tensor):
         table = table.detach().cpu()
         table = (table.double() if table.is_floating_point() else table).numpy()
@@ -71,15 +78,34 @@ def as_frame(table: Any, where: str, wanted: Sequence[Hashable] | None = None) -
         if array.ndim != 2:
             raise ValueError(f"{where} has the shape {array.shape}. Pass a dense (rows, columns) table.")
         table = pd.DataFrame(array.astype(array.dtype.newbyteorder("="), copy=False), copy=False)
-    if table.columns.has_duplicates:
-        repeated = table.columns[table.columns.duplicated()].unique()
-        # Columns that repeat both the name and the values say nothing new.
-        for name in repeated:
-            twins = table.loc[:, table.columns.isin([name])]
-            if not all(twins.iloc[:, 0].equals(twins.iloc[:, i]) for i in range(1, twins.shape[1])):
-                raise ValueError(f"{where} has different columns that share the name {name!r}. Rename them.")
-        table = table.loc[:, ~table.columns.duplicated()]
-    return table
+    if wanted is None:
+        refuse_width(table.shape[1], where, LABELS)
+    repeats = table.columns.duplicated() & (wanted is None or table.columns.isin(wanted))
+    # Columns that repeat both the name and the values say nothing new.
+    for name in table.columns[repeats].unique():
+        twins = table.loc[:, table.columns.isin([name])]
+        if not all(twins.iloc[:, 0].equals(twins.iloc[:, i]) for i in range(1, twins.shape[1])):
+            raise ValueError(f"{where} has different columns that share the name {name!r}. Rename them.")
+    return table.loc[:, ~repeats] if repeats.any() else table
+
+
+def _annotated(table: Any, where: str, wanted: Sequence[Hashable] | None) -> pd.DataFrame:
+    if wanted is not None:
+        pick(pd.DataFrame(columns=table.var_names), wanted, where, "Use names from its .var_names.")
+        if table.isbacked and table.is_view:  # anndata has no view of such a view
+            table = table.to_memory()
+        table = table[:, table.var_names.isin(wanted)]
+    refuse_width(table.n_vars, where)
+    if table.X is None:
+        raise ValueError(f"{where} has no .X. Assign the layer to fit to it.")
+    return table.to_memory().to_df() if table.isbacked else table.to_df()
+
+
+def column_names(table: Any, frame: pd.DataFrame, env_column: Hashable) -> Iterable[Hashable]:
+    """Of the table behind a frame. A sparse matrix has more than were made dense, and only their places name them."""
+    if scipy.sparse.issparse(table):
+        return [place for place in range(table.shape[1]) if place != env_column]
+    return frame.columns
 
 
 def pick(frame: pd.DataFrame, names: Sequence[Hashable], where: str, remedy: str) -> pd.DataFrame:
@@ -122,9 +148,9 @@ def _refuse_values(counts: pd.Series, what: str, most: int = 8) -> None:
 
 
 def _refuse_text(column: pd.Series, where: str) -> None:
-    head = column.head(10_000).dropna()
-    odd = head[pd.to_numeric(head.astype(str), errors="coerce").isna()]
-    example = f", such as {(odd if len(odd) else head).iloc[0]!r}" if len(head) else ""
+    cells = column.dropna()
+    odd = cells[pd.to_numeric(cells.astype(str), errors="coerce").isna()]
+    example = f", such as {(odd if len(odd) else cells).iloc[0]!r}" if len(cells) else ""
     raise ValueError(
         f"{where} has values in column {column.name!r} that are not real numbers{example}. "
         "Convert them to numbers, or leave the column out with columns=."
@@ -136,20 +162,20 @@ def new_rows(table: Any, columns: Columns) -> np.ndarray:
 
     A DataFrame or an AnnData is matched by name. An array holds either the fitted columns, or all that were given.
     """
-    frame = as_frame(table, "x", columns.fitted)
-    if not (isinstance(table, pd.DataFrame) or hasattr(table, "to_pandas") or is_annotated(table)):
-        reordered = columns.given != columns.fitted and len(columns.given) == len(columns.fitted)
-        if reordered and columns.given != tuple(range(len(columns.given))):
-            raise ValueError(
-                f"x has no column names, so it could hold {listing(columns.given)}, as given, or "
-                f"{listing(columns.fitted)}, as fitted. Pass a DataFrame."
-            )
-        names = next(
-            (names for names in (columns.given, columns.fitted) if len(names) == frame.shape[1]), None
+    if isinstance(table, pd.DataFrame) or hasattr(table, "to_pandas") or is_annotated(table):
+        frame = as_frame(table, "x", columns.fitted)
+        return as_numbers(pick(frame, columns.fitted, "x", "Pass the columns that were fitted."), "x")
+    reordered = columns.given != columns.fitted and len(columns.given) == len(columns.fitted)
+    if reordered and columns.given != tuple(range(len(columns.given))):
+        raise ValueError(
+            f"x has no column names, so it could hold {listing(columns.given)}, as given, or "
+            f"{listing(columns.fitted)}, as fitted. Pass a DataFrame."
         )
-        if names is None:
-            raise ValueError(
-                f"x has {frame.shape[1]} columns. Pass the fitted ones: {listing(columns.fitted)}."
-            )
-        frame = frame.set_axis(pd.Index(names, tupleize_cols=False), axis=1)
-    return as_numbers(pick(frame, columns.fitted, "x", "Pass the columns that were fitted."), "x")
+    table = table if scipy.sparse.issparse(table) else as_frame(table, "x", ())
+    names = next((names for names in (columns.given, columns.fitted) if len(names) == table.shape[-1]), None)
+    if names is None:
+        raise ValueError(f"x has {table.shape[-1]} columns. Pass the fitted ones: {listing(columns.fitted)}.")
+    where = {name: place for place, name in enumerate(names)}
+    places = [where[name] for name in columns.fitted]
+    frame = as_frame(table, "x", places)[places]
+    return as_numbers(frame.set_axis(pd.Index(columns.fitted, tupleize_cols=False), axis=1), "x")

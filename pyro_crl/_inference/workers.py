@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import torch
 from joblib import Parallel, delayed, effective_n_jobs
+from joblib.parallel import get_active_backend
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
@@ -53,7 +54,11 @@ def spread(tasks: Sequence[Callable[[Stage], Result]], stage: Stage, device: tor
         return [run(stage) for run in runs]
     # One process more than there are threads beats a last task that runs alone.
     workers = len(tasks) if stage.n_jobs is None else min(effective_n_jobs(n_jobs), len(tasks))
-    pool = Parallel(workers, return_as="generator", max_nbytes=None, idle_worker_timeout=IDLE_SECONDS)
+    # The multiprocessing backend can't hand back results in turn, and forks, which torch's threads don't survive.
+    backend = None if get_active_backend()[0].supports_return_generator else "loky"
+    pool = Parallel(
+        workers, backend, return_as="generator", max_nbytes=None, idle_worker_timeout=IDLE_SECONDS
+    )
     work = pool(delayed(_in_a_worker)(run, replace(stage, progress=False, curves=[])) for run in runs)
     done = list(tqdm(work, stage.name, len(tasks), leave=False, unit="group", disable=not stage.progress))
     stage.curves.extend(curve for _, curves in done for curve in curves)

@@ -1,11 +1,14 @@
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import pyro_crl
+from pyro_crl._cli import folder
 from pyro_crl._cli.main import main
 
 
@@ -35,8 +38,8 @@ def fit(files, *flags):
 
 
 def test_fit_writes_the_result_of_the_python_call_and_show_prints_it(files, hasty, tmp_path, capsys):
-    fit(files, "--seed", "3")
-    tables = {file.removesuffix(".csv"): pd.read_csv(file, index_col=0) for file in files}
+    fit(["*.csv"], "--seed", "3")
+    tables = {file.removesuffix(".csv"): pd.read_csv(file, index_col=0) for file in sorted(files)}
     post = hasty(tables, observational="control", seed=3)
     assert capsys.readouterr().out == f"{post}\n" == (tmp_path / "out/summary.txt").read_text()
     pd.testing.assert_frame_equal(pd.read_csv("out/edges.csv"), post.edges())
@@ -143,6 +146,45 @@ def test_force_never_replaces_an_input(files, tmp_path):
     (tmp_path / "heat.csv").rename("latents.csv")
     with pytest.raises(SystemExit, match="is an input"):
         fit([*files[:2], "latents.csv"], "--out", ".", "--force")
+
+
+@pytest.fixture
+def earlier(tmp_path):
+    """A folder with all but one of the files of an earlier result."""
+    for name in folder.FILES[1:]:
+        (tmp_path / name).write_text("earlier")
+    return tmp_path
+
+
+def kept_fit(error):
+    return Path(str(error.value).split("fit is in '")[1].split("'")[0])
+
+
+@pytest.mark.parametrize("locked", ["latents.csv", folder.POSTERIOR, None])
+def test_a_result_that_cannot_replace_the_last_is_kept_beside_it(locked, earlier, wide, monkeypatch):
+    replace = Path.replace
+
+    def refusing(path, target):
+        if locked and target == earlier / locked:
+            raise PermissionError(13, "Used by another process", str(target))
+        return replace(path, target)
+
+    monkeypatch.setattr(Path, "replace", refusing)
+    with pytest.raises(OSError, match=locked or "exists") as error:
+        folder.write(wide[1], earlier, force=bool(locked))
+    files = {path.name: path.read_text() for path in earlier.iterdir() if path.is_file()}
+    assert files == dict.fromkeys(folder.FILES[1:], "earlier")
+    assert {path.name for path in kept_fit(error).iterdir()} == set(folder.FILES)
+    assert str(pyro_crl.load(kept_fit(error) / folder.POSTERIOR)) == str(wide[1])
+    (earlier / "usual").mkdir()
+    assert kept_fit(error).stat().st_mode == (earlier / "usual").stat().st_mode
+
+
+def test_a_fit_outlives_a_folder_that_can_no_longer_be_written(earlier, wide, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(earlier))
+    with pytest.raises(OSError, match="Nothing can be written") as error:
+        folder.write(wide[1], earlier / "latents.csv" / "out", force=False)
+    assert str(pyro_crl.load(kept_fit(error))) == str(wide[1])
 
 
 def test_help_imports_no_heavy_library():

@@ -1,9 +1,10 @@
-import anndata
+import gzip
+
 import numpy as np
 import pandas as pd
 import pytest
 
-from pyro_crl._cli.readers import read_environments, read_file, read_long
+from pyro_crl._cli.readers import expanded, read_environments, read_file, read_long
 
 TABLE = pd.DataFrame({"a": [1.5, -2.25, 3.0], "b, c": [4, 5, 6]})
 
@@ -50,7 +51,9 @@ def test_an_unnamed_first_column_is_the_index(header, tmp_path):
         ("t.csv", "a,\xb5\n1,2\n".encode("cp1252"), ".", "not UTF-8"),
         ("t.parquet", b"a,b\n1,2\n", ".", "t.parquet.*can't be read"),
         ("t.h5ad", b"a,b\n1,2\n", ".", "t.h5ad.*can't be read"),
-        ("t.xlsx", b"", ".", "unknown kind"),
+        ("t.xlsx", b"", ".", "t.xlsx.*can't be read"),
+        ("t.csv.gz", gzip.compress(b"a,b\n1,2\n" * 9)[:-12], ".", "t.csv.gz.*can't be read"),
+        ("t.ods", b"", ".", "unknown kind"),
     ],
 )
 def test_a_file_that_would_be_misread_is_refused(name, content, decimal, message, tmp_path):
@@ -87,6 +90,10 @@ def test_labels_are_text_in_every_format(tmp_path):
     pd.DataFrame({"x": [1.0, 2.0], "dose": [0, 10]}).to_parquet(tmp_path / "t.parquet")
     assert read_long([tmp_path / "t.parquet"], "dose", ".").dose.tolist() == ["0", "10"]
 
+    pd.DataFrame({"x": [1.0, 2.0, 3.0], "dose": [0, "NA", 0.5]}).to_excel(tmp_path / "t.xlsx", index=False)
+    assert read_long([tmp_path / "t.xlsx"], "dose", None).dose.tolist() == ["0", "NA", "0.5"]
+
+    anndata = pytest.importorskip("anndata")
     obs = pd.DataFrame({"dose": pd.Categorical([0, 10])}, index=["p", "q"])
     anndata.AnnData(np.eye(2), obs).write_h5ad(tmp_path / "t.h5ad")
     assert read_long([tmp_path / "t.h5ad"], "dose", ".").obs.dose.tolist() == ["0", "10"]
@@ -100,3 +107,32 @@ def test_two_files_may_not_name_one_environment(tmp_path):
 def test_a_folder_is_named_as_one(tmp_path):
     with pytest.raises(ValueError, match=r"is a folder.*\*\.csv"):
         read_environments([tmp_path], ".")
+
+
+def test_a_pattern_is_expanded_unless_it_is_a_files_name(tmp_path):
+    for name in ("b.csv", "a.csv", "c.txt", "[c].txt"):
+        (tmp_path / name).touch()
+    found = expanded([tmp_path / name for name in ("*.csv", "[c].txt", "*.tsv")])
+    assert [path.name for path in found] == ["a.csv", "b.csv", "[c].txt", "*.tsv"]
+
+
+def test_compressed_files_and_workbooks_are_named_by_their_stems(tmp_path):
+    TABLE.to_csv(tmp_path / "dose 0.5.CSV.GZ", index=False, compression="gzip")
+    TABLE.rename(columns=str.upper).to_csv(tmp_path / "heat.tsv.gz", sep="\t", index=False)
+    with pd.ExcelWriter(tmp_path / "drug.xlsx") as book:
+        pd.DataFrame({"setting": ["gain"], "value": [3]}).to_excel(book, sheet_name="notes", index=False)
+        TABLE.to_excel(book, index=False, startrow=2, startcol=1)
+    tables = read_environments(
+        [tmp_path / name for name in ("dose 0.5.CSV.GZ", "heat.tsv.gz", "drug.xlsx")], None
+    )
+    assert list(tables) == ["dose 0.5", "heat", "drug"]
+    for table in [*tables.values(), read_file(tmp_path / "drug.xlsx", ",")]:
+        pd.testing.assert_frame_equal(table, TABLE, check_dtype=False)
+
+
+def test_a_workbook_with_two_tables_is_refused(tmp_path):
+    with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
+        for name in ("May", "June"):
+            TABLE.to_excel(book, sheet_name=name, index=False)
+    with pytest.raises(ValueError, match="sheets 'May', 'June'"):
+        read_file(tmp_path / "t.xlsx", None)

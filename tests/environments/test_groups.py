@@ -1,4 +1,3 @@
-import anndata
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,6 +15,7 @@ def long(rng):
 
 
 def annotated(table, convert=np.asarray):
+    anndata = pytest.importorskip("anndata")
     values = table.drop(columns="condition")
     obs = table[["condition"]].astype(pd.CategoricalDtype(["unused", "heat", "drug", "control"]))
     return anndata.AnnData(convert(values.to_numpy()), obs, pd.DataFrame(index=values.columns))
@@ -76,7 +76,7 @@ def test_raw_counts_draw_a_warning(long, rng):
         (pd.DataFrame, {"columns": ["u", "condition"]}, "names the environments"),
         (lambda t: {"control": t}, {}, "one long table"),
         (
-            lambda t: anndata.AnnData(scipy.sparse.eye(150, 5001).tocsr(), t),
+            lambda t: pytest.importorskip("anndata").AnnData(scipy.sparse.eye(150, 5001).tocsr(), t),
             {},
             "5,001 columns.*at most 5,000",
         ),
@@ -85,3 +85,44 @@ def test_raw_counts_draw_a_warning(long, rng):
 def test_a_bad_long_table_is_refused(spoil, arguments, message, long):
     with pytest.raises(ValueError, match=message):
         pyro_crl.infer(spoil(long), **{"env_column": "condition", "observational": "control", **arguments})
+
+
+@pytest.mark.parametrize("convert", [np.asarray, scipy.sparse.csr_matrix])
+def test_a_view_of_a_backed_anndata_gives_its_rows(convert, long, tmp_path):
+    annotated(long, convert).write_h5ad(tmp_path / "t.h5ad")
+    kept = (long.condition != "heat").to_numpy()
+    view = pytest.importorskip("anndata").read_h5ad(tmp_path / "t.h5ad", backed="r")[kept]
+    data = read(view, "control", ["w", "u"], "condition")
+    assert np.array_equal(np.concatenate(data.values)[data.order], long.loc[kept, ["w", "u"]])
+    assert np.array_equal(new_rows(view, data.columns), long.loc[kept, ["w", "u"]])
+
+
+def relabelled(long, first, second):
+    labels = long.condition.replace({"drug": first, "heat": second})
+    return read(long.assign(condition=labels), "control", ["u", "v"], "condition")
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ("drug", "Drug"),
+        ("drug", "drug "),
+        ("drug", "drug."),
+        ("drug a", "drug_a"),
+        ("wild-type", "wild\u00a0type"),
+        ("10 \u00b5M", "10\u03bcM"),
+        ("s\u00e9rum", "se\u0301rum"),
+        ("10", "10.0"),
+        (1, "1"),
+    ],
+)
+def test_two_spellings_of_a_label_are_refused(labels, long):
+    with pytest.raises(ValueError, match="'condition' has the labels.*spell them alike"):
+        relabelled(long, *labels)
+
+
+@pytest.mark.parametrize(
+    "labels", [("CD4+", "CD4-"), ("t-1", "t1"), ("g1_1", "g11"), ("1.5", "15"), ("007", "7"), ("1.05", "15")]
+)
+def test_labels_that_only_look_alike_are_kept_apart(labels, long):
+    assert set(relabelled(long, *labels).names) == {"control", *labels}

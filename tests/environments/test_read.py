@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import scipy.sparse
 import torch
 
 import pyro_crl
@@ -32,6 +33,8 @@ def envs(rng):
         lambda x: torch.tensor(x, dtype=torch.bfloat16, requires_grad=True),
         lambda x: pd.DataFrame(x).astype("Int64"),
         lambda x: pd.DataFrame(x)[[1, 0]],
+        scipy.sparse.csr_matrix,
+        scipy.sparse.coo_array,
     ],
 )
 def test_any_kind_of_table_gives_the_same_numbers(convert, rng):
@@ -77,6 +80,29 @@ def test_an_array_is_refused_if_its_order_is_ambiguous(envs):
 
 def test_a_column_given_twice_counts_once(envs):
     assert read({name: x[["u", "v", "u"]] for name, x in envs.items()}, 0, None).columns.fitted == ("u", "v")
+
+
+def test_names_may_repeat_outside_the_chosen_columns(envs):
+    wider = {name: pd.concat([x, (x + 1).set_axis(["note"] * 2, axis=1)], axis=1) for name, x in envs.items()}
+    long = pd.concat(x.assign(condition=name) for name, x in wider.items())
+    for data in read(wider, 0, ["v", "u"]), read(long, 0, ["v", "u"], "condition"):
+        for x in (
+            data.values[1],
+            new_rows(wider["a"], data.columns),
+            new_rows(wider["a"].to_numpy(), data.columns),
+        ):
+            assert np.array_equal(x, envs["a"][["v", "u"]])
+
+
+def test_only_the_chosen_columns_of_a_sparse_matrix_count(rng):
+    tables = rng.normal(size=(3, 30, 2))
+    wide = [scipy.sparse.hstack([scipy.sparse.csr_array((30, 20_000)), x]) for x in tables]
+    data = read(wide, 0, [20_001, 20_000])
+    assert np.array_equal(data.values, tables[..., ::-1])
+    assert np.array_equal(new_rows(wide[1], data.columns), data.values[1])
+    assert np.array_equal(new_rows(scipy.sparse.csr_array(data.values[1]), data.columns), data.values[1])
+    with pytest.raises(ValueError, match="20,002 columns"):
+        read(wide, 0, None)
 
 
 def test_a_named_clock_is_a_measurement_and_unnamed_text_is_ignored(envs):

@@ -6,10 +6,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 import torch
-from distributed import Client, LocalCluster, get_task_stream
 from joblib import parallel_config
 
 from pyro_crl import simulate
@@ -37,10 +35,13 @@ def test_only_large_batches_are_split_and_only_between_restarts():
     assert [group.tolist() for group in workers.groups(Flow(4, 10), 2)] == [[0, 1], [2, 3]]
 
 
-@pytest.mark.parametrize("n_jobs", [1, 2])
-def test_tasks_run_where_they_are_told_to_and_on_different_seeds(n_jobs):
+@pytest.mark.parametrize(("n_jobs", "backend"), [(1, "loky"), (2, "loky"), (2, "multiprocessing")])
+def test_tasks_run_where_they_are_told_to_and_on_different_seeds(n_jobs, backend):
     stage = Stage("", 0, 0, 0, False, n_jobs=n_jobs)
-    first, second = workers.spread([lambda _: (os.getpid(), torch.rand(1))] * 2, stage, torch.device("cpu"))
+    with parallel_config(backend=backend):
+        first, second = workers.spread(
+            [lambda _: (os.getpid(), torch.rand(1))] * 2, stage, torch.device("cpu")
+        )
     assert (first[0] == os.getpid()) == (n_jobs == 1) and first[1] != second[1]
 
 
@@ -60,14 +61,16 @@ def test_threads_take_turns(split):
 
 @pytest.mark.slow
 def test_a_dask_cluster_gives_the_same_result(split):
-    cluster = LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
-    with cluster, Client(cluster), get_task_stream() as stream, parallel_config(backend="dask"):
+    dask = pytest.importorskip("distributed")
+    cluster = dask.LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
+    with cluster, dask.Client(cluster), dask.get_task_stream() as stream, parallel_config(backend="dask"):
         result = split(n_jobs=-1)
     assert stream.data and result == split(n_jobs=1)
 
 
 @pytest.mark.slow
 def test_an_interrupt_leaves_no_process_behind():
+    psutil = pytest.importorskip("psutil")
     code = (
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"  # a background job ignores it
         "import pyro_crl as p; p.infer(p.simulate(10).envs, effort='thorough', n_jobs=2, device='cpu')"

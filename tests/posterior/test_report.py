@@ -6,7 +6,6 @@ from xml.etree import ElementTree
 
 import pytest
 from matplotlib import pyplot
-from playwright.sync_api import sync_playwright
 
 from pyro_crl import Posterior
 
@@ -15,7 +14,7 @@ from pyro_crl import Posterior
 def browser():
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs Chromium")
-    with sync_playwright() as playwright:
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
 
 
