@@ -39,14 +39,14 @@ def read_delimited(
             f"its first line has no name for columns {listing(nameless)}. If that line is a title, delete it; "
             "otherwise name them."
         )
-    frame = _with_numbers(frame, header, labels, decimal, columns)
+    wanted = [place for place in kept if columns is None or names[place] in columns]
+    frame = _with_numbers(frame, header, labels, decimal, wanted)
     _check_width(frame, header)
     frame = frame[kept]
-    if decimal is None and (doubtful := _doubtful(frame)):
-        text = _body(file, header, dtype=str)[doubtful]
-        numerals.refuse_grouped(text.rename(columns=names.__getitem__), header.separator)
-    if columns is None:
-        _check_index(frame[[place for place in labels if place in frame]], index)
+    if decimal is None:
+        _check_thousands(frame[wanted].select_dtypes(float), file, header)
+    if columns is None or header.numbered:
+        _check_index(frame[[place for place in labels if place in frame]], index, header)
     frame = frame.fillna(dict.fromkeys(index, ""))
     frame = frame.set_index(index).rename_axis([None] * len(index)) if index else frame.reset_index(drop=True)
     return frame.rename(columns=names.__getitem__)
@@ -58,7 +58,7 @@ def _body(file: TextIO, header: Header, **options: Any) -> pd.DataFrame:
     for _ in range(header.lines):
         file.readline()
     options |= {"sep": header.separator, "skipinitialspace": True, "skip_blank_lines": False}
-    options |= {"header": None, "names": range(header.width), "low_memory": False}
+    options |= {"header": None, "names": range(max(len(header.names), header.fields)), "low_memory": False}
     try:
         return pd.read_csv(file, keep_default_na=False, na_values=[""], **options)
     except pd.errors.ParserError as error:
@@ -82,20 +82,34 @@ def _data_rows(frame: pd.DataFrame, header: Header) -> pd.DataFrame:
 
     empty = frame.isna()
     empty[text.columns] = (cells == "").to_numpy(bool).reshape(text.shape)
+    return frame.mask(empty)[~(empty.all(axis=1) | _repeats(frame, cells, header))]
+
+
+def _repeats(frame: pd.DataFrame, cells: pd.Series, header: Header) -> np.ndarray:
+    """Which rows are the header again. ``cells`` are those of the columns that are text."""
+    names = (
+        pd.Series(header.names[header.numbered :], dtype="string[pyarrow]").reindex(frame.columns).fillna("")
+    )
+    numbers = frame.select_dtypes("number")
+    text = frame.columns.difference(frame.select_dtypes(["number", "bool"]).columns)
     # A joined file can bring its byte-order mark along, which also keeps the first name's quotes from being read.
-    names = [name for name in header.names if name]
-    repeated = cells.str.strip('\ufeff"').isin(names).to_numpy(bool).reshape(text.shape).any(1)
-    for row in np.flatnonzero(repeated):
-        own = (str(cell).strip().strip('\ufeff"') for cell in frame.iloc[row].dropna())
-        repeated[row] = list(filter(None, own)) == names
-    return frame.mask(empty)[~(empty.all(axis=1) | repeated)]
+    written = cells.str.strip('\ufeff"').str.lower().to_numpy(object).reshape(len(frame), len(text))
+    same = (written == names[text].str.lower().to_numpy(object)).all(1)
+    values = np.fmax(*(numerals.parse(names[numbers.columns], mark, thousands=False) for mark in ".,"))
+    equal = (numbers.to_numpy(float) == values) | (
+        np.isnan(numbers.to_numpy(float)) & (names[numbers.columns] == "").to_numpy(bool)
+    )
+    same &= equal.all(1)
+    # Names such as 0, 1, 2 could be a row of counts, but then other rows would have those values too.
+    counts = (names[text] == "").all() and equal[~same][:, ~np.isnan(values)].any()
+    return same & (not counts)
 
 
 def _refuse_swallowed(cells: Iterable[tuple[int, str]], header: Header) -> None:
     """A cell of several lines is a note, unless it holds a row's worth of separators, and a number."""
     for line, cell in cells:
         fields = re.split(f"[\n{header.separator}]", cell)
-        if cell.count(header.separator) >= len(header.names) - 1 and any(
+        if cell.count(header.separator) >= min(len(header.names), header.fields) - 1 and any(
             re.fullmatch(r"[\s+-]*[.,]?\d[\d.,eE+-]*\s*", field) for field in fields
         ):
             last = line + cell.count("\n")
@@ -105,25 +119,27 @@ def _refuse_swallowed(cells: Iterable[tuple[int, str]], header: Header) -> None:
 
 
 def _with_numbers(
-    frame: pd.DataFrame, header: Header, labels: list[int], decimal: str | None, columns: list[str] | None
+    frame: pd.DataFrame, header: Header, labels: list[int], decimal: str | None, wanted: list[int]
 ) -> pd.DataFrame:
     """Convert the columns that came back as text, though they mostly hold numbers. Their other text stays."""
     numbers, mark = frame.select_dtypes("number"), decimal or "."
     text = frame.select_dtypes(exclude=["number", "bool"]).drop(columns=labels, errors="ignore")
     cells = numerals.as_cells(text)
     values = numerals.parse(cells, mark, thousands=True)
-    marked = values[cells.str.contains(mark, regex=False).to_numpy(bool)]
-    shown = numerals.shows_decimals(np.concatenate([numbers.to_numpy(float).ravel(), marked]))
-    values = (values if decimal or shown else numerals.parse(cells, mark, thousands=False)).reshape(
-        text.shape
+    marked = np.where(cells.str.contains(mark, regex=False).to_numpy(bool), values, 0).reshape(text.shape)
+    shown = any(
+        numerals.shows_decimals(x[:, part.columns.isin(wanted)]).any()
+        for x, part in ((numbers.to_numpy(float), numbers), (marked, text))
     )
+    if not (decimal or shown):
+        values = numerals.parse(cells, mark, thousands=False)
+    values = values.reshape(text.shape)
     odd = np.isnan(values) & ~cells.isin(numerals.MISSING).to_numpy(bool).reshape(text.shape)
     numeric = odd.sum(0) <= (~np.isnan(values)).sum(0)
 
-    wanted = [place for place, name in enumerate(header.names) if columns is None or name in columns]
     for place in () if shown else text.columns[odd.any(0)].intersection(wanted):
         numerals.refuse_other_mark(text[place].rename(header.names[place]), mark)
-    stray = odd[:, numeric].any(1) & np.isnan(values[:, numeric]).all(1) & numbers.isna().all(axis=1)
+    stray = odd[:, numeric].sum(1) > (~np.isnan(values[:, numeric])).sum(1) + numbers.count(axis=1)
     if stray.any():
         line = stray.idxmax()
         found = listing(frame.loc[line].dropna().map(str), 3)
@@ -138,9 +154,8 @@ def _with_numbers(
 
 def _check_width(frame: pd.DataFrame, header: Header) -> None:
     beyond = frame.iloc[:, len(header.names) :].notna().any(axis=1)
-    if header.numbered and not (
-        frame[0].is_unique and not frame[0].str.fullmatch(r"[+-]?\d*\.\d+([eE].*)?").any()
-    ):
+    # R's row names are distinct, unless files were joined where a line is skipped.
+    if header.numbered and frame[[0]].assign(file=frame.index - np.arange(len(frame))).duplicated().any():
         beyond = frame.iloc[:, len(header.names) - 1].notna()
     if beyond.any():
         raise _too_wide(beyond.idxmax(), header)
@@ -153,21 +168,35 @@ def _too_wide(line: int, header: Header) -> ValueError:
     )
 
 
-def _doubtful(frame: pd.DataFrame) -> list[int]:
-    """The columns with fractions, if all of those could be groups of thousands."""
-    floats = frame.select_dtypes(float)
-    return [] if numerals.shows_decimals(floats.to_numpy()) else list(floats.columns[(floats % 1 > 0).any()])
+def _check_thousands(floats: pd.DataFrame, file: TextIO, header: Header) -> None:
+    """Values can't tell 1.2 from 1.200. So where it matters, the text is read as well."""
+    x = floats.to_numpy()
+    shown, whole = numerals.shows_decimals(x).any(0), (x == x.round()).any(0)
+    doubtful = ~shown & (np.abs(x - x.round()) > 0).any(0) & (whole | ~shown.any())
+    if doubtful.any():
+        text = _body(file, header, dtype=str)[floats.columns[doubtful]].rename(
+            columns=header.names.__getitem__
+        )
+        numerals.refuse_grouped(text, header.separator, bool(shown.any()))
 
 
-def _check_index(labels: pd.DataFrame, index: list[int]) -> None:
-    """Numbers that label rows are whole and not negative, and either tell the rows apart or count up."""
+def _check_index(labels: pd.DataFrame, index: list[int], header: Header) -> None:
+    """Numbers that label rows are whole and not negative. They count up, or are distinct and evenly spread."""
     for place in index:
         cells = numerals.as_cells(given := labels[[place]].dropna())
-        values = np.fmax(*(numerals.parse(cells, mark, thousands=False) for mark in ".,"))
-        if np.isfinite(values).sum() <= len(values) / 2:
+        values = np.fmin(*(numerals.parse(cells, mark, thousands=True) for mark in ".,"))
+        known = values[np.isfinite(values)]
+        if len(known) <= len(values) / 2:
             continue
-        odd = (values % 1 > 0) | (values < 0)
-        if odd.any() or (labels.duplicated().mean() > 0.02 and (np.diff(values) < 0).mean() > 0.25):
+        odd = np.isfinite(values) & ((values != values.round()) | (values < 0))
+        # Some four standard errors under the spread of a uniform law.
+        bunched = known.std() < np.ptp(known) * (12**-0.5 - len(known) ** -0.5 / 2)
+        shuffled = (np.diff(known) < 0).sum() > max(1, len(known) / 4)
+        if odd.any() or (shuffled and (bunched or labels.duplicated().mean() > 0.02)):
+            if (
+                header.numbered
+            ):  # it is rather the last name that is missing, and all others would be misplaced
+                raise _too_wide(given.index[0], header)
             raise ValueError(
                 f"column {place + 1} has no name, which marks an index, but its values look like measurements, such "
                 f"as {cells[odd.argmax()]!r} on line {given.index[odd.argmax()]}. If they are, name it. If not, list "

@@ -17,7 +17,7 @@ CHARACTERS, ROWS = 1 << 20, 20  # that are looked at
 
 @dataclass(frozen=True)
 class Header:
-    """``width`` is the most fields of the first lines, and ``lines`` those that the names take.
+    """``fields`` is the most that the first rows have, and ``lines`` those that the names take.
 
     R's write.table gives the index no field at all. Such a header is ``numbered``, and gains an empty first name.
     """
@@ -25,7 +25,7 @@ class Header:
     separator: str
     names: list[str]
     numbered: bool
-    width: int
+    fields: int
     lines: int
 
     @classmethod
@@ -38,11 +38,11 @@ class Header:
         records = ([field.strip() for field in record] for record in reader)
         names, lines = next(filter(any, records), []), reader.line_num
         rows = list(islice(records, ROWS))
-        row = next(filter(any, rows), [])
-        _check(names, row, separator)
+        full = [row for row in rows if any(row) and row != names]
+        _check(names, full[0] if full else [], separator)
         names = respelt(names, known)
-        numbered = len(row) == len(names) + 1 and bool(row[-1])
-        return cls(separator, [""] * numbered + names, numbered, max(map(len, [names, *rows])), lines)
+        numbered = {len(each) for each in full[:3]} == {len(names) + 1} and bool(full[0][-1])
+        return cls(separator, [""] * numbered + names, numbered, max(map(len, rows), default=0), lines)
 
     @property
     def index(self) -> list[int]:
@@ -68,4 +68,6 @@ def _check(names: list[str], row: list[str], separator: str) -> None:
         raise ValueError(
             f"its first line is {separator.join(names)[:60]!r}. Begin the file with the names of its columns, "
             "separated by commas, semicolons or tabs, and delete any title above them."
+            + " If these numbers are the names, put a letter before each."
+            * bool(headless and names)
         )

@@ -8,6 +8,7 @@ import pandas as pd
 
 MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "-nan", "NULL", "null", "None", "<NA>"]
 SPACERS = "'’ \u00a0\u202f"  # these separate thousands, whatever the decimal mark
+FEW = 10  # values that have three decimals by chance, in a column whose trailing zeros are left out
 OTHER = {".": ",", ",": "."}
 
 
@@ -29,10 +30,10 @@ def _grouped(spacers: str) -> str:
     return rf"[+-]?[1-9]\d{{0,2}}([{spacers}]\d{{3}})+"
 
 
-def shows_decimals(values: np.ndarray) -> bool:
-    """Whether some value has a fraction that could not be a group of thousands, as that of 1.2 or 4.866 could."""
-    sizes = np.abs(values[np.isfinite(values) & (values != values.round())])
-    return bool(((sizes < 1) | (sizes > 1000) | (np.abs(sizes - sizes.round(3)) > 1e-9)).any())
+def shows_decimals(values: np.ndarray) -> np.ndarray:
+    """Which values have a fraction that could not be a group of thousands, as that of 1.2 or 4.866 could."""
+    sizes = np.abs(np.where(np.isfinite(values), values, 0))
+    return (sizes % 1 > 0) & ((sizes < 1) | (sizes > 1000) | (np.abs(sizes - sizes.round(3)) > 1e-9))
 
 
 def refuse_other_mark(column: pd.Series, mark: str) -> None:
@@ -47,18 +48,23 @@ def refuse_other_mark(column: pd.Series, mark: str) -> None:
         )
 
 
-def refuse_grouped(text: pd.DataFrame, separator: str) -> None:
-    """Refuse columns in which every point could separate thousands.
+def refuse_grouped(text: pd.DataFrame, separator: str, shown: bool) -> None:
+    """Refuse a column in which every point could separate thousands, and some numbers have none.
 
-    Where commas separate the columns, that is plausible only if some numbers of a column have no point.
+    Even that is not needed where the separator suggests a decimal comma. If other columns have ``shown`` decimals, a
+    few values of that form are taken for chance.
     """
     cells = as_cells(text)
     pointed, bare, grouped = (
         cells.str.fullmatch(pattern).to_numpy(bool).reshape(text.shape)
         for pattern in (r".*\..*", r"[+-]?\d{1,3}", _grouped("."))
     )
-    doubtful = pointed.any(0) & (bare.any(0) | (separator != ","))
-    if doubtful.any() and (grouped >= pointed).all():
+    doubtful = pointed.any(0) & (grouped >= pointed).all(0)
+    if shown or (pointed > grouped).any():
+        doubtful &= bare.any(0) & (pointed.sum(0) > FEW)
+    elif separator == ",":
+        doubtful &= bare.any(0)
+    if doubtful.any():
         column = text.iloc[:, doubtful.argmax()][pointed[:, doubtful.argmax()]]
         raise ValueError(
             f"column {column.name!r} has values such as {column.iloc[0]!r}, whose point could separate thousands. "

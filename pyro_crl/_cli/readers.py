@@ -4,11 +4,14 @@ import csv
 import glob
 import gzip
 import io
+import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from .._environments.groups import with_column
 from .._environments.tables import is_annotated, listing
 from .._memory import memory_explained
 from .delimited import STRAY_QUOTE, read_delimited
@@ -53,6 +56,8 @@ def read_long(
             f"--env-column is for one long table, and there are {len(paths)} files. Drop it, or join them."
         )
     table = read_file(paths[0], decimal, env_column, columns)
+    if not is_annotated(table):
+        table = with_column(table, env_column)
     frame = table.obs if is_annotated(table) else table
     for place in (frame.columns == env_column).nonzero()[0]:
         labels = frame.iloc[:, place].astype(object).map(lambda label: str(label).strip(), na_action="ignore")
@@ -89,6 +94,10 @@ def read_file(
     except csv.Error as error:
         raise ValueError(
             f"{str(path)!r} can't be read: a quote in its first lines opens a cell that runs on. {STRAY_QUOTE}"
+        ) from error
+    except (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(
+            f"{str(path)!r} can't be read: it is cut short, or is no {kind} file ({error}). Copy or save it again."
         ) from error
     except Exception as error:  # the libraries have errors of their own for damaged files
         raise ValueError(f"{str(path)!r} can't be read: {error}") from error

@@ -15,12 +15,14 @@ from .tables import as_frame, is_annotated, listing, plain_name
 IMMATERIAL = re.compile(
     r"""
     (?<!\d)[\s_]+ | [\s_]+(?![\s_]*\d)  # a gap, unless it is between digits
-    | (?<=\w)-(?=[^\W\d])               # a hyphen, unless it could be a sign
-    | (?<=\d)\.0+(?!\d) | [.,;:]$
+    | (?<=\w)[-.](?=[^\W\d])            # a hyphen or a point, unless it could belong to a number
+    | (?<=\d)\.0+(?!\d) | (?<=(?<!\d)0\.\d)0+(?!\d) | [.,;:]$
     | [\0\u200b-\u200d\ufeff]
     """,
     re.VERBOSE,
 )
+ALIKE = str.maketrans("μ,‐–—−", "u.----")
+DITTO = ('"', '""', "''", "〃", "ditto")
 
 
 def split(
@@ -36,6 +38,7 @@ def split(
         labels = _labels(table.obs, env_column, "The AnnData's .obs")
         frame = as_frame(table, "The AnnData", columns)
     else:
+        table = with_column(table, env_column) if isinstance(table, pd.DataFrame) else table
         frame = as_frame(
             table, "The table", None if columns is None else [*dict.fromkeys([*columns, env_column])]
         )
@@ -48,6 +51,11 @@ def split(
     parts = np.split(codes.argsort(kind="stable"), np.bincount(codes).cumsum()[:-1])
     places = {plain_name(name): part for name, part in zip(names, parts, strict=False)}
     return {name: frame.iloc[part] for name, part in places.items()}, places
+
+
+def with_column(table: pd.DataFrame, name: Hashable) -> pd.DataFrame:
+    """A level of the index becomes a column, if only it has this name."""
+    return table.reset_index([name]) if name in table.index.names and name not in table else table
 
 
 def large_enough(
@@ -69,7 +77,11 @@ def _refuse_misspelt(names: list[Hashable], env_column: Hashable) -> None:
     seen: dict[str, Hashable] = {}
     for name in names:
         text = unicodedata.normalize("NFKC", str(name)).casefold().strip()
-        key = IMMATERIAL.sub("", text)
+        if text in DITTO:
+            raise ValueError(
+                f"Column {env_column!r} has the ditto mark {name!r}. Write each row's label out."
+            )
+        key = IMMATERIAL.sub("", text.translate(ALIKE))
         if key in seen:
             raise ValueError(
                 f"Column {env_column!r} has the labels {seen[key]!r} and {name!r}. If they are one experiment, spell "

@@ -4,7 +4,7 @@ from itertools import combinations
 
 import numpy as np
 
-from .artefacts import copies
+from .artefacts.copies import copies
 from .knowledge import Knowledge
 from .read import SPARE_ROWS, where
 from .records import Environments

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .artefacts import refuse_clocks, refuse_copies, refuse_numbering, refuse_summaries
+from .artefacts.copies import refuse_copies
+from .artefacts.counters import refuse_clocks, refuse_numbering
+from .artefacts.summaries import refuse_labelled, refuse_summaries
 from .groups import large_enough, split
 from .records import Columns, Environments
 from .tables import (
@@ -58,6 +60,7 @@ def read(
     for name, frame in frames.items():
         if len(frame) < MIN_ROWS:
             raise ValueError(f"{where(name)} has {len(frame)} rows. Pass at least {MIN_ROWS}.")
+        refuse_labelled(frame, where(name))
 
     first = names[0] if observational is None else observational
     table = tables[first if env_column is None else env_column]

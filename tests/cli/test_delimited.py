@@ -25,7 +25,7 @@ def read(text, decimal=None, env_column=None, columns=None):
         ("a,b\n9.5E+02,0.5\n1200,-2\na,b\n4866000,3\n", None),
         ('"a","b"\n950,0.5\n\n\ufeff"a","b"\n1200,-2\n4866000,3\n', None),
         ("a;b\n950;0,5\na;b\n1200;-2\n4866000;3\n", ","),
-        ('"a"\t"b"\n"1"\t950\t0.5\n"a"\t"b"\n"2"\t1200\t-2\n"3"\t4866000\t3\n', None),
+        ('"a"\t"b"\n"1"\t950\t0.5\n"a"\t"b"\n"2"\t1200\t-2\n"1"\t4866000\t3\n', None),
         ('"";"a";"b"\n"1";950;0,5\n"2";1200;-2\n"";"a";"b"\n"3";4866000;3\n', ","),
         ("\n,,\n,a,b\n,950,0.5\n, ,\t\n,1200,-2\n,4866000,3\n", None),
         ("a,Unnamed: 1,b\n950,,0.5\n1200,,-2\n4866000,,3\n", None),
@@ -46,6 +46,12 @@ def test_the_numbers_are_read_however_they_are_written(text, decimal):
         ('a,b,"note\n1,2,\n3,4,5"\n6,7,\n', "quotes on line 1 and line 3"),
         ('a,b,note\n1,2,ok\n3,4,"\n5,6,\n', "quote on line 3 is never closed"),
         ("a;b;c\n950;1.200;4.866\n", "'b' has values such as '1.200'.*thousands.*--decimal"),
+        ("a;sample\n950;0.1\n" + "1.200;0.2\n" * 11, "'a' has values such as '1.200'"),
+        ('a,b,note,by\n1,2,"\n3,4,"\n5,6,\n', "quotes on line 2 and line 3"),
+        (',a,b\n"38,048.12",3,4\n', "column 1 has no name"),
+        ("a;b\n1,5;2;3\n2,5;3;4\n", "names 2 columns, and line 2 has more"),
+        ("a,b\n1,2,note\n3,4\n", "names 2 columns, and line 2 has more"),
+        ("a,b,c\nmV,1,s\n1.5,2,3\n3,4,5\n", "line 2 has text"),
         ("a\tb\n1.950\t-1.200\n", "'a' has values such as '1.950'"),
         ("a,b\n" + "950,1\n" * 2000 + "1.200,2\n", "'a' has values such as '1.200'"),
         ("a;b\n950;1.200.000\n1.200;4.866\n", "'b' has values such as '1.200.000'.*--decimal"),
@@ -113,6 +119,21 @@ def test_an_index_may_start_again_or_be_shuffled_within_each_environment(rng):
     table = pd.concat(pd.DataFrame({"a": rng.normal(size=30), "dose": dose}) for dose in ("NA", "null"))
     for given, env_column in (table, None), (table.sample(frac=1, random_state=0), "dose"):
         assert read(given.to_csv(), env_column=env_column).index.tolist() == list(map(str, given.index))
+
+
+def test_a_header_of_numbers_is_skipped_where_it_is_repeated_but_a_row_of_counts_is_not():
+    assert read("0,1\n0.5,2.5\n0,1\n3.5,4.5\n").to_numpy().tolist() == [[0.5, 2.5], [3.5, 4.5]]
+    assert read("id,450,520\np,0.5,2\nid,450,520\nq,3.5,4\n").id.tolist() == ["p", "q"]
+    assert len(read("0,1\n0,2\n0,1\n3,1\n")) == 3
+
+
+def test_whole_measurements_without_a_name_are_no_index(rng):
+    table = pd.DataFrame(rng.normal(size=(200, 2)), rng.normal(5e5, 1e5, 200).astype(int), ["a", "b"])
+    with pytest.raises(ValueError, match="column 1 has no name"):
+        read(table.to_csv())
+    with pytest.raises(ValueError, match="names 2 columns, and line 2 has more"):
+        read(table.to_csv(index_label=False), columns=["a", "b"])
+    assert read(table.set_axis(rng.choice(10**6, 200, replace=False)).to_csv()).shape == (200, 2)
 
 
 def test_a_lone_odd_cell_is_the_only_text_in_its_column():

@@ -44,6 +44,11 @@ def test_to_frame_has_the_rows_of_a_long_table_in_their_order(long, hasty, tmp_p
         assert np.allclose(frame[post.latent_names], post.transform(long))
 
 
+def test_the_environments_may_be_a_level_of_the_index(long):
+    data = read(long.set_index("condition", append=True), "control", None, "condition")
+    assert np.array_equal(data.values[0], long[long.condition == "drug"].iloc[:, :3])
+
+
 def test_a_small_group_is_left_out_by_name(long):
     long.iloc[5:8, -1] = "rare"
     with pytest.warns(UserWarning, match="fewer than 20 rows: 'rare'"):
@@ -68,6 +73,7 @@ def test_raw_counts_draw_a_warning(long, rng):
             "have missing.*30 in column 'u', 2 in column 'w'",
         ),
         (lambda t: t.assign(condition=t.condition.shift(4)), {}, "4 in column 'condition'"),
+        (lambda t: t.replace("heat", '"'), {}, "'condition' has the ditto mark"),
         (pd.DataFrame, {"env_column": "dose"}, "no column 'dose'.*'condition'"),
         (annotated, {"env_column": "dose"}, "obs has no column 'dose'.*'condition'"),
         (annotated, {"columns": ["u", "x"]}, "no column 'x'.*var_names"),
@@ -113,6 +119,9 @@ def relabelled(long, first, second):
         ("10 \u00b5M", "10\u03bcM"),
         ("s\u00e9rum", "se\u0301rum"),
         ("10", "10.0"),
+        ("0.5", "0,50"),
+        ("10 µM", "10 uM"),
+        ("drug–a", "drug.a"),
         (1, "1"),
     ],
 )

@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from joblib import parallel_config
@@ -70,7 +71,6 @@ def test_a_dask_cluster_gives_the_same_result(split):
 
 @pytest.mark.slow
 def test_an_interrupt_leaves_no_process_behind():
-    psutil = pytest.importorskip("psutil")
     code = (
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"  # a background job ignores it
         "import pyro_crl as p; p.infer(p.simulate(10).envs, effort='thorough', n_jobs=2, device='cpu')"

@@ -1,0 +1,1 @@
+"""Numbers in a table that are no measurements."""
