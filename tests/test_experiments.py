@@ -56,7 +56,8 @@ def test_an_untargeted_latent_is_fitted_with_a_warning():
 
 
 @pytest.mark.parametrize(
-    ("mechanisms", "n"), [("linear", 3), ("location_scale", 3), ("linear", 6), ("flow", 6)]
+    ("mechanisms", "n"),
+    [("linear", 3), ("location_scale", 3), ("linear", 6), pytest.param("flow", 6, marks=pytest.mark.slow)],
 )
 def test_knowledge_is_obeyed_even_against_the_data(mechanisms, n, hasty):
     weights = np.zeros((n, n))

@@ -113,4 +113,4 @@ def announced(name: str, stage: Stage) -> AbstractContextManager[object]:
 
 def median(values: Tensor, dim: int) -> Tensor:
     """Along a dimension, which is kept. On CUDA, ``Tensor.median`` has no deterministic algorithm for that."""
-    return values.quantile(0.5, dim, keepdim=True, interpolation="lower")
+    return values.sort(dim).values.narrow(dim, (values.shape[dim] - 1) // 2, 1)

@@ -213,7 +213,7 @@ class Posterior:
             label += "_"
         sizes = [len(z) for z in self._record.latents]
         frame.insert(0, label, pd.Series(self.environments).repeat(sizes).to_numpy())
-        return frame.iloc[self._record.order]
+        return frame.set_axis(frame.columns.infer_objects(), axis=1).iloc[self._record.order]
 
     def transform(self, x: Any, env: Hashable = None) -> np.ndarray:
         """The (rows, n) latents of new rows, from any environment, under the most probable graph.

@@ -163,6 +163,7 @@ def test_each_vectorised_draw_uses_the_flow_of_its_own_graph():
 
 
 def test_it_renders():
+    pytest.importorskip("graphviz")
     source = pyro.render_model(Model(2), model_args=(torch.randn(3, 4, 2),)).source.replace('"', "")
     assert all(f"{site} -> x" in source for site in ("graph", "target", "coefficients", "intervened_mean"))
 

@@ -1,6 +1,7 @@
 import signal
 import sys
 from collections import Counter
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from models.speed import baseline, sampler
 from pyro_crl import simulate
 
 
+@pytest.mark.skipif(not find_spec("zuko"), reason="needs zuko")
 def test_the_baseline_learns(monkeypatch):
     monkeypatch.setattr(baseline, "BATCH", 256)
     step = baseline.paper_step(np.stack(list(paper.system(0, 1000).envs.values())), "cpu")

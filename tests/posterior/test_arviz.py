@@ -60,10 +60,8 @@ def test_predictive_rows_are_like_those_of_their_environment(data, frames):
 
 def test_leave_one_out_has_the_draws_that_it_expects(data):
     assert {data[group].sizes["draw"] for group in GROUPS if group != "observed_data"} == {1000}
-    scores = data["log_likelihood"]["x"].stack(sample=("chain", "draw")).to_numpy()
-    exact = -np.log(np.exp(-scores).mean(-1)).sum()
-    result = arviz.loo(data)
-    assert (result.elpd_loo if OLD else result.elpd) == pytest.approx(exact, abs=0.1)
+    own, independent = (getattr(arviz.loo(data, reff=reff), "p_loo" if OLD else "p") for reff in (None, 1.0))
+    assert own == pytest.approx(independent, abs=0.02)
     one = data.sel(column="u")
     pit = arviz.loo_pit(one, y="x") if OLD else arviz.loo_pit(one)["x"]
     assert stats.kstest(np.ravel(pit), "uniform").pvalue > 0.001

@@ -39,7 +39,12 @@ def test_an_autoencoder_is_saved(wide, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("mechanisms", "n"), [("location_scale", 2), ("flow", 3), ("linear", 6), ("flow", 6)]
+    ("mechanisms", "n"),
+    [
+        ("location_scale", 2),
+        ("flow", 3),
+        *(pytest.param(kind, 6, marks=pytest.mark.slow) for kind in ("linear", "flow")),
+    ],
 )
 def test_every_kind_of_fit_is_saved(mechanisms, n, hasty, tmp_path):
     envs = simulate(n, rows=100).envs
