@@ -65,9 +65,8 @@ def _check(names: list[str], row: list[str], separator: str) -> None:
         numbers.is_monotonic_increasing and (len(names) > 3 or names[:1] == ["0"])
     )
     if titled or headless or names[0].startswith("sep="):
+        hint = " If these numbers are the names, put a letter before each." if headless and names else ""
         raise ValueError(
             f"its first line is {separator.join(names)[:60]!r}. Begin the file with the names of its columns, "
-            "separated by commas, semicolons or tabs, and delete any title above them."
-            + " If these numbers are the names, put a letter before each."
-            * bool(headless and names)
+            f"separated by commas, semicolons or tabs, and delete any title above them.{hint}"
         )

@@ -80,7 +80,7 @@ def as_frame(table: Any, where: str, wanted: Sequence[Hashable] | None = None) -
         table = pd.DataFrame(array.astype(array.dtype.newbyteorder("="), copy=False), copy=False)
     if wanted is None:
         refuse_width(table.shape[1], where, LABELS)
-    repeats = table.columns.duplicated() & (wanted is None or table.columns.isin(wanted))
+    repeats = table.columns.duplicated() & (wanted is None or table.columns.to_flat_index().isin(wanted))
     # Columns that repeat both the name and the values say nothing new.
     for name in table.columns[repeats].unique():
         twins = table.loc[:, table.columns.isin([name])]
