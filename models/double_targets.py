@@ -7,7 +7,7 @@ import numpy as np
 
 from pyro_crl import simulate
 
-from .study import CURVED_GOALS, Result, Study, fit_and_score, mixing, right_targets
+from .study import CURVED_GOALS, Result, Study, fit_and_score, mixing, right, right_targets
 
 
 def run(draw: int, _: Path) -> Result:
@@ -21,4 +21,4 @@ def run(draw: int, _: Path) -> Result:
     )
 
 
-STUDY = Study(run, range(8000, 8005), [*CURVED_GOALS, right_targets(0.9)])
+STUDY = Study(run, range(8000, 8012), [right(10), *CURVED_GOALS[1:], right_targets(0.9)])
