@@ -82,23 +82,21 @@ def _data_rows(frame: pd.DataFrame, header: Header) -> pd.DataFrame:
 
     empty = frame.isna()
     empty[text.columns] = (cells == "").to_numpy(bool).reshape(text.shape)
-    return frame.mask(empty)[~(empty.all(axis=1) | _repeats(frame, cells, header))]
+    return frame.mask(empty)[~(empty.all(axis=1) | _repeats(frame, text.columns, cells, header))]
 
 
-def _repeats(frame: pd.DataFrame, cells: pd.Series, header: Header) -> np.ndarray:
-    """Which rows are the header again. ``cells`` are those of the columns that are text."""
+def _repeats(frame: pd.DataFrame, text: pd.Index, cells: pd.Series, header: Header) -> np.ndarray:
+    """Which rows are the header again. ``cells`` are those of the columns ``text``."""
     names = (
         pd.Series(header.names[header.numbered :], dtype="string[pyarrow]").reindex(frame.columns).fillna("")
     )
     numbers = frame.select_dtypes("number")
-    text = frame.columns.difference(frame.select_dtypes(["number", "bool"]).columns)
+    x, own = numbers.to_numpy(float), names[numbers.columns]
     # A joined file can bring its byte-order mark along, which also keeps the first name's quotes from being read.
     written = cells.str.strip('\ufeff"').str.lower().to_numpy(object).reshape(len(frame), len(text))
     same = (written == names[text].str.lower().to_numpy(object)).all(1)
-    values = np.fmax(*(numerals.parse(names[numbers.columns], mark, thousands=False) for mark in ".,"))
-    equal = (numbers.to_numpy(float) == values) | (
-        np.isnan(numbers.to_numpy(float)) & (names[numbers.columns] == "").to_numpy(bool)
-    )
+    values = np.fmax(*(numerals.parse(own, mark, thousands=False) for mark in ".,"))
+    equal = (x == values) | (np.isnan(x) & (own == "").to_numpy(bool))
     same &= equal.all(1)
     # Names such as 0, 1, 2 could be a row of counts, but then other rows would have those values too.
     counts = (names[text] == "").all() and equal[~same][:, ~np.isnan(values)].any()
@@ -193,9 +191,8 @@ def _check_index(labels: pd.DataFrame, index: list[int], header: Header) -> None
         bunched = known.std() < np.ptp(known) * (12**-0.5 - len(known) ** -0.5 / 2)
         shuffled = (np.diff(known) < 0).sum() > max(1, len(known) / 4)
         if odd.any() or (shuffled and (bunched or labels.duplicated().mean() > 0.02)):
-            if (
-                header.numbered
-            ):  # it is rather the last name that is missing, and all others would be misplaced
+            # It is rather the last name that is missing, and all others would be misplaced.
+            if header.numbered:
                 raise _too_wide(given.index[0], header)
             raise ValueError(
                 f"column {place + 1} has no name, which marks an index, but its values look like measurements, such "

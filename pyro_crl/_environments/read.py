@@ -104,6 +104,8 @@ def _refuse_artefacts(data: Environments, long: bool, chosen: bool) -> None:
         if not chosen:
             refuse_clocks(x, columns, where(name))
             refuse_numbering(x, columns, where(name))
+    if chosen and not long:
+        return
     joined = np.concatenate(data.values)
     if long:
         refuse_summaries(joined[data.order], columns, "The table")
