@@ -22,6 +22,7 @@ NAMES = (
     *("calibration", "calibration_noisy", "calibration_nonlinear", "calibration_spare"),
     *("calibration_five", "calibration_ten", "unlinked", "imperfect", "imperfect_quick"),
     *("five_edges", "light_tunnel_edge"),
+    *("papalexi", "tapseq", "screen", "screen_weak", "screen_large", "soft", "noisy_missing"),
     *("split", "well_specified", "misspecified", "genericity", "effects"),
 )
 STUDIES: dict[str, Study] = {name: import_module(f"models.{name}").STUDY for name in NAMES}

@@ -37,3 +37,17 @@ def supervised_mcc(truth: Simulation) -> float:
             optimiser.step()
             schedule.step()
     return metrics.mcc(network(x[0, cut:]).detach().numpy(), z[0, cut:].numpy())
+
+
+def log_normalised(counts: np.ndarray) -> np.ndarray:
+    totals = counts.sum(-1, keepdims=True)
+    return np.log1p(counts / totals * np.median(totals))
+
+
+def supervised_mcc_of_counts(truth: Simulation) -> float:
+    """The better of a perceptron and of least squares, on log-normalised counts. Scored on a fifth of all rows."""
+    x, z = (np.concatenate(list(tables.values())) for tables in (truth.envs, truth.latents))
+    order = np.random.default_rng(0).permutation(len(x))
+    x, z, cut = np.column_stack([log_normalised(x), np.ones(len(x))])[order], z[order], len(x) * 4 // 5
+    linear = metrics.mcc(x[cut:] @ np.linalg.lstsq(x[:cut], z[:cut])[0], z[cut:])
+    return max(linear, supervised_mcc(Simulation({0: x[:, :-1]}, {0: z}, truth.weights, truth.targets)))

@@ -1,39 +1,51 @@
 """The one call."""
 
+import logging
 import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from functools import partial
 from numbers import Integral
 from typing import Any, Literal
 
 import torch
 
-from ._environments.knowledge import read_knowledge
+from ._environments.counts import check_counts
+from ._environments.knowledge import Knowledge, read_knowledge
 from ._environments.limits import check_limits
-from ._environments.read import read
+from ._environments.read import Reading, read
+from ._environments.records import Environments
 from ._inference.effort import EFFORTS
 from ._inference.fit import fit
+from ._inference.layout import Layout
 from ._inference.request import Request
 from ._isolation import exclusive
 from ._memory import memory_explained
 from ._model import custom
 from ._model.families import check_kind
 from ._model.graphs import MAX_LATENTS
+from ._model.interventions import INTERVENTIONS
 from ._model.mechanisms import Mechanism
 from ._posterior.posterior import Posterior
 from ._posterior.provenance import Provenance
-from ._posterior.record import Record
+from ._posterior.record import Record, latent_names
+from ._posterior.text import target_lines, wrap
 
 
 @memory_explained()
 def infer(
     envs: Any,
     *,
-    observational: Hashable = 0,
+    observational: Hashable | list[Hashable] = 0,
     env_column: Hashable = None,
     n_latents: int | None = None,
     columns: Iterable[Hashable] | None = None,
+    layer: str | None = None,
+    counts: bool | Literal["auto"] = "auto",
+    size_column: Hashable = None,
+    covariates: Iterable[Hashable] | None = None,
     mechanisms: Literal["auto", "linear", "location_scale", "flow"] | type[Mechanism] = "auto",
     noise: bool | Literal["auto"] = "auto",
+    interventions: Literal["perfect", "soft"] = "perfect",
     pairs: Iterable[tuple[Hashable, Hashable]] | None = None,
     max_targets: int = 1,
     targets: Mapping[Any, str | int | None] | None = None,
@@ -46,19 +58,25 @@ def infer(
 ) -> Posterior:
     """Find the hidden causal variables behind several experiments, and a posterior over their graph.
 
-    Each environment is a perfect intervention on unknown latents, or on none. The mixing is nonlinear, and
-    may be noisy. There may be up to 20 latents, 100 environments and 5,000 columns.
+    Each environment is an intervention on unknown latents, or on none. The mixing is nonlinear, and may be noisy.
+    There may be up to 20 latents, 2,000 environments, and 5,000 columns or 100,000 of counts. NaN is a missing value.
 
     Args:
         envs: a mapping from names to (rows, d) arrays, tensors or DataFrames; or a sequence of them, whose
             names are 0, 1, …; or, with ``env_column``, one long DataFrame or AnnData.
-        observational: the name of the environment without an intervention; None if there is none.
+        observational: the name of the environment without an intervention, a list of such names, or None.
         env_column: the column of a long table, or of an AnnData's ``.obs``, that names each row's environment.
         n_latents: the number of latents. None estimates it.
         columns: the columns to fit, by name, or by position for arrays. None takes all.
+        layer: the layer of an AnnData to fit. None takes ``.X``.
+        counts: whether the values are counts, which are then negative binomial. "auto" decides from the data.
+        size_column: the column of the table or of ``.obs`` with each row's size factor. None takes its total count.
+        covariates: columns of the table or of ``.obs``, categorical or numeric, that act on the measurements.
         mechanisms: how a latent may depend on its parents. "auto" lets each edge be straight or curved, and each noise
             term normal or not. A subclass of :class:`Mechanism` is a kind of your own.
         noise: whether the measurements have noise. "auto" decides from the data.
+        interventions: "perfect" ones cut their target from its parents. "soft" ones keep those, and perhaps their
+            weights.
         pairs: environments, two at a time, that are known to share one unknown target.
         max_targets: the most latents that one environment may intervene on, 1 or 2.
         targets: known targets, as ``{environment: name}``. Equal names are one latent, and None is no intervention.
@@ -83,24 +101,44 @@ def infer(
     check_kind(mechanisms, "auto")
     if not isinstance(noise, bool) and noise != "auto":
         raise ValueError(f"noise={noise!r} is unknown. Pass 'auto', True or False.")
+    if interventions not in tuple(INTERVENTIONS):
+        raise ValueError(f"interventions={interventions!r} is unknown. Pass 'perfect' or 'soft'.")
     if n_jobs is not None and (not isinstance(n_jobs, Integral) or not n_jobs):
         raise ValueError(
             f"n_jobs={n_jobs!r} can't be used. Pass a number of processes, -1 for all cores, or None."
         )
     place = _device(device)
     most = min(int(n_latents), MAX_LATENTS) if isinstance(n_latents, Integral) else MAX_LATENTS
-    data = read(envs, observational, columns, env_column, most)
+    reading = Reading(
+        check_counts(counts, size_column, noise, observational is not None), layer, covariates, size_column
+    )
+    data = read(envs, observational, columns, env_column, most, reading)
     pairs = list(pairs) if isinstance(pairs, Iterator) else pairs
     knowledge = read_knowledge(data, n_latents, max_targets, targets, pairs, edge_prior)
     room = check_limits(data, knowledge, MAX_LATENTS)
-    request = Request(data, knowledge, room, mechanisms, noise, EFFORTS[effort], n_jobs and int(n_jobs))
+    request = Request(
+        data,
+        knowledge,
+        room,
+        mechanisms,
+        noise,
+        INTERVENTIONS[interventions],
+        EFFORTS[effort],
+        n_jobs and int(n_jobs),
+        partial(_log_targets, data, knowledge),
+    )
     provenance = Provenance.of(
         observational=observational,
         env_column=env_column,
         n_latents=knowledge.n_latents,
         columns=None if columns is None else list(data.columns.fitted),
+        layer=layer,
+        counts=counts,
+        size_column=size_column,
+        covariates=[covariate.name for covariate in data.columns.covariates] or None,
         mechanisms=mechanisms,
         noise=noise,
+        interventions=interventions,
         pairs=pairs,
         max_targets=max_targets,
         targets=targets,
@@ -112,12 +150,18 @@ def infer(
     with exclusive(int(seed), place):
         if isinstance(mechanisms, type):
             custom.check(mechanisms, knowledge.n_latents or room)
-        record = Record.of(request, fit(request, place, progress), effort, int(seed), provenance)
+        record = Record.of(request, fit(request, place, progress), effort, int(seed), provenance, progress)
     posterior = Posterior(record)
     for finding in posterior.check().findings:
         if finding.failed:
             warnings.warn(str(finding), stacklevel=3)
     return posterior
+
+
+def _log_targets(data: Environments, knowledge: Knowledge, layout: Layout, probs: torch.Tensor) -> None:
+    candidates = layout.candidates.expand(len(probs), -1, -1).cpu().numpy()
+    lines = target_lines(data.names, latent_names(data, knowledge, layout), candidates, probs.cpu().numpy())
+    logging.getLogger("pyro_crl").info("\n".join(map(wrap, lines)))
 
 
 def _device(device: str | torch.device | None) -> torch.device:

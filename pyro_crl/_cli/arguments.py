@@ -55,12 +55,27 @@ def _add_data(fit: argparse.ArgumentParser) -> None:
         help="CSV, Excel, Parquet or h5ad: one for each environment, which takes the file's name; or one long table",
     )
     control = data.add_mutually_exclusive_group(required=True)
-    control.add_argument("--observational", metavar="NAME", help="the environment without an intervention")
+    control.add_argument(
+        "--observational",
+        action="append",
+        metavar="NAME",
+        help="the environment without an intervention; repeat it for several",
+    )
     control.add_argument("--no-observational", action="store_true", help="there is no such environment")
     data.add_argument(
         "--env-column", metavar="COLUMN", help="the long table's column that names the environments"
     )
     data.add_argument("--columns", metavar="A,B,...", help="the columns to fit; by default all")
+    data.add_argument("--layer", metavar="NAME", help="the layer of an h5ad file to fit; by default X")
+    data.add_argument(
+        "--counts", choices=["auto", "yes", "no"], default="auto", help="whether the values are counts"
+    )
+    data.add_argument(
+        "--size-column", metavar="COLUMN", help="each row's size factor; by default its total count"
+    )
+    data.add_argument(
+        "--covariates", metavar="A,B,...", help="columns that act on the measurements, such as the batch"
+    )
     data.add_argument(
         "--decimal",
         nargs="?",
@@ -84,6 +99,12 @@ def _add_model(fit: argparse.ArgumentParser) -> None:
     )
     model.add_argument(
         "--noise", choices=["auto", "yes", "no"], default="auto", help="whether the measurements have noise"
+    )
+    model.add_argument(
+        "--interventions",
+        choices=["perfect", "soft"],
+        default="perfect",
+        help="soft ones keep their target's parents",
     )
     model.add_argument(
         "--max-targets", type=int, choices=[1, 2], default=1, help="latents that an experiment may hit"

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 import numpy as np
 import pandas as pd
 
-from .._environments.tables import LABELS, listing, refuse_width
+from .._environments.tables import MAX_COUNTED, listing, refuse_width
 from . import numerals
 from .header import UNNAMED, Header
 
@@ -25,7 +25,7 @@ def read_delimited(
     header = Header.of(file, [name for name in (env_column, *(columns or ())) if name])
     names = header.names
     if columns is None:
-        refuse_width(sum(map(bool, names)), "it", spare=LABELS)
+        refuse_width(sum(map(bool, names)), "it", MAX_COUNTED)
     # Labels stay as they are written: 007 is not 7, and NA may be a treatment.
     labels = [*header.index, *(place for place, name in enumerate(names) if name == env_column)]
     frame = _body(file, header, decimal=decimal or ".", dtype=dict.fromkeys(labels, str))

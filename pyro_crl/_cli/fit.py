@@ -1,9 +1,16 @@
 """``pyro-crl fit``: from files to a folder of results."""
 
 import csv
+import logging
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 from .._infer import infer
+from .._posterior.posterior import Posterior
 from . import folder
 from .readers import expanded, read_environments, read_long
 
@@ -20,19 +27,33 @@ def run(args: Namespace) -> None:
             raise ValueError(
                 f"{flag} is given twice for {twice[0]!r}. Give it once, or leave it to be inferred."
             )
-    columns = None
-    if args.columns is not None:
-        columns = [name.strip() for name in next(csv.reader([args.columns], skipinitialspace=True))]
+    columns, covariates = _names(args.columns), _names(args.covariates)
+    needed = columns and [*columns, *(covariates or ()), *filter(None, [args.size_column])]
     if args.env_column is None:
-        envs = read_environments(files, args.decimal, columns)
+        envs = read_environments(files, args.decimal, needed)
     else:
-        envs = read_long(files, args.env_column, args.decimal, columns)
-    post = infer(
+        envs = read_long(files, args.env_column, args.decimal, needed)
+    with _showing_targets():
+        post = _infer(envs, columns, covariates, edge_prior, args)
+    folder.write(post, args.out, args.force)
+    print(post)
+
+
+def _infer(
+    envs: Any, columns: list[str] | None, covariates: list[str] | None, edge_prior: Any, args: Namespace
+) -> Posterior:
+    controls = args.observational or [None]
+    return infer(
         envs,
-        observational=args.observational,
+        observational=controls if len(controls) > 1 else controls[0],
         env_column=args.env_column,
         n_latents=args.n_latents,
         columns=columns,
+        layer=args.layer,
+        counts="auto" if args.counts == "auto" else args.counts == "yes",
+        size_column=args.size_column,
+        covariates=covariates,
+        interventions=args.interventions,
         mechanisms=args.mechanisms,
         noise="auto" if args.noise == "auto" else args.noise == "yes",
         pairs=args.pair,
@@ -45,8 +66,25 @@ def run(args: Namespace) -> None:
         n_jobs=args.n_jobs,
         progress=not args.no_progress,
     )
-    folder.write(post, args.out, args.force)
-    print(post)
+
+
+def _names(text: str | None) -> list[str] | None:
+    return (
+        None if text is None else [name.strip() for name in next(csv.reader([text], skipinitialspace=True))]
+    )
+
+
+@contextmanager
+def _showing_targets() -> Iterator[None]:
+    """The library logs them as soon as they are known. They go above the progress bars."""
+    logger = logging.getLogger("pyro_crl")
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    try:
+        with logging_redirect_tqdm([logger]):
+            yield
+    finally:
+        logger.setLevel(level)
 
 
 def _edges(given: list[list[str]]) -> dict[tuple[str, str], float]:

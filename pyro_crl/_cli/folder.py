@@ -7,13 +7,14 @@ import tempfile
 import uuid
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
 from .._posterior.posterior import Posterior
 
 POSTERIOR = "posterior.safetensors"
-FILES = ("edges.csv", "targets.csv", "latents.csv", "summary.txt", "report.html", POSTERIOR)
+FILES = ("edges.csv", "targets.csv", "latents.csv", "perturbed.csv", "summary.txt", "report.html", POSTERIOR)
 # What a spreadsheet would evaluate. A signed number is none.
 FORMULA = re.compile(r"(?![+-][\d.]+\Z)\s*[=+\-@]")
 
@@ -72,7 +73,10 @@ def _write_rest(post: Posterior, draft: Path) -> None:
     )
     _write_table(post.edges(), draft / "edges.csv", index=False)
     _write_table(targets, draft / "targets.csv")
-    _write_table(post.to_frame(), draft / "latents.csv")
+    rows = post.to_frame()
+    perturbed = np.concatenate(list(post.perturbed.values()))[post._record.order]
+    _write_table(rows, draft / "latents.csv")
+    _write_table(rows.iloc[:, :1].assign(perturbed=perturbed), draft / "perturbed.csv")
     (draft / "summary.txt").write_text(f"{post}\n", encoding="utf-8")
     post.report(draft / "report.html")
 

@@ -17,9 +17,22 @@ FLAGS = {
     "targets={environment: name}": "--target ENV NAME",
     "noise=True": "--noise yes",
     "noise=False": "--noise no",
+    "counts=True": "--counts yes",
+    "counts=False": "--counts no",
+    'interventions="soft"': "--interventions soft",
     **{
         f"{name}=": f"--{name.replace('_', '-')}"
-        for name in ("columns", "env_column", "observational", "n_latents", "n_jobs", "max_targets")
+        for name in (
+            "columns",
+            "env_column",
+            "observational",
+            "n_latents",
+            "n_jobs",
+            "max_targets",
+            "layer",
+            "size_column",
+            "covariates",
+        )
     },
     'mechanisms="flow"': "--mechanisms flow",
     'device="cpu"': "--device cpu",

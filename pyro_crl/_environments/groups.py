@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .tables import as_frame, is_annotated, listing, plain_name
+from .matrices import Matrix
+from .sheets import Sheet, as_sheet, beside
+from .tables import is_annotated, listing, plain_name
 
 # What two spellings of a label may differ in, besides case.
 IMMATERIAL = re.compile(
@@ -26,31 +28,36 @@ DITTO = ('"', '""', "''", "〃", "ditto")
 
 
 def split(
-    table: Any, env_column: Hashable, columns: list[Hashable] | None
-) -> tuple[dict[Hashable, pd.DataFrame], dict[Hashable, np.ndarray]]:
+    table: Any, env_column: Hashable, columns: list[Hashable] | None, layer: str | None
+) -> tuple[dict[Hashable, Sheet], dict[Hashable, np.ndarray]]:
     """Each environment's rows, and their places in the table. Environments are in the order of their first rows."""
     if isinstance(table, dict | list | tuple):
         raise ValueError(
             f"env_column= is for one long table, and envs is a {type(table).__name__}. Pass a DataFrame or an "
             "AnnData, or leave env_column out."
         )
+    table = with_column(table, env_column) if isinstance(table, pd.DataFrame) else table
+    where = "The AnnData" if is_annotated(table) else "The table"
+    sheet = as_sheet(
+        table, where, None if columns is None else [*dict.fromkeys([*columns, env_column])], layer
+    )
     if is_annotated(table):
         labels = _labels(table.obs, env_column, "The AnnData's .obs")
-        frame = as_frame(table, "The AnnData", columns)
     else:
-        table = with_column(table, env_column) if isinstance(table, pd.DataFrame) else table
-        frame = as_frame(
-            table, "The table", None if columns is None else [*dict.fromkeys([*columns, env_column])]
+        found = (
+            beside(sheet, [env_column], where)
+            if env_column in sheet.columns
+            else pd.DataFrame(columns=sheet.columns)
         )
-        labels = _labels(frame, env_column, "The table")
+        labels = _labels(found, env_column, where)
         if columns is not None and env_column in columns:
             raise ValueError(f"columns= has {env_column!r}, which names the environments. Leave it out.")
-        frame = frame.drop(columns=[env_column])
+        sheet = sheet.without(env_column) if isinstance(sheet, Matrix) else sheet.drop(columns=[env_column])
     codes, names = pd.factorize(labels)
     _refuse_misspelt(list(names), env_column)
     parts = np.split(codes.argsort(kind="stable"), np.bincount(codes).cumsum()[:-1])
     places = {plain_name(name): part for name, part in zip(names, parts, strict=False)}
-    return {name: frame.iloc[part] for name, part in places.items()}, places
+    return {name: sheet.take(part) for name, part in places.items()}, places
 
 
 def with_column(table: pd.DataFrame, name: Hashable) -> pd.DataFrame:
@@ -59,9 +66,10 @@ def with_column(table: pd.DataFrame, name: Hashable) -> pd.DataFrame:
 
 
 def large_enough(
-    frames: dict[Hashable, pd.DataFrame], least: int, observational: Hashable
-) -> dict[Hashable, pd.DataFrame]:
-    """Leave out the groups with too few rows. The observational one stays, to be refused by name."""
+    frames: dict[Hashable, Sheet], least: int, controls: list[Hashable]
+) -> dict[Hashable, Sheet]:
+    """Leave out the groups with too few rows. The largest control stays, to be refused by name."""
+    observational = max(controls, key=lambda name: len(frames.get(name, ())), default=None)
     small = [name for name, frame in frames.items() if len(frame) < least and name != observational]
     if small and len(frames) - len(small) < 2:
         raise ValueError(

@@ -67,7 +67,7 @@ def _targets(targets: Any, data: Environments) -> dict[int, Hashable]:
         raise ValueError(
             f"targets is a {type(targets).__name__}. Pass a dict from environments to a latent's name or None."
         )
-    given: dict[int, Hashable] = {} if data.observational is None else {data.observational: None}
+    given: dict[int, Hashable] = dict.fromkeys(data.controls)
     for env, name in targets.items():
         if env not in data.names:
             raise ValueError(f"targets has {env!r}, which is no environment. Use {listing(data.names)}.")
@@ -76,7 +76,7 @@ def _targets(targets: Any, data: Environments) -> dict[int, Hashable]:
                 f"targets[{env!r}] is {name!r}. Pass one latent's name, as text or a whole number, or None. "
                 "Leave out an environment whose target is unknown or that has two."
             )
-        if name is not None and data.names.index(env) == data.observational:
+        if name is not None and data.names.index(env) in data.controls:
             raise ValueError(
                 f"targets gives the observational environment {env!r} the target {name!r}. Leave it out of "
                 "targets, or pass another observational=."
@@ -110,7 +110,8 @@ def _groups(pairs: list[list[int]], given: dict[int, Hashable], data: Environmen
     """Join the environments that are paired, or whose targets have one name."""
     named = [(e, name) for e, name in given.items() if name is not None]
     groups = list(range(len(data.names)))
-    for a, b in pairs + [[a, b] for a, first in named for b, second in named if first == second]:
+    leaders = {name: e for e, name in reversed(named)}
+    for a, b in pairs + [[leaders[name], e] for e, name in named]:
         low, high = sorted((groups[a], groups[b]))
         groups = [low if group == high else group for group in groups]
     for (a, first), (b, second) in combinations(named, 2):

@@ -1,16 +1,15 @@
 """Whether the environments can hold the latents that are asked of them."""
 
-from itertools import combinations
-
 import numpy as np
 
 from .artefacts.copies import copies
 from .knowledge import Knowledge
+from .matrices import Matrix, parts
 from .read import SPARE_ROWS, where
 from .records import Environments
-from .tables import glance, listing
+from .tables import bridged, glance, listing
 
-MAX_ENVIRONMENTS = 100
+MAX_ENVIRONMENTS = 2000
 FLAT = 1e-6  # singular value, relative to the largest, that rounding explains
 GLANCED_COLUMNS = 100
 
@@ -21,7 +20,7 @@ def check_limits(data: Environments, knowledge: Knowledge, most: int) -> int:
     least = knowledge.n_latents or max(1, len(knowledge.names))
     if len(data.names) > MAX_ENVIRONMENTS:
         raise ValueError(
-            f"There are {len(data.names)} environments. Pass at most {MAX_ENVIRONMENTS}: join replicates, or "
+            f"There are {len(data.names):,} environments. Pass at most {MAX_ENVIRONMENTS:,}: join replicates, or "
             "leave some out."
         )
     if least > most:
@@ -31,19 +30,20 @@ def check_limits(data: Environments, knowledge: Knowledge, most: int) -> int:
             f"The columns that vary are [{listing(columns)}], and at least {least} are needed, one for each "
             "latent. Add columns, or ask for fewer latents."
         )
-    for (first, x), (second, y) in combinations(zip(data.names, data.values, strict=True), 2):
-        if np.array_equal(x[0], y[0]) and np.array_equal(x, y):
-            raise ValueError(
-                f"Environments {first!r} and {second!r} hold the same rows. Pass each table once."
-            )
-    _refuse_shared_rows(data)
-
+    _refuse_repeated(data)
     room = min(most, len(columns))
-    ranks = [_rank(glance(x)[:, :GLANCED_COLUMNS]) for x in data.values]
-    ranks = [rank if rank >= room else _rank(x) for rank, x in zip(ranks, data.values, strict=True)]
+    if isinstance(data.values[0], Matrix):
+        return room
+    tables = [bridged(x[:]) for x in data.values]
+    _refuse_shared_rows(data, tables)
+    if data.columns.counts:
+        return room
+
+    ranks = [_rank(glance(x)[:, :GLANCED_COLUMNS]) for x in tables]
+    ranks = [rank if rank >= room else _rank(x) for rank, x in zip(ranks, tables, strict=True)]
     # The latents vary in every environment, so one that is flatter than the rest is not a sign of fewer.
     likely = knowledge.n_latents or max(least, min(room, max(ranks), knowledge.experiments))
-    for name, x, rank in zip(data.names, data.values, ranks, strict=True):
+    for name, x, rank in zip(data.names, tables, ranks, strict=True):
         if len(x) < likely + SPARE_ROWS:
             raise ValueError(
                 f"{where(name)} has {len(x)} rows, too few for {likely} latents. Pass at least "
@@ -59,10 +59,22 @@ def check_limits(data: Environments, knowledge: Knowledge, most: int) -> int:
     return min(room, *ranks, *(len(x) - SPARE_ROWS for x in data.values))
 
 
-def _refuse_shared_rows(data: Environments) -> None:
-    joined = np.concatenate(data.values)
+def _refuse_repeated(data: Environments) -> None:
+    seen: dict[tuple[int, int], int] = {}
+    for e, x in enumerate(data.values):
+        first = seen.setdefault((len(x), hash(x[:SPARE_ROWS].tobytes())), e)
+        if first != e and all(
+            np.array_equal(x[rows], data.values[first][rows], equal_nan=True) for rows in parts(x)
+        ):
+            raise ValueError(
+                f"Environments {data.names[first]!r} and {data.names[e]!r} hold the same rows. Pass each table once."
+            )
+
+
+def _refuse_shared_rows(data: Environments, tables: list[np.ndarray]) -> None:
+    joined = np.concatenate(tables)
     if len(found := copies(joined)):
-        environment = np.repeat(np.arange(len(data.names)), [len(x) for x in data.values])
+        environment = np.repeat(np.arange(len(data.names)), [len(x) for x in tables])
         holders = np.unique(environment[(joined == joined[found[len(found) // 2]]).all(1)])
         raise ValueError(
             f"{len(found)} rows are copies of others, as in environments {listing(data.names[e] for e in holders)}. "

@@ -1,104 +1,182 @@
 """From the arguments of ``infer`` to checked environments."""
 
-import warnings
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
+from . import counts
 from .artefacts.copies import refuse_copies
 from .artefacts.counters import refuse_clocks, refuse_numbering
 from .artefacts.summaries import refuse_labelled, refuse_summaries
+from .covariates import Covariate, covariate_names, sizes_of
 from .groups import large_enough, split
+from .labels import without_labels
+from .matrices import Matrix
 from .records import Columns, Environments
-from .tables import (
-    as_frame,
-    as_numbers,
-    column_names,
-    glance,
-    is_annotated,
-    listing,
-    pick,
-    plain_name,
-    refuse_missing,
-    refuse_width,
-)
+from .sheets import Sheet, as_sheet, beside, select
+from .tables import MAX_COUNTED, as_numbers, bridged, is_annotated, listing, plain_name, refuse_width
 
 MIN_ROWS = 20
 SPARE_ROWS = 10  # in each environment, beyond the number of latents
+DENSE_VALUES = 1 << 24  # a matrix with more stays as it came, as counts do whatever their number
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The arguments of ``infer`` that say what the values are."""
+
+    counts: bool | Literal["auto"] = False
+    layer: str | None = None
+    covariates: Iterable[Hashable] | None = None
+    size_column: Hashable = None
 
 
 def read(
     envs: Any,
-    observational: Hashable,
+    observational: Any,
     columns: Iterable[Hashable] | None,
     env_column: Hashable = None,
     most_latents: int = 1,
+    reading: Reading = Reading(),  # noqa: B008
 ) -> Environments:
     """Check the user's tables, drop label columns, and convert the rest."""
+    controls, size_column = _controls(observational), reading.size_column
+    covariates = covariate_names(reading.covariates, size_column, env_column)
+    others = covariates if size_column is None or size_column in covariates else [*covariates, size_column]
     wanted = None if columns is None else _chosen(columns)
+    needed = None if wanted is None else [*wanted, *others]
     if env_column is None:
-        tables, places = _named(envs), None
-        frames = {name: as_frame(table, where(name), wanted) for name, table in tables.items()}
+        places = None
+        sheets = {
+            name: as_sheet(table, where(name), needed, reading.layer) for name, table in _named(envs).items()
+        }
     else:
-        tables, (frames, places) = {env_column: envs}, split(envs, env_column, wanted)
-        usable = sum(len(frame) >= MIN_ROWS for frame in frames.values())
-        least = max(MIN_ROWS, SPARE_ROWS + min(most_latents, usable))
-        frames = large_enough(frames, least, observational)
-    names = tuple(frames)
-    if len(names) < 2:
+        sheets, places = split(envs, env_column, needed, reading.layer)
+        _check_names(sheets, controls)
+        usable = sum(len(sheet) >= MIN_ROWS for sheet in sheets.values())
+        sheets = large_enough(sheets, max(MIN_ROWS, SPARE_ROWS + min(most_latents, usable)), controls)
+        controls = [name for name in controls if name in sheets]
+    _check_names(sheets, controls)
+    for name, sheet in sheets.items():
+        if len(sheet) < MIN_ROWS:
+            raise ValueError(f"{where(name)} has {len(sheet)} rows. Pass at least {MIN_ROWS}.")
+        refuse_labelled(sheet.obs.iloc[:, :0] if isinstance(sheet, Matrix) else sheet, where(name))
+
+    names, first = tuple(sheets), controls[0] if controls else next(iter(sheets))
+    given = tuple(plain_name(name) for name in sheets[first].columns)
+    known = [beside(sheet, others, where(name)) for name, sheet in sheets.items()]
+    chosen = [name for name in (_shared(sheets, first) if wanted is None else wanted) if name not in others]
+    remedy = "Give every environment the same columns, or choose among them with columns=."
+    sheets = {name: select(sheet, chosen, where(name), remedy) for name, sheet in sheets.items()}
+    fitted, values, totals = _values(sheets, reading.counts, wanted is not None)
+
+    everything, environment = pd.concat(known), np.repeat(np.arange(len(names)), [len(x) for x in values])
+    described = Columns(
+        fitted,
+        given,
+        reading.layer,
+        tuple(Covariate.of(everything[name], environment, names) for name in covariates),
+        None if totals is None else float(np.median(np.concatenate(totals))),
+        size_column,
+        None if size_column is None else float(np.median(sizes_of(everything[size_column]))),
+    )
+    joined = np.arange(len(environment)) if places is None else np.concatenate([places[e] for e in names])
+    data = Environments(
+        names,
+        tuple(map(names.index, controls)),
+        described,
+        values,
+        tuple(described.known(own, totals[e] if totals else None) for e, own in enumerate(known)),
+        tuple(sheet.index for sheet in sheets.values()),
+        joined.argsort(),
+    )
+    if not isinstance(values[0], Matrix):
+        _refuse_artefacts(data, long=env_column is not None, chosen=columns is not None)
+    return data
+
+
+def _controls(observational: Any) -> list[Hashable]:
+    """A tuple is one name, as ``groupby`` gives it."""
+    if isinstance(observational, Hashable):
+        return [] if observational is None else [observational]
+    if not isinstance(observational, Iterable) or not (
+        names := list(dict.fromkeys(map(plain_name, observational)))
+    ):
         raise ValueError(
-            f"envs holds {f'only environment {names[0]!r}' if names else 'no environment'}. "
+            f"observational={observational!r} can't be used. Pass a name, a list of names, or None."
+        )
+    return names
+
+
+def _check_names(sheets: dict[Hashable, Sheet], controls: list[Hashable]) -> None:
+    if len(sheets) < 2:
+        raise ValueError(
+            f"envs holds {f'only environment {next(iter(sheets))!r}' if sheets else 'no environment'}. "
             "Pass an observational environment and one for each intervention."
         )
-    if observational is not None and observational not in names:
+    if unknown := [name for name in controls if name not in sheets]:
         raise ValueError(
-            f"No environment is named {observational!r}. Name the one without an intervention with "
-            f"observational=, one of {listing(names)}; or pass None if there is none."
+            f"No environment is named {listing(unknown)}. Name the one without an intervention with "
+            f"observational=, one of {listing(sheets)}; or pass None if there is none."
         )
-    for name, frame in frames.items():
-        if len(frame) < MIN_ROWS:
-            raise ValueError(f"{where(name)} has {len(frame)} rows. Pass at least {MIN_ROWS}.")
-        refuse_labelled(frame, where(name))
 
-    first = names[0] if observational is None else observational
-    table = tables[first if env_column is None else env_column]
-    given = tuple(plain_name(name) for name in column_names(table, frames[first], env_column))
-    chosen = _shared(frames, first) if wanted is None else wanted
-    remedy = "Give every environment the same columns, or choose among them with columns=."
-    frames = {name: pick(frame, chosen, where(name), remedy) for name, frame in frames.items()}
-    constant = np.array([_constant(frame) for frame in frames.values()])
-    blank = np.array([_blank(frame) for frame in frames.values()])  # a control often has no drug or dose
-    is_label = (constant | blank).all(0) & constant.any(0)
-    fitted = tuple(plain_name(name) for name, label in zip(chosen, is_label, strict=True) if not label)
-    if is_label.any():
-        labels = listing(name for name in chosen if name not in fitted)
-        warnings.warn(f"Dropped as labels, being constant within every environment: {labels}.", stacklevel=4)
 
-    refuse_width(len(fitted), where(first))
-    frames = {name: frame.loc[:, ~is_label] for name, frame in frames.items()}
-    _refuse_gaps(frames)
-    values = tuple(as_numbers(frame, where(name)) for name, frame in frames.items())
-    if any(map(is_annotated, tables.values())) and all(map(_are_counts, values)):
-        warnings.warn(
-            "The values look like raw counts, and are taken as continuous. Normalise them and take logarithms first.",
-            stacklevel=4,
+def _values(
+    sheets: dict[Hashable, Sheet], counted: bool | Literal["auto"], chosen: bool
+) -> tuple[tuple[Hashable, ...], tuple[np.ndarray | Matrix, ...], list[np.ndarray] | None]:
+    """The names of the columns to fit, each environment's values, and if those are counts its rows' totals."""
+    matrices = {where(name): sheet for name, sheet in sheets.items() if isinstance(sheet, Matrix)}
+    first, somewhere = next(iter(sheets.values())), where(next(iter(sheets)))
+    refuse_width(first.shape[1], somewhere, MAX_COUNTED)
+    if len(matrices) == len(sheets):
+        fitted, values = tuple(map(plain_name, first.columns)), tuple(matrices.values())
+        totals = _totals(sheets, values, fitted, counted)
+        if totals or sum(map(len, values)) * len(fitted) > DENSE_VALUES:
+            refuse_width(0 if totals else len(fitted), somewhere)
+            return fitted, values if totals else tuple(x.checked(at) for at, x in matrices.items()), totals
+    frames = {name: x.to_frame(where(name)) if isinstance(x, Matrix) else x for name, x in sheets.items()}
+    frames = without_labels(frames, False if chosen else counted)
+    fitted = tuple(map(plain_name, next(iter(frames.values())).columns))
+    arrays = tuple(as_numbers(frame, where(name)) for name, frame in frames.items())
+    totals = _totals(sheets, arrays, fitted, counted)
+    refuse_width(0 if totals else len(fitted), somewhere)
+    for name, x in zip(sheets, arrays, strict=True):
+        if (measured := (x == x).any(1).sum()) < MIN_ROWS and fitted:
+            raise ValueError(
+                f"{where(name)} has {measured} rows that are not all missing. Pass at least {MIN_ROWS}."
+            )
+    unmeasured = np.logical_and.reduce([np.isnan(x).all(0) for x in arrays])
+    if unmeasured.any():
+        raise ValueError(
+            f"All values are missing in column {listing(fitted[i] for i in np.flatnonzero(unmeasured))}. Leave it out "
+            "with columns=."
         )
-    indices = tuple(frame.index for frame in frames.values())
-    place = None if observational is None else names.index(observational)
-    joined = (
-        np.arange(sum(map(len, values))) if places is None else np.concatenate([places[e] for e in names])
+    return fitted, arrays, totals
+
+
+def _totals(
+    sheets: dict[Hashable, Sheet],
+    values: tuple[np.ndarray | Matrix, ...],
+    columns: tuple[Hashable, ...],
+    counted: bool | Literal["auto"],
+) -> list[np.ndarray] | None:
+    if not (counts.look_like_counts(counts.glanced(values)) if counted == "auto" else counted):
+        return None
+    totals = counts.totals(
+        dict(zip(map(where, sheets), values, strict=True)), columns, insist=counted is True
     )
-    data = Environments(names, place, Columns(fitted, given), values, indices, joined.argsort())
-    _refuse_artefacts(data, long=env_column is not None, chosen=columns is not None)
-    return data
+    for (name, sheet), own in zip(sheets.items(), totals or (), strict=False):
+        counts.refuse_empty(own, sheet.index, where(name))
+    return totals
 
 
 def _refuse_artefacts(data: Environments, long: bool, chosen: bool) -> None:
     """A column that the user has chosen is a measurement, whatever it looks like."""
-    columns = data.columns.fitted
-    for name, x in zip(data.names, data.values, strict=True):
+    columns, tables = data.columns.fitted, [bridged(x[:]) for x in data.values]
+    for name, x in zip(data.names, tables, strict=True):
         refuse_copies(x, columns, where(name))
         refuse_summaries(x, columns, where(name))
         if not chosen:
@@ -106,11 +184,11 @@ def _refuse_artefacts(data: Environments, long: bool, chosen: bool) -> None:
             refuse_numbering(x, columns, where(name))
     if chosen and not long:
         return
-    joined = np.concatenate(data.values)
-    if long:
+    joined = np.concatenate(tables)
+    if long and len(joined) == len(data.order):
         refuse_summaries(joined[data.order], columns, "The table")
     # The same table twice would make any column look even. It has a message of its own.
-    if not chosen and len({x[0].tobytes() for x in data.values}) > 1:
+    if not chosen and len({x[0].tobytes() for x in tables}) > 1:
         refuse_numbering(joined, columns, "The table" if long else "Each environment")
 
 
@@ -137,9 +215,11 @@ def _named(envs: Any) -> dict[Hashable, Any]:
     return dict(enumerate(tables))
 
 
-def _shared(frames: dict[Hashable, pd.DataFrame], first: Hashable) -> list[Hashable]:
+def _shared(frames: dict[Hashable, Sheet], first: Hashable) -> list[Hashable]:
     reference = dict.fromkeys(frames[first].columns)
     for name, frame in frames.items():
+        if frame.columns.equals(frames[first].columns):
+            continue
         if extra := [column for column in frame.columns if column not in reference]:
             raise ValueError(
                 f"{where(name)} has column {listing(extra)}, which environment {first!r} lacks. Give "
@@ -157,33 +237,3 @@ def _chosen(columns: Iterable[Hashable]) -> list[Hashable]:
     if any(isinstance(name, bool) for name in names):
         raise ValueError("columns holds booleans. Pass names or positions, such as table.columns[mask].")
     return list(dict.fromkeys(names))
-
-
-def _constant(frame: pd.DataFrame) -> np.ndarray:
-    """Which columns hold one value throughout. A missing value is not a value."""
-    constant = frame.iloc[0].notna().to_numpy() & ~frame.iloc[0].isin([np.inf, -np.inf]).to_numpy()
-    plain = np.array([isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in frame.dtypes], bool)
-    numbers = frame.loc[:, plain].to_numpy()
-    constant[plain] &= (numbers == numbers[0]).all(0)
-    for place in np.flatnonzero(constant & ~plain):
-        constant[place] = frame.iloc[:, place].astype(str).nunique(dropna=False) == 1
-    return constant
-
-
-def _blank(frame: pd.DataFrame) -> np.ndarray:
-    blank = frame.iloc[0].isna().to_numpy(copy=True)
-    blank[blank] = frame.loc[:, blank].isna().all().to_numpy()
-    return blank
-
-
-def _refuse_gaps(frames: dict[Hashable, pd.DataFrame]) -> None:
-    """Count the missing values of all environments at once, so that one message tells the whole of it."""
-    counts = {name: frame.isna().sum() for name, frame in frames.items()}
-    if gappy := [name for name, count in counts.items() if count.any()]:
-        subject = f"{where(gappy[0])} has" if len(gappy) == 1 else f"Environments {listing(gappy)} have"
-        refuse_missing(sum(counts.values()), subject)
-
-
-def _are_counts(x: np.ndarray) -> bool:
-    x = glance(x)
-    return bool(((x >= 0) & (x == x.round())).all())

@@ -25,6 +25,7 @@ class Layout:
         groups: (E,), the first environment that is known to share each one's target.
         choice: (E,), each environment's candidate.
         labels: each latent's place among the user's names; beyond them if it has none.
+        doubtful: (E,) booleans, the environments that are too weak or unsure to name a latent if another can.
     """
 
     observational: int | None
@@ -34,6 +35,7 @@ class Layout:
     choice: Tensor
     graph_prior: GraphPrior
     labels: tuple[int, ...]
+    doubtful: Tensor
 
     @classmethod
     def of(cls, knowledge: Knowledge, n: int, observational: int | None, device: torch.device) -> Self:
@@ -55,6 +57,7 @@ class Layout:
             log_prior.argmax(1),
             prior,
             tuple(range(n)),
+            groups < 0,
         )
 
     @property
@@ -85,7 +88,7 @@ class Layout:
     def anchors(self) -> Tensor:
         """For each latent, the first environment that targets it alone; or else with another; or else −1."""
         targets = self.targets
-        first = (targets * (3 - targets.sum(1, keepdim=True))).argmax(0)
+        first = (targets * (6 - 2 * targets.sum(1) - self.doubtful.long())[:, None]).argmax(0)
         return torch.where(targets.any(0), first, -1)
 
     def choosing(self, choice: Tensor) -> tuple[Self, Tensor]:
@@ -101,9 +104,23 @@ class Layout:
             labels=tuple(self.labels[i] for i in order.tolist()),
         ), order
 
+    def of_some(self, places: Tensor) -> Self:
+        """Of the environments at these rising places, among which is the observational one."""
+        return replace(
+            self,
+            observational=None if self.observational is None else int((places < self.observational).sum()),
+            log_prior=self.log_prior[places],
+            groups=(self.groups[places, None] == self.groups[places]).int().argmax(1),
+            choice=self.choice[places],
+            doubtful=self.doubtful[places],
+        )
+
     def weigh(self, evidence: Tensor) -> Tensor:
         """Add the prior to each environment's (..., E, T) log-evidence, summed over those that share its target."""
-        return (self.groups[:, None] == self.groups).to(evidence) @ evidence + self.log_prior
+        return (
+            torch.zeros_like(evidence).index_add(-2, self.groups, evidence)[..., self.groups, :]
+            + self.log_prior
+        )
 
     def reference(self, moments: Moments) -> tuple[Tensor, Tensor]:
         """The (C, n, 1) mean and (C, n, n) covariance of the observational rows, or else of all."""

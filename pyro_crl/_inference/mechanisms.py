@@ -25,9 +25,18 @@ ROWS = 40_000  # a budget
 
 
 def fitted_mechanisms(
-    mode: Laplace, head: Tensor, graphs: Tensor, asked: Kind | Literal["auto"]
+    mode: Laplace,
+    head: Tensor,
+    graphs: Tensor,
+    asked: Kind | Literal["auto"],
+    latents: Moments,
+    targets: Tensor,
+    panel: Tensor,
 ) -> tuple[Family, MechanismGuide]:
-    """On the CPU, for the latents that an (n, n + 1) ``head`` rescales and shifts."""
+    """On the CPU, for the latents that an (n, n + 1) ``head`` rescales and shifts.
+
+    ``latents`` has their moments in all environments, and ``panel`` the places of those that the mode was fitted to.
+    """
     terms, n, (centre, slope) = mode.model.terms, len(head), mode.model.terms.units
     terms = replace(
         terms, units=torch.stack([head.diagonal() * centre + head[:, n], slope / head.diagonal()])
@@ -38,14 +47,17 @@ def fitted_mechanisms(
         isinstance(terms, OwnTerms) and terms.gated
     ):  # so does one whose formula would read a new parent in full
         lost |= (graphs & ~graphs[0]).any(1)
-    linear, curves = _linear_parts(mode, head, graphs, lost), mode.point.curves * ~lost[:, terms.child, None]
+    linear, curves = (
+        _linear_parts(mode, head, graphs, lost, latents.scatter, targets, panel),
+        mode.point.curves * ~lost[:, terms.child, None],
+    )
     kind = simplest_kind(terms) if asked == "auto" else asked
     if isinstance(terms, OwnTerms):
         return _own(terms, linear, curves)
     if kind == "linear":
         return LinearGaussian(n), linear.cpu()
     family = Curved(kind, terms.to(head.cpu()))
-    guide = family.guide(len(graphs), len(mode.model.targets)).double()
+    guide = family.guide(len(graphs), len(targets)).double()
     guide.load_state_dict(linear.state_dict() | {"curves": curves})
     return family, guide
 
@@ -65,31 +77,26 @@ def gain_over_linear(mode: Laplace) -> float:
 
 def _residuals(mode: Laplace) -> list[tuple[int, Tensor, Tensor, Tensor]]:
     """Of each environment: some latents, their residuals, and the slope of each in its own latent."""
-    maps = mode.point.noise_maps(mode.model.targets)[:, 0]
+    maps = mode.point.noise_maps(mode.model.targets)[:, 0, 0]
     return [
         (e, z, pad(z, (0, 1), value=1.0) @ maps[e].T, maps[e].diagonal())
         for e, z in mode.model.sample(mode.point, ROWS)
     ]
 
 
-def _linear_parts(mode: Laplace, head: Tensor, graphs: Tensor, lost: Tensor) -> LinearGuide:
+def _linear_parts(
+    mode: Laplace, head: Tensor, graphs: Tensor, lost: Tensor, plain: Tensor, targets: Tensor, panel: Tensor
+) -> LinearGuide:
     model, n = mode.model, len(head)
-
-    def rescaled(scatter: Tensor) -> Tensor:
-        return Moments(scatter[None], head.new_zeros(1)).after(head[None]).scatter
-
-    plain = model.scatter(mode.point)
-    guide = conjugate.posterior(rescaled(plain).expand(len(graphs), -1, -1, -1), graphs, model.targets)
-    straightened = plain.new_empty(n, *plain.shape)
+    guide, straightened = conjugate.posterior(plain, graphs, targets), plain.repeat(n, 1, 1, 1)
     for e, z, residual, slope in _residuals(mode) if len(model.terms) else ():
         noise = model.terms.to_noise(residual, z, mode.point.curves, model.targets[e])[0]
         rows = pad(z + ((noise - residual) / slope).diag_embed().movedim(1, 0), (0, 1), value=1.0)
-        straightened[:, e] = rows.mT @ rows * (plain[e, -1, -1] / len(z))
+        scatter = rows.mT @ rows * (plain[0, panel[e], -1, -1] / len(z))
+        straightened[:, panel[e]] = Moments(scatter[None], head.new_zeros(1)).after(head[None]).scatter[0]
     for j in model.terms.child.unique().tolist():
         kept = (~lost[:, j]).nonzero()[:, 0]
-        own = conjugate.posterior(
-            rescaled(straightened[j]).expand(len(kept), -1, -1, -1), graphs[kept], model.targets
-        )
+        own = conjugate.posterior(straightened[j, None], graphs[kept], targets)
         guide.take(own, kept, j)
     return guide
 

@@ -10,6 +10,7 @@ from .._model.noisy import Noisy, Variational
 from .._model.observation import Observation, Reduced
 from .._model.program import Guide, Model
 from .._model.reduction import Reduction
+from .._model.screen import Readout, Screen
 
 NEGLIGIBLE = 1e-6  # a probability, relative to the most probable, under which a graph or a target is not kept
 
@@ -72,7 +73,9 @@ class Program:
         return all(value.isfinite().all() for part in parts for value in part.values())
 
 
-def behind(reduction: Reduction | Variational, mixing: Observation) -> Reduced | Noisy:
+def behind(reduction: Reduction | Variational | Readout, mixing: Observation) -> Reduced | Noisy | Screen:
+    if isinstance(reduction, Readout):
+        return Screen(reduction, mixing)
     return Reduced(reduction, mixing) if isinstance(reduction, Reduction) else Noisy(reduction, mixing)
 
 

@@ -1,13 +1,18 @@
 """What a fit is asked for, and what it reports of itself."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from .._environments.knowledge import Knowledge
 from .._environments.records import Environments
+from .._model.interventions import Interventions
 from .._model.mechanisms import Kind
+from .._model.priors import GraphPrior
 from .effort import Effort
 from .layout import Layout
 from .program import Program
@@ -22,8 +27,19 @@ class Request:
     room: int
     mechanisms: Kind | Literal["auto"]
     noise: bool | Literal["auto"]
+    interventions: Interventions
     effort: Effort
     n_jobs: int | None
+    on_targets: Callable[[Layout, Tensor], None]  # is told the (E, T) probabilities, as soon as there are any
+
+    def layout(self, n: int, device: torch.device) -> Layout:
+        """Under soft interventions it is of the graph of changes, of which the user's prior says nothing."""
+        knowledge = self.knowledge if self.interventions.cuts else replace(self.knowledge, edge_prior=None)
+        return Layout.of(knowledge, n, self.data.observational, device)
+
+    def graph_prior(self, layout: Layout) -> GraphPrior:
+        """Of the causal graph, with the latents in a layout's order."""
+        return GraphPrior.of(layout.n, self.knowledge.edge_prior).renamed(np.array(layout.labels))
 
 
 @dataclass(frozen=True)
@@ -47,6 +63,7 @@ class Result:
     program: Program
     layout: Layout
     outliers: Tensor  # a mask of the rows
+    perturbed: Tensor  # each row's probability
     settled: bool
     agreement: list[float]
     gain: float

@@ -15,11 +15,16 @@ BATCH_SHARE = 0.15  # of the rows. A step that is more exact than the data are g
 
 @dataclass(frozen=True)
 class Rows:
-    """(N, d) values, with the environment of each row, in rising order, and whether it is held out."""
+    """(N, d) values, with the environment of each row, in rising order, and whether it is held out.
+
+    If the values are estimates that differ in their errors, ``errors`` has each one's (d, d) covariance less the
+    mean one.
+    """
 
     values: Tensor
     environment: Tensor
     held_out: Tensor
+    errors: Tensor | None = None
 
     @classmethod
     def split(cls, environments: list[Tensor]) -> "Rows":
@@ -31,7 +36,8 @@ class Rows:
         return cls(values, environment.to(values.device), torch.cat(held_out).to(values.device))
 
     def __getitem__(self, mask: Tensor) -> "Rows":
-        return Rows(self.values[mask], self.environment[mask], self.held_out[mask])
+        errors = None if self.errors is None else self.errors[mask]
+        return Rows(self.values[mask], self.environment[mask], self.held_out[mask], errors)
 
     @cached_property
     def sizes(self) -> Tensor:

@@ -162,7 +162,7 @@ class SaturatedProgram(nn.Module):
             mechanisms.weights,
             mechanisms.curves,
         )
-        own = mechanisms.interventions, drift.maps, mixing.shifts
+        own = mechanisms.interventions, drift.maps, mixing.shifts, mixing.shifts[..., :0]
         return [
             Parameters(*each) for each in zip(*(x.detach().double() for x in (*shared, *own)), strict=True)
         ]

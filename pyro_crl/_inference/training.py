@@ -66,7 +66,7 @@ def train(
     losses, sound = check(), [p.detach().clone() for p in parameters]
     lowest, record, stale = losses, torch.inf, 0
     step, end, history = 0, stage.max_steps, {0: losses}
-    with tqdm(total=end, desc=stage.name, unit="step", leave=False, disable=not stage.progress) as bar:
+    with counted(stage.name, end, "step", stage) as bar:
         while step < end:
             loss().backward()
             optimiser.step(rate * min(1, (optimiser.steps + 1) / RAMP, (end - step) / (COOLING * end)))
@@ -109,6 +109,10 @@ def floored(log_densities: Tensor, rows: Rows) -> Tensor:
 def announced(name: str, stage: Stage) -> AbstractContextManager[object]:
     """Show the name of a step that has no progress to count."""
     return tqdm(desc=name, bar_format="{desc}", leave=False, disable=not stage.progress)
+
+
+def counted(name: str, total: int, unit: str, stage: Stage) -> tqdm:
+    return tqdm(total=total, desc=name, unit=unit, leave=False, disable=not stage.progress)
 
 
 def median(values: Tensor, dim: int) -> Tensor:

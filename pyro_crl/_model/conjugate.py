@@ -67,22 +67,21 @@ def intervened_evidence(scatter: Tensor) -> Tensor:
 
 
 def posterior(scatter: Tensor, graphs: Tensor, targets: Tensor) -> LinearGuide:
-    """The guide that maximises the ELBO, for K graphs with a scatter each."""
+    """The guide that maximises the ELBO, for K graphs with a scatter each or one for all."""
     mean, factor, rows, residual = _base(scatter, graphs, targets)
     intervened_mean, intervened_rows, intervened_residual = _intervened(scatter)
     shape = SHAPE + rows / 2
     guide = LinearGuide(len(graphs), *targets.shape).to(scatter)
+    state = {
+        "coefficients": mean,
+        "scale_tril": torch.linalg.cholesky(torch.cholesky_inverse(factor)),
+        "shape": shape,
+        "log_precision": (shape / (RATE + residual / 2)).log()[:, None],
+        "intervened_mean": intervened_mean,
+        "rows": intervened_rows,
+        "intervened_log_precision": ((SHAPE + intervened_rows / 2) / (RATE + intervened_residual / 2)).log(),
+    }
     guide.load_state_dict(
-        {
-            "coefficients": mean,
-            "scale_tril": torch.linalg.cholesky(torch.cholesky_inverse(factor)),
-            "shape": shape,
-            "log_precision": (shape / (RATE + residual / 2)).log()[:, None],
-            "intervened_mean": intervened_mean,
-            "rows": intervened_rows,
-            "intervened_log_precision": (
-                (SHAPE + intervened_rows / 2) / (RATE + intervened_residual / 2)
-            ).log(),
-        }
+        {name: value.expand(len(graphs), *value.shape[1:]) for name, value in state.items()}
     )
     return guide

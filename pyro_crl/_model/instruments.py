@@ -54,7 +54,7 @@ class Instruments(nn.Module):
 
 
 class Readings(TorchDistribution):
-    """The law above. A column has no part in the density where it is clamped, and ``clamps`` is NaN elsewhere."""
+    """The law above. A missing or clamped value has no part in the density. ``clamps`` is NaN elsewhere."""
 
     arg_constraints: dict[str, constraints.Constraint] = {}
     support = constraints.real_vector
@@ -80,16 +80,22 @@ class Readings(TorchDistribution):
         )
 
     def log_prob(self, value: Tensor) -> Tensor:
-        free = self.clamps.isnan().to(value)
+        free = self.clamps.isnan()
+        if value.isnan().any():
+            free, value = free & ~value.isnan(), value.nan_to_num()
+        free = free.to(value)
         stretched = (value - self.signal) * (self.tails * free) / self.scale
         root = (stretched.square() + 1).sqrt()
         normal = (stretched.abs() + root).log().copysign(stretched) / self.tails  # asinh, which is far slower
         each = torch.addcmul((root * self.scale).log(), normal, normal, value=0.5) + math.log(2 * math.pi) / 2
 
-        shared = self.shared * free.mT
-        factor = torch.linalg.cholesky_ex(shared.mT @ shared + shared.new_ones(shared.shape[-1]).diag())[0]
-        explained = normal @ torch.linalg.solve_triangular(factor, shared.mT, upper=False).mT
-        log_det = factor.diagonal(dim1=-2, dim2=-1).log().sum(-1, keepdim=True)
+        eye = torch.eye(self.shared.shape[1]).to(value)
+        among = (free @ (self.shared[:, :, None] * self.shared[:, None]).flatten(1)).unflatten(-1, eye.shape)
+        factor = torch.linalg.cholesky_ex(among + eye)[0]
+        explained = (
+            torch.linalg.solve_triangular(factor, eye, upper=False) * (normal @ self.shared)[..., None, :]
+        ).sum(-1)
+        log_det = factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
         return explained.square().sum(-1) / 2 - log_det - (each * free).sum(-1)
 
     @torch.no_grad()

@@ -12,6 +12,7 @@ from .instruments import Instruments, Readings
 from .observation import Environment, Mixed, Observation
 
 DRAWS = 128  # for importance sampling
+FILLINGS = 10  # steps towards the missing values that agree with the code that they give
 WIDER = 3.0  # the scale of the proposal's defensive half
 
 
@@ -32,7 +33,14 @@ class Variational(nn.Module):
         return (x - self.mean) / self.scale
 
     def guide(self, x: Tensor, environment: Tensor | None = None) -> dist.MultivariateNormal:
-        return self.encoder(self.encoder.features(self.standardise(x)), environment)
+        """The encoder is shown the signal that it expects, in place of a missing value."""
+        given = self.standardise(x)
+        standard = given.nan_to_num()
+        with torch.no_grad():
+            for _ in range(FILLINGS if given.isnan().any() else 0):
+                expected = self.instruments.signal(self.encoder(self.encoder.features(standard)).mean)
+                standard = torch.where(given.isnan(), expected, given)
+        return self.encoder(self.encoder.features(standard), environment)
 
     def readings(self, code: Tensor, environments: Tensor | slice = slice(None)) -> Readings:
         """The law of (..., environments, rows, d) values in the user's units."""
@@ -68,7 +76,14 @@ class Noisy(Observation):
         signal = self.reduction.instruments.signal(self.mixing.mix(z, graph, environment))
         return self.reduction.mean + self.reduction.scale * signal
 
-    def measure(self, z: Tensor, graph: Tensor, environment: int | None) -> Tensor:
+    def measure(
+        self,
+        z: Tensor,
+        graph: Tensor,
+        environment: int | None,
+        perturbed: Tensor | None = None,
+        like: Tensor | None = None,
+    ) -> Tensor:
         place = slice(0, 1) if environment is None else slice(environment, environment + 1)
         readings = self.reduction.readings(self.mixing.mix(z, graph, environment), place)
         return (readings.clamping(torch.nan) if environment is None else readings).sample()

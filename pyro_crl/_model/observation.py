@@ -21,9 +21,18 @@ class Observation(nn.Module):
     does: it is one number, or has the shape (..., 1, 1).
     """
 
+    covariate_effects: Tensor | None  # (c, d)
+
     def __init__(self, n_columns: int) -> None:
         super().__init__()
         self.n_columns = n_columns
+        self.register_buffer("covariate_effects", None)
+
+    def prepared(self, x: Tensor, known: Tensor | None) -> Tensor:
+        """The rows that the other methods take, from measurements and their (..., c + 1) covariates and log sizes."""
+        if known is None or self.covariate_effects is None:
+            return x
+        return x - known[..., :-1] @ self.covariate_effects
 
     def prior(self, graph: Tensor) -> None:
         """The model's sites for the parameters that all rows share."""
@@ -53,8 +62,18 @@ class Observation(nn.Module):
         """The latents of rows. The environment only takes its offsets away."""
         return self.unmix(x, graph, environment)[0]
 
-    def measure(self, z: Tensor, graph: Tensor, environment: int | None) -> Tensor:
-        """Draw the rows of these latents, as the instruments of one environment read them, or else the usual ones."""
+    def measure(
+        self,
+        z: Tensor,
+        graph: Tensor,
+        environment: int | None,
+        perturbed: Tensor | None = None,
+        like: Tensor | None = None,
+    ) -> Tensor:
+        """Draw the rows of these latents, as the instruments of one environment read them, or else the usual ones.
+
+        Direct effects act on the ``perturbed`` rows. The covariates and the sizes are those of the rows ``like``.
+        """
         return self.mix(z, graph, environment)
 
     def candidates(self, x: Tensor, graph: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,13 +13,14 @@ from pyro.poutine.runtime import effectful
 from torch import Tensor, nn
 
 from .drift import Drift, Drifted
+from .escapes import Escapes, Escaping, log_odds_of
 from .families import family
 from .flow import Flow
 from .graphs import MAX_LISTED, all_dags, is_cyclic
+from .interventions import Interventions
 from .mechanisms import Family, Kind, MechanismGuide
 from .observation import FlowMixing, Observation
 from .priors import GraphPrior, target_log_prior
-from .scm import SCM
 
 MAX_FLOWS = 1000
 
@@ -57,7 +58,8 @@ class Model(nn.Module):
     ``"location_scale"`` and ``"flow"`` add a site ``curves``, with the coefficients of each term by which a mechanism
     may depart from a linear one. A class of your own has ``direct``, ``intervened``, ``units`` and its weights instead.
 
-    A model that was fitted with noise draws a ``code`` of shape (n,) for each row, which ``x`` measures.
+    A model that was fitted with noise draws a ``code`` of shape (n,) for each row, which ``x`` measures. That of
+    a screen also draws whether the row is ``perturbed``, and its ``background``.
 
     ``latents`` only reports: to intervene on a latent, use ``targets`` and condition the intervened sites.
     ``pyro.infer.SVI`` trains the flows, but they never enter Pyro's parameter store, so two models share
@@ -110,6 +112,8 @@ class Model(nn.Module):
             raise ValueError(f"mixing={mixing!r} is unknown. Pass 'flow' or 'identity'.")
         self._observation: Observation = mixing
         self._drift: Drift | None = None
+        self._escapes: Escapes | None = None
+        self._interventions = Interventions()
 
     def forward(self, x: Tensor | None = None, sizes: Tensor | None = None, *, rows: int = 1) -> Tensor:
         """Score rows, or simulate them.
@@ -124,15 +128,15 @@ class Model(nn.Module):
         x, sizes = self._checked(x, sizes)
         rows = rows if x is None else x.shape[1]
         index = _sample_graph(self._log_prior)
-        graph = self.graphs[index]
+        graph = self._acting(index)
         parameters = self._mechanisms.base()
         self._observation.prior(index)
         drift = None if self._drift is None else self._drift(index)
+        escapes = None if self._escapes is None else self._escapes(index)
         with self._environments():
             targeted = self._sample_targets(self._target_log_prior)
             parameters |= self._mechanisms.intervened()
-            scm = self._mechanisms.latents(parameters, graph, targeted)
-            latents = scm if drift is None else Drifted(scm, *drift)
+            latents = self._latents(parameters, graph, targeted, drift, escapes)
             with _rows(rows, sizes, graph.device):
                 x, z = self._observation.observe(latents.expand((*latents.batch_shape[:-1], rows)), index, x)
                 # pyro.deterministic would add a float32 zero to the ELBO, which fails in a float64 model.
@@ -140,11 +144,31 @@ class Model(nn.Module):
                 pyro.sample("latents", point, obs=z, infer={"_deterministic": True})
         return x
 
-    def _undrifted(self, scm: SCM) -> SCM | Drifted:
-        """The law of an SCM's latents with the fitted tails, if there are any, and no environment's drift."""
-        if self._drift is None:
-            return scm
-        return Drifted(scm, torch.zeros_like(self._drift.standard[0, :1]), self._drift.tails[0, 0])
+    def _acting(self, index: Tensor | int) -> Tensor:
+        """The edges that the mechanisms read under some of the graphs."""
+        return self._interventions.acting(self.graphs[index])
+
+    def _latents(
+        self,
+        parameters: dict[str, Tensor],
+        graph: Tensor,
+        targeted: Tensor,
+        drift: tuple[Tensor, Tensor] | None,
+        escapes: Tensor | None,
+    ) -> dist.TorchDistribution:
+        def law(targeted: Tensor) -> dist.TorchDistribution:
+            scm = self._mechanisms.latents(parameters, graph, targeted)
+            return scm if drift is None else Drifted(scm, *drift)
+
+        return law(targeted) if escapes is None else Escaping(law(targeted), law(targeted & False), escapes)
+
+    def _undrifted(
+        self, parameters: dict[str, Tensor], graph: Tensor, targeted: Tensor, environment: int
+    ) -> dist.TorchDistribution:
+        """The law of one environment's latents, with any fitted tails and escapes, and without its drift."""
+        drift = None if self._drift is None else (0 * self._drift.standard[0, :1], self._drift.tails[0, 0])
+        escapes = None if self._escapes is None else log_odds_of(self._escapes.standard[0, environment, 0])
+        return self._latents(parameters, graph, targeted, drift, escapes)
 
     def _collapsed(self, log_evidence: Tensor) -> None:
         """The same program, with all sites but ``graph`` integrated out of the rows' density: (K,) values."""
@@ -159,6 +183,7 @@ class Model(nn.Module):
             expected = (len(self.targets), self._observation.n_columns)
             if x.dim() != 3 or (x.shape[0], x.shape[2]) != expected:
                 raise ValueError(f"x has shape {tuple(x.shape)}. Pass ({expected[0]}, rows, {expected[1]}).")
+            x = self._observation.prepared(x, None)
         return x, sizes
 
     def _environments(self) -> pyro.plate:
@@ -207,7 +232,7 @@ class Guide(nn.Module):
         _announce("guide", self)
         (model,) = self._model
         index = _sample_graph(self.graph_logits)
-        self._mechanisms.base(index, model.graphs[index])
+        self._mechanisms.base(index, model._acting(index))
         with model._environments():
             self._mechanisms.intervened(index, model._sample_targets(self.target_logits))
             x, sizes = model._checked(x, sizes)
@@ -232,8 +257,10 @@ def log_density(model: Model, guide: Guide, x: Tensor, environment: int, graphs:
     """
     index = graphs[:, None, None]
     centre = guide._mechanisms.centre(index, graphs.new_full((1, 1), environment))
-    latents = model._mechanisms.latents(centre, model.graphs[index], model.targets[environment, None, :1])
-    return model._observation.log_density(model._undrifted(latents), index, x, environment)
+    latents = model._undrifted(
+        centre, model._acting(index), model.targets[environment, None, :1], environment
+    )
+    return model._observation.log_density(latents, index, x, environment)
 
 
 @effectful(type="param")
@@ -265,6 +292,6 @@ def _checked_graphs(graphs: ArrayLike | None, n: int) -> np.ndarray:
 
 def _checked_targets(targets: ArrayLike | None, n: int) -> np.ndarray:
     masks = np.asarray(np.eye(n + 1, n, -1) if targets is None else targets).astype(bool)
-    if masks.ndim not in (2, 3) or masks.shape[-1] != n or not masks.size:
+    if masks.ndim not in (2, 3) or masks.shape[-1] != n or not all(masks.shape[:-1]):
         raise ValueError(f"targets has shape {masks.shape}. Pass (E, {n}) or (E, candidates, {n}).")
-    return masks.reshape(len(masks), -1, n)
+    return masks if masks.ndim == 3 else masks[:, None]

@@ -20,10 +20,10 @@ FEATURES_A_LATENT, MOST_WEIGHTS = 30, 1500  # a budget: the cost is cubic in the
 NEWTON_STEPS = 20  # of the inverse
 
 
-def random_frequencies(standardising: Tensor) -> Tensor:
+def random_frequencies(standardising: Tensor, count: int | None = None) -> Tensor:
     """[Ω, b] as (K, n + 1), given the (n, n + 1) affine map from y to roughly standardised latents."""
     n = len(standardising)
-    count = min(FEATURES_A_LATENT * n, MOST_WEIGHTS // n)
+    count = min(FEATURES_A_LATENT * n, MOST_WEIGHTS // n) if count is None else count
     frequencies = torch.randn(count, n).to(standardising) @ standardising / (LENGTH * math.sqrt(n / 2))
     return frequencies + pad(2 * math.pi * torch.rand(count, 1).to(standardising), (n, 0))
 

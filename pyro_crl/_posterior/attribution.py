@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical, MultivariateNormal, Normal
 
+from .._environments.records import Measured
 from .departures import departures
 from .fitted import Fitted
 from .record import Record
@@ -25,12 +26,14 @@ SIZES = (0.1, 0.3, 1.0, 3.0)  # of a real change, all equally likely
 ITERATIONS = 20
 
 
-def attribute(record: Record, x: np.ndarray) -> np.ndarray:
+def attribute(record: Record, x: Measured) -> np.ndarray:
     """The probability that each mechanism differs from its usual one, if a priori one of the n does."""
     if len(x) < LEAST_ROWS:
         raise ValueError(f"x has {len(x)} rows, too few to show a change. Pass at least {LEAST_ROWS}.")
-    count, program = min(MOST_ROWS, MOST_VALUES // x.shape[1]), record.program
-    rows = torch.from_numpy(x)[torch.randperm(len(x))[:count]]
+    count, program = min(MOST_ROWS, MOST_VALUES // x.values.shape[1]), record.program
+    if not record.latent_names:
+        return np.zeros(0)
+    rows = Fitted(program.model, program.guide).prepared(*x[torch.randperm(len(x))[:count].numpy()], None)
     weights = program.guide.graph_logits[:GRAPHS].softmax(0)
     weights = weights[weights > weights[0] / 100]
     worth = len(rows) * torch.tensor(record.reliabilities or [1.0])[:, None] ** 2

@@ -53,6 +53,8 @@ class Verdict:
 
 def judge(record: Record) -> Verdict:
     checks = _coverage, _fit, _invariance, _perfect_interventions, _stability, _genericity
+    if not record.latent_names:
+        return Verdict(list(_fit(record)))
     return Verdict(sorted((found for check in checks for found in check(record)), key=lambda f: not f.failed))
 
 
@@ -92,13 +94,14 @@ def _invariance(record: Record) -> Iterator[Finding]:
 
 def _perfect_interventions(record: Record) -> Iterator[Finding]:
     sizes = np.array(record.diagnostics.dependence)
-    if sizes.max() > DEPENDENCE:
+    if sizes.max() > DEPENDENCE and record.program.model._interventions.cuts:
         yield Finding(
             "perfect interventions",
             True,
             f"A target still depends on latents that it does not cause ({_places(record, sizes, DEPENDENCE)}), with "
             f"correlations whose norm is at least {sizes.max():.2f}.",
-            "Of the experiments on that latent, leave out any that may shift it without cutting it from its causes.",
+            "Of the experiments on that latent, leave out any that may shift it without cutting it from its causes; or "
+            'pass interventions="soft".',
         )
 
 
@@ -155,7 +158,12 @@ def _coverage(record: Record) -> Iterator[Finding]:
 def _genericity(record: Record) -> Iterator[Finding]:
     distance = record.diagnostics.genericity
     probable = record.program.edges.mean(0).max() > 0.5 and record.observational is not None
-    if probable and distance is not None and distance < GENERICITY:
+    if (
+        probable
+        and record.program.model._interventions.cuts
+        and distance is not None
+        and distance < GENERICITY
+    ):
         yield Finding(
             "genericity",
             False,

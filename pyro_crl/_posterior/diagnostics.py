@@ -15,12 +15,14 @@ from torch import Tensor
 from .._inference.rows import Rows
 from .._model.graphs import paths
 from .._model.noisy import Noisy
+from .._model.screen import Screen
 from .departures import departures
 from .fitted import Fitted
 
 ROWS = 20_000  # an environment, real and simulated
 VALUES = 1 << 22  # likewise, if there are very many columns
 ENERGY_ROWS = 1000
+LEAST_ROWS, LEAST_SIMULATED = 10, 200
 ENERGY_ERRORS = 4.0  # standard errors
 FAR = 8.0  # standard deviations at which a value is clipped
 FALSE_ALARMS = 0.01  # in all of a fit's environments and latents
@@ -50,18 +52,24 @@ class Diagnostics:
 
     @classmethod
     def of(cls, fitted: Fitted, rows: Rows) -> Self:
-        count = max(ENERGY_ROWS, min(ROWS, 2 * int(rows.sizes.max()), VALUES // rows.values.shape[1]))
-        others = torch.as_tensor(~paths(fitted.graph.numpy()).T & ~np.eye(len(fitted.graph), dtype=bool))
-        misfit, excess = [], []
-        for e in range(len(rows.sizes)):
+        """An environment with too few of these rows is not checked, and gets zeros."""
+        most = max(LEAST_SIMULATED, VALUES // rows.values.shape[1])
+        count, n = min(most, ROWS, max(ENERGY_ROWS, 2 * int(rows.sizes.max()))), len(fitted.graph)
+        others = torch.as_tensor(~paths(fitted.graph.numpy()).T & ~np.eye(n, dtype=bool))
+        checked, shape = rows.sizes.cpu() >= LEAST_ROWS, (len(rows.sizes), n)
+        misfit, contrast, flat = [0.0] * shape[0], np.zeros(shape), np.zeros(shape)
+        excess = torch.zeros(*shape, 4 + 2 * n, dtype=torch.float64)
+        for e in checked.nonzero()[:, 0].tolist():
             own = rows[rows.environment == e]
-            simulated = _View.simulated(fitted, count, e)
-            misfit.append(_misfit(_View.of(fitted, own.values[own.held_out].cpu(), e), simulated))
-            real = _View.of(fitted, own.values[torch.randperm(len(own.values))[:count]].cpu(), e)
-            excess.append(real.departures(others) - simulated.departures(others))
-        sizes = _sizes(torch.stack(excess), rows.sizes.cpu().clamp(max=count), count, fitted, others)
-        contrast, flat = zip(*(_contrast(fitted, e) for e in range(len(rows.sizes))), strict=True)
-        return cls(misfit, *sizes, list(contrast), list(flat), _genericity(fitted))
+            values = own.values.cpu().double()
+            simulated = _View.simulated(fitted, count, e, values)
+            misfit[e] = _misfit(_View.of(fitted, values[own.held_out.cpu()][:ENERGY_ROWS], e), simulated)
+            if n:
+                real = _View.of(fitted, values[torch.randperm(len(values))[:count]], e)
+                excess[e] = real.departures(others) - simulated.departures(others)
+                contrast[e], flat[e] = _contrast(fitted, e)
+        sizes = _sizes(excess, rows.sizes.cpu().clamp(max=count) * checked, count, fitted, others)
+        return cls(misfit, *sizes, contrast.tolist(), flat.tolist(), _genericity(fitted))
 
 
 @dataclass(frozen=True)
@@ -76,14 +84,22 @@ class _View:
     def of(cls, fitted: Fitted, x: Tensor, environment: int, latents: Tensor | None = None) -> Self:
         z = fitted.estimate(x, environment) if latents is None else latents
         noise = fitted.scm(environment).to_noise(z, z)[0]
-        finite = torch.cat([x, noise], 1).isfinite().all(1)  # one NaN would hide every violation
-        return cls(x[finite], z[finite], noise[finite])
+        finite = ~x.isinf().any(1) & noise.isfinite().all(1)  # one such row would hide every violation
+        return cls(x[finite, : fitted.model._observation.n_columns], z[finite], noise[finite])
 
     @classmethod
-    def simulated(cls, fitted: Fitted, rows: int, environment: int) -> Self:
-        """Without noise the latents are kept, as an autoencoder need not return a code that no real row has."""
-        z, noisy = fitted.draw(rows, environment), isinstance(fitted.model._observation, Noisy)
-        return cls.of(fitted, fitted.measure(z, environment), environment, None if noisy else z)
+    def simulated(cls, fitted: Fitted, rows: int, environment: int, real: Tensor) -> Self:
+        """With the gaps, the covariates and the sizes of the real rows.
+
+        Without noise the latents are kept, as an autoencoder need not return a code that no real row has.
+        """
+        perturbed, noisy = (
+            fitted.perturbed(rows, environment),
+            isinstance(fitted.model._observation, Noisy | Screen),
+        )
+        z, like = fitted.draw(rows, environment, perturbed), real[torch.arange(rows) % len(real)]
+        x = fitted.measure(z, environment, perturbed, like).masked_fill(like.isnan(), torch.nan)
+        return cls.of(fitted, x, environment, None if noisy else z)
 
     def departures(self, others: Tensor) -> Tensor:
         return torch.cat(departures(self.noise, self.latents, others), 1)
@@ -92,15 +108,15 @@ class _View:
 def _misfit(real: _View, simulated: _View) -> float:
     """The noise terms show the most. The columns also show what the latents leave out."""
     pairs = (real.noise, simulated.noise), (real.x, simulated.x)
-    relative = max(_relative_energy(a[:ENERGY_ROWS], b[:ENERGY_ROWS]) for a, b in pairs)
-    return (2 * real.noise.shape[1] * max(relative, 0)) ** 0.5
+    relative = max(_relative_energy(a[:ENERGY_ROWS], b[:ENERGY_ROWS]) for a, b in pairs if a.numel())
+    return (2 * max(real.noise.shape[1], 1) * max(relative, 0)) ** 0.5
 
 
 def _relative_energy(real: Tensor, simulated: Tensor) -> float:
     """The energy distance beyond chance, over the mean distance. A shift δ of n normals gives about δ² / 2n."""
-    low, middle, high = simulated.quantile(simulated.new_tensor([0.16, 0.5, 0.84]), dim=0)
+    low, middle, high = simulated.nanquantile(simulated.new_tensor([0.16, 0.5, 0.84]), dim=0)
     scale = torch.where(high > low, (high - low) / 2, torch.inf)
-    a, b = (((x - middle) / scale).clamp(-FAR, FAR) for x in (real, simulated))
+    a, b = (((x - middle) / scale).nan_to_num().clamp(-FAR, FAR) for x in (real, simulated))
     within = torch.cdist(b, b)
     energy = 2 * torch.cdist(a, b).mean() - sum(
         d.sum() / (len(d) ** 2 - len(d)) for d in (torch.cdist(a, a), within)
@@ -119,7 +135,9 @@ def _sizes(
     usual = (weights * excess).sum(0) / weights.sum(0).clamp(min=1)
 
     def size(statistics: Tensor, freedom: Tensor) -> Tensor:
-        chance = torch.as_tensor(chi2.isf(FALSE_ALARMS / targets.numel(), freedom.clamp(min=1).numpy()))
+        chance = torch.as_tensor(
+            chi2.isf(FALSE_ALARMS / max(int(targets[rows > 0].numel()), 1), freedom.clamp(min=1).numpy())
+        )
         return (statistics.square().sum(-1) - chance * variance).clamp(min=0).sqrt()
 
     n = len(others)

@@ -27,9 +27,9 @@ def to_arviz(record: Record) -> Any:
     import arviz  # slow to import, and needed here alone
 
     chains = [_chain(record, restart) for restart in range(len(record.program.restarts))]
-    environments, _, d = record.held_out.shape
+    environments, d = len(record.held_out), len(record.columns.fitted)
     rows = min(OBSERVED_ROWS, PREDICTED_VALUES // (len(chains) * DRAWS * d))
-    observed = record.held_out[:, : max(2, rows // environments)].copy()
+    observed = record.held_out[:, : max(2, rows // environments)].astype(float)
     count = max(LEAST_DRAWS, PREDICTED_VALUES // (len(chains) * observed.size))
     groups = {
         "posterior": {name: np.stack([chain[name][1][:count] for chain in chains]) for name in chains[0]}
@@ -40,7 +40,7 @@ def to_arviz(record: Record) -> Any:
 
     graphs, targets = (torch.from_numpy(groups["posterior"][name]) for name in ("graph", "targets"))
     predicted, log_densities = predict(record, torch.from_numpy(observed), graphs.clamp(min=0), targets)
-    groups |= {"observed_data": {"x": observed}, "posterior_predictive": {"x": predicted}}
+    groups |= {"observed_data": {"x": observed[..., :d]}, "posterior_predictive": {"x": predicted}}
     data = _from_dict(arviz, groups, coords, dims)
     # The same variable has no columns here.
     likelihood = _from_dict(arviz, {"log_likelihood": {"x": log_densities}}, coords, {"x": dims["x"][:2]})
@@ -68,7 +68,7 @@ def _chain(record: Record, restart: int) -> Draws:
         "targets": (BY_TARGET, targets.long()),
     }
     # Other mechanisms define a latent only up to a monotone map, so their coefficients differ between restarts.
-    if model._mechanisms.kind != "linear":
+    if model._mechanisms.kind != "linear" or not record.latent_names:
         return draws
     return draws | (_kept(record, own, targets) if own else _linear(record, guide, graph, targets))
 
@@ -76,7 +76,7 @@ def _chain(record: Record, restart: int) -> Draws:
 def _kept(record: Record, draws: MechanismDraws, targets: Tensor) -> Draws:
     """A target that is not the most probable one takes its law from the guide."""
     model, first = record.program.model, torch.zeros(len(targets), 1, 1, dtype=torch.long)
-    sites = record.program.guide._mechanisms.draw(first, model.graphs[first], targets[:, :, None])
+    sites = record.program.guide._mechanisms.draw(first, model._acting(first), targets[:, :, None])
     means, scales = sites["intervened_mean"][:, :, 0], sites["intervened_precision"][:, :, 0].rsqrt()
     means[:, model.targets[:, 0]] = draws.intervened_mean.to(means)
     scales[:, model.targets[:, 0]] = draws.intervened_scale.to(scales)

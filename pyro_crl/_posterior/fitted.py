@@ -6,9 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._environments.records import Measured
+from .._isolation import isolated
 from .._model.drift import draw_noise
+from .._model.escapes import log_odds_of
+from .._model.observation import Reduced
 from .._model.program import Guide, Model
 from .._model.scm import SCM
+from .filling import NEIGHBOURS, filled
+
+SIMULATED, SIMULATED_VALUES = 16_000, 1 << 22  # budgets of the rows that missing values are filled from
 
 
 @dataclass(frozen=True)
@@ -21,7 +28,8 @@ class Fitted:
 
     @property
     def graph(self) -> Tensor:
-        return self.model.graphs[self.index]
+        """The edges that the mechanisms read."""
+        return self.model._acting(self.index)
 
     def targets(self, environment: int | None) -> Tensor:
         return self.model.targets[environment or 0, 0] & (environment is not None)
@@ -40,19 +48,43 @@ class Fitted:
             return torch.randn(rows, len(self.graph), dtype=torch.float64)
         return draw_noise(self.model._drift.tails[0].expand(rows, -1))
 
-    def draw(self, rows: int, environment: int | None) -> Tensor:
-        """Latents."""
-        return self.scm(environment).solve(self.noise(rows))
+    def perturbed(self, rows: int, environment: int | None) -> Tensor | None:
+        """Draws of which rows do not escape; None if none can."""
+        if self.model._escapes is None or environment is None:
+            return None
+        return torch.rand(rows) >= log_odds_of(self.model._escapes.standard[0, environment]).sigmoid()
 
-    def measure(self, z: Tensor, environment: int | None) -> Tensor:
-        return self.model._observation.measure(z[None], torch.tensor(self.index), environment)[0]
+    def draw(self, rows: int, environment: int | None, perturbed: Tensor | None = None) -> Tensor:
+        """Latents. Rows that are not ``perturbed`` follow the usual mechanisms."""
+        z = self.scm(environment).solve(noise := self.noise(rows))
+        return z if perturbed is None else z.where(perturbed[:, None], self.scm(None).solve(noise))
+
+    def measure(
+        self, z: Tensor, environment: int | None, perturbed: Tensor | None = None, like: Tensor | None = None
+    ) -> Tensor:
+        """Rows as the observation takes them."""
+        return self.model._observation.measure(
+            z[None], torch.tensor(self.index), environment, perturbed, like
+        )[0]
+
+    def prepared(self, x: np.ndarray, known: np.ndarray, environment: int | None) -> Tensor:
+        """Likewise, from measurements. Only a model with noise can leave a missing value out."""
+        rows = self.model._observation.prepared(torch.from_numpy(x), torch.from_numpy(known))
+        if not isinstance(self.model._observation, Reduced) or not rows.isnan().any():
+            return rows
+        places = range(len(self.model.targets)) if environment is None else [environment]
+        count = max(NEIGHBOURS, min(SIMULATED, SIMULATED_VALUES // rows.shape[1]) // len(places))
+        with isolated(0):
+            return filled(rows, torch.cat([self.measure(self.draw(count, e), environment) for e in places]))
 
     def estimate(self, x: Tensor, environment: int | None = None) -> Tensor:
         return self.model._observation.estimate(x[None], torch.tensor(self.index), environment)[0]
 
     @torch.no_grad()
-    def unmix(self, x: np.ndarray, environment: int | None) -> np.ndarray:
-        return np.ascontiguousarray(self.estimate(torch.from_numpy(x), environment).numpy())
+    def unmix(self, rows: Measured, environment: int | None) -> np.ndarray:
+        return np.concatenate(
+            [self.estimate(self.prepared(*part, environment), environment).numpy() for part in rows]
+        )
 
     def candidates(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.model._observation.candidates(x, torch.tensor(self.index))

@@ -6,6 +6,11 @@ import numpy as np
 
 from .text import PAPER
 
+SOFT = (
+    "The interventions are taken to be soft. They show that one latent is an ancestor of another only if they change "
+    "its effect. They say nothing of an edge's weight, and each latent may hold some of its ancestors."
+)
+
 
 def coverage(targets: np.ndarray, groups: Sequence[int]) -> str:
     """A sentence, for (E, n) targets. Environments in one group were known beforehand to share their target."""

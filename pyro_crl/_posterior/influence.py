@@ -19,6 +19,8 @@ INTERVAL = (0.05, 0.95)
 def influences(record: Record, environment: int | None) -> dict[str, np.ndarray]:
     """The (n, n) mean and the ends of the interval, in nats."""
     drawn = record.program.draws
+    if not record.latent_names:
+        return dict.fromkeys(("mean", "low", "high"), np.zeros((0, 0)))
     draws = (
         _from_guides(record, environment) if drawn is None else _from_draws(record, drawn, environment)
     ).numpy()
@@ -27,16 +29,16 @@ def influences(record: Record, environment: int | None) -> dict[str, np.ndarray]
 
 
 def _from_draws(record: Record, draws: MechanismDraws, environment: int | None) -> Tensor:
-    targets = record.program.model.targets[:, 0]
+    targets, cuts = record.program.model.targets[:, 0], record.program.model._interventions.cuts
     weights, scales = draws.weights.flatten(0, 1).double(), draws.noise_scale.flatten(0, 1).double()
     if environment is not None:
         own = targets.nonzero()[:, 0] == environment
-        weights = weights * ~targets[environment]
+        weights = weights * ~(targets[environment] & cuts)
         scales[:, targets[environment]] = draws.intervened_scale.flatten(0, 1)[:, own].double()
     fitted, curvature = Fitted(record.program.model, record.program.guide), draws.curvature.flatten(0, 1)
     strengths = LinearSCM(weights.mT, torch.zeros_like(scales), scales**-2).strengths()
-    strengths = strengths.hypot(curvature * ~fitted.targets(environment))
-    if fitted.model._mechanisms.kind != "linear":
+    strengths = strengths.hypot(curvature * ~(fitted.targets(environment) & cuts))
+    if fitted.model._mechanisms.kind != "linear" and cuts:
         # That is the influence to first order. In the best graph the exact one is known, and sets the draws' scale.
         edges, present = fitted.edges(environment), strengths > 0
         exact = (2 * fitted.scm(environment).influences(edges)).expm1().sqrt()

@@ -12,7 +12,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from .._environments.tables import listing, new_rows
+from .._environments.new_rows import new_rows
+from .._environments.tables import listing
 from .._isolation import exclusive
 from .._model.mechanisms import Mechanism, name_of
 from .._model.program import Guide, Model, log_density
@@ -80,6 +81,16 @@ class Posterior:
         return self._record.reliabilities is not None
 
     @property
+    def interventions(self) -> str:
+        """``"perfect"`` or ``"soft"``, as given."""
+        return self.model._interventions.name
+
+    @property
+    def counts(self) -> bool:
+        """Whether the values were fitted as counts."""
+        return self._record.columns.counts
+
+    @property
     def graphs(self) -> np.ndarray:
         """(K, n, n) booleans, the most probable first. ``[k, i, j]`` means i → j."""
         return self.model.graphs.numpy().copy()
@@ -112,6 +123,14 @@ class Posterior:
         """
         return {name: z.copy() for name, z in zip(self.environments, self._record.latents, strict=True)}
 
+    @property
+    def perturbed(self) -> dict[Hashable, np.ndarray]:
+        """For each environment, each row's probability that the experiment acted on it.
+
+        It is low for a row that escaped, and for all rows of an experiment that did nothing. It is 0 in the controls.
+        """
+        return {name: p.copy() for name, p in zip(self.environments, self._record.perturbed, strict=True)}
+
     def edges(self) -> pd.DataFrame:
         """A row for each ordered pair of latents, the most probable first: cause, effect, probability."""
         return self._pairs(probability=self.edge_probs)
@@ -140,7 +159,11 @@ class Posterior:
                 intervention.
         """
         place = self._place(env)
-        cut = np.zeros(1, bool) if place is None else self._record.best_targets[place]
+        cut = (
+            np.zeros(1, bool)
+            if place is None or self.interventions == "soft"
+            else self._record.best_targets[place]
+        )
         with _reading(self._record.seed):
             return self._pairs(probability=self.edge_probs * ~cut, **influences(self._record, place))
 
@@ -241,12 +264,19 @@ class Posterior:
                 f"With {d} columns and {n} latents the rows lie on a surface and have no density. "
                 f"For log_prob, fit {n} columns, chosen with columns=, or pass noise=True."
             )
-        rows = torch.from_numpy(new_rows(x, self._record.columns))
+        rows, observation = new_rows(x, self._record.columns), self.model._observation
+        if not self.noise and np.isnan(rows.values[:]).any():
+            raise ValueError(
+                "x has missing values, and without noise only a whole row has a density. Drop those rows."
+            )
         best = self.model.graphs.new_zeros(1, dtype=torch.long)
         with _reading(self._record.seed):
             parts = [
                 log_density(self.model, self.guide, part, place, best)
-                for part in rows.split(VALUES_AT_ONCE // d)
+                for values, known in rows
+                for part in observation.prepared(torch.from_numpy(values), torch.from_numpy(known)).split(
+                    VALUES_AT_ONCE // d
+                )
             ]
         return torch.cat(parts, 1)[0].numpy()
 

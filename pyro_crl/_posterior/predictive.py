@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._model.escapes import Escaping
 from .record import Record
 
 
@@ -14,17 +15,21 @@ def predict(record: Record, x: Tensor, graphs: Tensor, targets: Tensor) -> tuple
     """
     model, rows, log_densities = record.program.model, [], []
     for index, masks in zip(graphs[..., None, None], targets.bool()[..., None, :], strict=True):
-        sites = record.program.guide._mechanisms.draw(index, model.graphs[index], masks)
+        sites = record.program.guide._mechanisms.draw(index, model._acting(index), masks)
         for e, own in enumerate(x):
             here = {
                 name: value[:, e, None] if name.startswith("intervened") else value
                 for name, value in sites.items()
             }
-            latents = model._undrifted(
-                model._mechanisms.latents(here, model.graphs[index], masks[:, e, None])
+            latents = model._undrifted(here, model._acting(index), masks[:, e, None], e)
+            law, perturbed = latents.expand((len(index), 1, len(own))), None
+            if isinstance(law, Escaping):
+                law = law.given(perturbed := torch.rand(law.batch_shape) >= law.log_odds.sigmoid())
+            rows.append(
+                model._observation.measure(law.sample(), index, e, perturbed, own)[
+                    :, 0, :, : model._observation.n_columns
+                ]
             )
-            z = latents.expand((len(index), 1, len(own))).sample()
-            rows.append(model._observation.measure(z, index, e)[:, 0])
             log_densities.append(model._observation.log_density(latents, index, own, e))
     drawn, scored = (
         torch.stack(parts).unflatten(0, (len(graphs), len(x))).transpose(1, 2).numpy()

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import torch
+from tqdm.auto import tqdm
 
-from .._environments.records import Columns
+from .._environments.knowledge import Knowledge
+from .._environments.records import Columns, Environments
 from .._inference.fit import Fit
+from .._inference.layout import Layout
 from .._inference.program import Program
 from .._inference.request import Notes, Request
 from .._inference.rows import Rows
@@ -33,6 +36,7 @@ class Record:
     latent_names: tuple[Hashable, ...]
     columns: Columns
     latents: tuple[np.ndarray, ...]
+    perturbed: tuple[np.ndarray, ...]
     indices: tuple[pd.Index, ...]
     order: np.ndarray  # from the joined rows of all environments to the order of the input
     loadings: np.ndarray
@@ -41,29 +45,38 @@ class Record:
     seed: int
     provenance: Provenance  # only to be shown
     curves: list[Curve]
-    held_out: np.ndarray  # (E, rows, d), some of those that no flow was trained on
+    held_out: np.ndarray  # (E, rows, ·): some that no flow was trained on, as the observation takes them
 
     @classmethod
     @torch.no_grad()
-    def of(cls, request: Request, fit: Fit, effort: str, seed: int, provenance: Provenance) -> "Record":
-        data, best = request.data, Fitted(fit.program.model, fit.program.guide)
-        outliers = fit.outliers.split([len(x) for x in data.values])
-        latents = tuple(_winsorised(best.unmix(x, e), outliers[e].numpy()) for e, x in enumerate(data.values))
-        reference = reference_rows(data.values, data.observational)
+    def of(
+        cls, request: Request, fit: Fit, effort: str, seed: int, provenance: Provenance, progress: bool
+    ) -> "Record":
+        data, result = request.data, fit.result
+        best, sizes = Fitted(result.program.model, result.program.guide), [len(x) for x in data.values]
+        outliers, latents = result.outliers.cpu().split(sizes), []
+        for e in tqdm(
+            range(len(sizes)), "estimating the latents", leave=False, unit="environment", disable=not progress
+        ):
+            latents.append(_winsorised(best.unmix(data.measured(e), e), outliers[e].numpy()))
+        reference = reference_rows(best, data)
+        with tqdm(desc="checking the fit", bar_format="{desc}", leave=False, disable=not progress):
+            diagnostics = Diagnostics.of(best, fit.rows)
         return cls(
-            program=fit.program,
+            program=result.program,
             notes=fit.notes,
-            diagnostics=Diagnostics.of(best, fit.rows),
+            diagnostics=diagnostics,
             environments=data.names,
             observational=data.observational,
             groups=request.knowledge.groups,
-            latent_names=_latent_names(request, fit),
+            latent_names=latent_names(request.data, request.knowledge, result.layout),
             columns=data.columns,
-            latents=latents,
+            latents=tuple(latents),
+            perturbed=tuple(p.numpy() for p in result.perturbed.cpu().double().clamp(0, 1).split(sizes)),
             indices=data.indices,
             order=data.order,
             loadings=loadings(best, reference),
-            reliabilities=reliabilities(fit.program.model, reference),
+            reliabilities=reliabilities(best.model, reference),
             effort=effort,
             seed=seed,
             provenance=provenance,
@@ -90,17 +103,15 @@ def _some_held_out(rows: Rows) -> np.ndarray:
     return np.stack([x[torch.randperm(len(x))[:count]] for x in parts])
 
 
-def _latent_names(request: Request, fit: Fit) -> tuple[Hashable, ...]:
+def latent_names(data: Environments, knowledge: Knowledge, layout: Layout) -> tuple[Hashable, ...]:
     """The user's name for a latent; or that of its first single-target environment; or ``latent_i``."""
-    given, layout = request.knowledge.names, fit.layout
+    given = knowledge.names
     names: list[Hashable] = []
     for i, (label, anchor) in enumerate(zip(layout.labels, layout.anchors.tolist(), strict=True)):
         if label < len(given):
             names.append(given[label])
             continue
-        name = (
-            request.data.names[anchor] if anchor >= 0 and layout.targets[anchor].sum() == 1 else f"latent_{i}"
-        )
+        name = data.names[anchor] if anchor >= 0 and layout.targets[anchor].sum() == 1 else f"latent_{i}"
         while name in given or name in names:
             name = f"{name}_"
         names.append(name)

@@ -62,18 +62,23 @@ def sample(
     at_once = VALUES_AT_ONCE // max(d, 16 * n)
     graphs = Categorical(logits=guide.graph_logits).sample((rows,))
     x, z = (torch.empty(rows, size, dtype=torch.float64) for size in (d, n))
-    for index in graphs.unique().tolist():
+    perturbed = Fitted(model, guide).perturbed(rows, environment)
+    for index in graphs.unique().tolist() if n else ():
         fitted = Fitted(model, guide, index)
         usual = fitted.draw(QUANTILE_ROWS if do.held else 1, None)
         values = {j: usual[:, j].quantile(share) for j, share in do.held.items()}
         for part in (graphs == index).nonzero()[:, 0].split(at_once):
             z[part] = _latents(fitted, len(part), [do.borrowed.get(j, environment) for j in range(n)], values)
+            if perturbed is not None:
+                escaped = part[~perturbed[part]]
+                z[escaped] = _latents(fitted, len(escaped), [do.borrowed.get(j) for j in range(n)], values)
     mixings = graphs * (
         not any(isinstance(part, Mixing) for part in model.modules())
     )  # which all graphs share
     for index in mixings.unique().tolist():
         for part in (mixings == index).nonzero()[:, 0].split(at_once):
-            x[part] = Fitted(model, guide, index).measure(z[part], environment)
+            own = None if perturbed is None else perturbed[part]
+            x[part] = Fitted(model, guide, index).measure(z[part], environment, own)[:, :d]
     return x.numpy(), z.numpy()
 
 

@@ -1,17 +1,26 @@
 """The posterior as a few lines of text."""
 
-from collections.abc import Hashable
-
 import numpy as np
 import pandas as pd
 
 from .._model.mechanisms import name_of
 from .._model.mixing import Mixing
+from . import screens
 from .checks import judge
-from .identification import coverage, perfection
+from .identification import SOFT, coverage, perfection
 from .links import learned_nothing, links
 from .record import Record
-from .text import NOTHING_LEARNED, SHOWN, describe, headline, rounded, strongest, wrap
+from .text import (
+    NO_LATENT,
+    NOTHING_LEARNED,
+    SHOWN,
+    describe,
+    headline,
+    rounded,
+    strongest,
+    target_lines,
+    wrap,
+)
 
 LISTED = 10  # undecided pairs, and unlinked ones
 
@@ -20,11 +29,23 @@ def summarise(record: Record, graphs: np.ndarray, probs: np.ndarray, edges: pd.D
     names, verdict = record.latent_names, judge(record)
     failures = [str(found) for found in verdict.findings if found.failed]
     notes = [headline(True)] * verdict.ok + [str(found) for found in verdict.findings if not found.failed]
+    if not names:
+        parts = [
+            [NO_LATENT],
+            failures,
+            outline(record),
+            screens.direct_effects(record),
+            screens.escapes(record),
+            notes,
+        ]
+        return _joined(parts)
     paragraphs = [
         [*failures, headline(False)] if failures else [],
         _links(record),
         outline(record),
         _targets(record),
+        screens.direct_effects(record),
+        screens.escapes(record),
         _columns(record),
         [
             f"Most probable graph (probability {rounded(probs[0])}): {describe(graphs[0], names)}",
@@ -37,6 +58,10 @@ def summarise(record: Record, graphs: np.ndarray, probs: np.ndarray, edges: pd.D
         _edges(edges),
         [*notes, *assumptions(record)],
     ]
+    return _joined(paragraphs)
+
+
+def _joined(paragraphs: list[list[str]]) -> str:
     return "\n\n".join("\n".join(map(wrap, lines)) for lines in paragraphs if lines)
 
 
@@ -74,7 +99,8 @@ def outline(record: Record) -> list[str]:
         )
     return [
         *lines,
-        f"Mechanisms: {name_of(record.program.model._mechanisms.kind)}, {reason}",
+        *[f"Mechanisms: {name_of(record.program.model._mechanisms.kind)}, {reason}"] * bool(n),
+        *screens.values(record),
         _noise(record),
         *_drift(record),
     ]
@@ -82,6 +108,8 @@ def outline(record: Record) -> list[str]:
 
 def _noise(record: Record) -> str:
     verdict = f"Measurement noise: {'not modelled' if record.reliabilities is None else 'modelled'}"
+    if record.columns.counts:
+        return f"{verdict}, as that of counts"
     if record.notes.noise_was_given:
         return f"{verdict}, as given"
     if len(record.columns.fitted) == len(record.latent_names):
@@ -123,27 +151,8 @@ def _columns(record: Record) -> list[str]:
 
 
 def _targets(record: Record) -> list[str]:
-    """A line for each set of latents, with the environments that may intervene on it."""
-    hits: dict[tuple[int, ...], dict[Hashable, float]] = {}
-    probs = record.program.guide.target_logits.exp().tolist()
-    for env, candidates, each in zip(
-        record.environments, record.program.model.targets.numpy(), probs, strict=True
-    ):
-        for candidate, p in zip(candidates, each, strict=True):
-            found = hits.setdefault(tuple(np.flatnonzero(candidate)), {})
-            found[env] = found.get(env, 0) + p
-    lines = ["Latents, and the environments that intervene on them (whose names they borrow)"]
-    for members in sorted(hits, key=lambda members: (not members, len(members), members)):
-        shown = [
-            f"{env}" + (f" ({p:.2f})" if p < 1 - SHOWN else "")
-            for env, p in hits[members].items()
-            if p >= SHOWN
-        ]
-        if shown:
-            lines.append(
-                f"  {' and '.join(str(record.latent_names[i]) for i in members) or '(none)'}: {', '.join(shown)}"
-            )
-    return lines
+    model, probs = record.program.model, record.program.guide.target_logits.exp().numpy()
+    return target_lines(record.environments, record.latent_names, model.targets.numpy(), probs)
 
 
 def _edges(edges: pd.DataFrame) -> list[str]:
@@ -157,6 +166,10 @@ def _edges(edges: pd.DataFrame) -> list[str]:
 def assumptions(record: Record) -> list[str]:
     count = record.notes.rows_left_out
     lines = [f"Left out of the evidence as outliers: {_count(count, 'row')}."] if count else []
+    if not record.latent_names:
+        return lines
+    if not record.program.model._interventions.cuts:
+        return [*lines, SOFT]
     return [*lines, coverage(record.best_targets, record.groups), perfection(record.best_targets)]
 
 

@@ -12,6 +12,8 @@ NO_EDGE = f"No edge has a probability of {SHOWN} or more."
 NOTHING_LEARNED = (
     "The data say next to nothing about the graph: the probabilities below are close to the prior."
 )
+NO_LATENT = "No latent was found: no experiment moves more than a few columns. So there is no graph."
+MOST_NAMES = 40  # in one line
 PAPER = "von Kügelgen et al. (2023)"
 
 
@@ -34,3 +36,27 @@ def headline(ok: bool) -> str:
 def strongest(loadings: np.ndarray, columns: Sequence[Hashable]) -> str:
     """The columns that respond most, for one latent's (d,) loadings."""
     return ", ".join(f"{columns[j]} ({loadings[j]:+.2f})" for j in np.argsort(-abs(loadings))[:TOP])
+
+
+def some(names: Sequence[str]) -> str:
+    return ", ".join(names[:MOST_NAMES]) + f" and {len(names) - MOST_NAMES:,} more" * (
+        len(names) > MOST_NAMES
+    )
+
+
+def target_lines(
+    environments: Sequence[Hashable], latents: Sequence[Hashable], candidates: np.ndarray, probs: np.ndarray
+) -> list[str]:
+    """A line for each set of latents, with the environments that may intervene on it, from their (E, T) candidates."""
+    hits: dict[tuple[int, ...], dict[Hashable, float]] = {}
+    for env, own, each in zip(environments, candidates, probs.tolist(), strict=True):
+        for candidate, p in zip(own, each, strict=True):
+            found = hits.setdefault(tuple(np.flatnonzero(candidate)), {})
+            found[env] = found.get(env, 0) + p
+    lines = ["Latents, and the environments that intervene on them (whose names they borrow)"]
+    for members in sorted(hits, key=lambda members: (not members, len(members), members)):
+        if shown := [
+            f"{env}" + f" ({p:.2f})" * (p < 1 - SHOWN) for env, p in hits[members].items() if p >= SHOWN
+        ]:
+            lines.append(f"  {' and '.join(str(latents[i]) for i in members) or '(none)'}: {some(shown)}")
+    return lines

@@ -46,6 +46,7 @@ def _paper(x: np.ndarray, d: int, rng: np.random.Generator) -> np.ndarray:
 
 
 MIXINGS: dict[str, Callable[[np.ndarray, int, np.random.Generator], np.ndarray]] = {
+    "linear": _rotate,
     "tanh": _tanh,
     "warp": _warp,
     "paper": _paper,

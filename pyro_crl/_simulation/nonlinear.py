@@ -25,8 +25,13 @@ def sample_latents(
     noise: np.ndarray,
     curved: bool,
     rng: np.random.Generator,
+    kept: np.ndarray | None = None,
+    reached: np.ndarray | bool = True,
 ) -> np.ndarray:
-    """Turn (environments, rows, n) noise terms into latents, causes first."""
+    """Turn (environments, rows, n) noise terms into latents, causes first.
+
+    A target's parents keep the (environments, n) share ``kept`` of their effect. Only the rows ``reached`` change.
+    """
     latents = np.zeros_like(noise)
     parents = {j: np.flatnonzero(column).tolist() for j, column in enumerate(weights.T)}
     for j in TopologicalSorter(parents).static_order():
@@ -35,9 +40,11 @@ def sample_latents(
             direction = rng.normal(size=len(parents[j]))
             scale = scale * np.exp(0.6 * np.tanh(_curve(causes @ direction / np.linalg.norm(direction), rng)))
             causes = np.stack([_curve(latents[..., i], rng) for i in parents[j]], -1)
-        usual = causes @ weights[parents[j], j] + scale * noise[..., j]
+        effect = causes @ weights[parents[j], j]
+        usual = effect + scale * noise[..., j]
         changed = means[:, j, None] + spreads[:, j, None] * noise[..., j]
-        latents[..., j] = np.where(targets[:, j, None], changed, usual)
+        changed = changed if kept is None else changed + kept[:, j, None] * effect
+        latents[..., j] = np.where(targets[:, j, None] & reached, changed, usual)
     return latents
 
 

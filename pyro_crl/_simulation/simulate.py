@@ -1,10 +1,11 @@
 """A random system, and its data in several environments."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Literal
 
 import numpy as np
+import pandas as pd
 import pyro
 import torch
 from numpy.typing import ArrayLike
@@ -14,6 +15,7 @@ from .._model.graphs import is_cyclic
 from .._model.program import Model
 from .mixings import MIXINGS
 from .nonlinear import NOISES, sample_latents
+from .readings import as_counts, with_nuisances
 
 
 @dataclass(frozen=True)
@@ -25,17 +27,29 @@ class Simulation:
         latents: each environment's (rows, n) true latents.
         weights: (n, n), where ``[i, j]`` is the weight of i → j.
         targets: (environments, n) booleans.
+        perturbed: for each environment, whether it acted on each row.
+        batches: for each environment, each row's batch, from 0 up.
     """
 
     envs: dict[int, np.ndarray]
     latents: dict[int, np.ndarray]
     weights: np.ndarray
     targets: np.ndarray
+    perturbed: dict[int, np.ndarray] = field(default_factory=dict)
+    batches: dict[int, np.ndarray] = field(default_factory=dict)
 
     @property
     def graph(self) -> np.ndarray:
         """(n, n) booleans, where ``[i, j]`` means i → j."""
         return self.weights != 0
+
+    def to_frame(self) -> pd.DataFrame:
+        """One long table: ``environment``, then ``batch`` if there are several, then the columns ``x0``, ``x1``, …."""
+        frame = pd.DataFrame(np.concatenate(list(self.envs.values()))).add_prefix("x")
+        if any(batch.any() for batch in self.batches.values()):
+            frame.insert(0, "batch", np.concatenate(list(self.batches.values())))
+        frame.insert(0, "environment", np.repeat(list(self.envs), [len(x) for x in self.envs.values()]))
+        return frame
 
 
 def simulate(
@@ -50,13 +64,21 @@ def simulate(
     intervened_scales: ArrayLike | None = None,
     mechanisms: Literal["linear", "location_scale"] = "linear",
     noise_shape: Literal["normal", "skewed", "bimodal"] = "normal",
-    mixing: Literal["tanh", "warp", "paper"] = "tanh",
+    mixing: Literal["tanh", "warp", "paper", "linear"] = "tanh",
     measurement_noise: float = 0.0,
+    interventions: Literal["perfect", "soft"] = "perfect",
+    intervened_weights: ArrayLike | None = None,
+    escape: float = 0.0,
+    depth: float | None = None,
+    background: int = 0,
+    batches: int = 1,
+    direct_effects: int = 0,
+    missing: float = 0.0,
     seed: int = 0,
 ) -> Simulation:
     """Draw a system, and its data in several environments.
 
-    An intervention cuts its target from its parents, and gives it a new mean and scale.
+    An intervention gives its target a new mean and scale. A perfect one also cuts it from its parents.
 
     Args:
         n_latents: n.
@@ -74,9 +96,18 @@ def simulate(
         noise_shape: the shape of every noise term, in targets as well.
         mixing: ``"tanh"`` is three rotations, each followed by a leaky tanh. ``"warp"`` carries the rows
             along a random smooth vector field. ``"paper"`` is the ill-conditioned network of Appendix D
-            in von Kügelgen et al. (2023), for n = d = 2.
+            in von Kügelgen et al. (2023), for n = d = 2. ``"linear"`` is a rotation.
         measurement_noise: the scale of normal noise added to each column, as a share of that column's
             standard deviation over all rows.
+        interventions: under ``"soft"`` a target keeps its parents, and its new mean is added to their effect.
+        intervened_weights: the factor on that effect, in the shapes of ``intervened_means``; 1 by default.
+        escape: the share of each experiment's rows that it leaves alone.
+        depth: if given, the columns are negative binomial counts whose logarithms follow the mixing, with about this
+            total in a row.
+        background: the number of normal factors that add to the columns, and that no experiment targets.
+        batches: rows fall at random into so many, each with its own offsets in the columns.
+        direct_effects: the number of columns that each environment but the first lowers directly.
+        missing: the share of values that are NaN.
         seed: with the same arguments, it gives the same result. The mixing also depends on ``rows`` and
             ``targets``, so take test rows from the same call.
 
@@ -92,7 +123,7 @@ def simulate(
         )
     if mixing not in MIXINGS or (mixing == "paper" and (n, d) != (2, 2)):
         raise ValueError(
-            f"mixing={mixing!r} is not available. Pass 'tanh', 'warp' or, for n = d = 2, 'paper'."
+            f"mixing={mixing!r} is not available. Pass 'tanh', 'warp', 'linear' or, for n = d = 2, 'paper'."
         )
     if mechanisms not in ("linear", "location_scale"):
         raise ValueError(f"mechanisms={mechanisms!r} can't be simulated. Pass 'linear' or 'location_scale'.")
@@ -100,7 +131,33 @@ def simulate(
         raise ValueError(f"noise_shape={noise_shape!r} is unknown. Pass 'normal', 'skewed' or 'bimodal'.")
     if not isinstance(measurement_noise, Real) or not 0 <= measurement_noise < np.inf:
         raise ValueError(f"measurement_noise={measurement_noise!r} can't be used. Pass a number from 0 up.")
-    rng = np.random.default_rng(seed)
+    if interventions not in ("perfect", "soft") or (
+        interventions == "perfect" and intervened_weights is not None
+    ):
+        raise ValueError(
+            f"interventions={interventions!r} can't be used. Pass 'perfect' or 'soft'; intervened_weights needs 'soft'."
+        )
+    for name, share in {"escape": escape, "missing": missing}.items():
+        if not isinstance(share, Real) or not 0 <= share < 1:
+            raise ValueError(
+                f"{name}={share!r} can't be used. Pass a share from 0 up to, but not including, 1."
+            )
+    for name, count, least in (
+        ("background", background, 0),
+        ("batches", batches, 1),
+        ("direct_effects", direct_effects, 0),
+    ):
+        if not isinstance(count, Integral) or not least <= count <= (
+            d if name == "direct_effects" else np.inf
+        ):
+            raise ValueError(
+                f"{name}={count!r} can't be used. Pass a whole number from {least} up, within the columns."
+            )
+    if depth is not None and (not isinstance(depth, Real) or not 0 < depth < 1e12):
+        raise ValueError(
+            f"depth={depth!r} can't be used. Pass a positive number, or None for continuous columns."
+        )
+    rng, screen = np.random.default_rng(seed), np.random.default_rng([seed, 1])
     matrix = _random_weights(n, rng) if weights is None else np.array(weights, dtype=float)
     if matrix.shape != (n, n) or not np.isfinite(matrix).all():
         raise ValueError(f"weights must be ({n}, {n}) finite numbers. Pass the n_latents that they are for.")
@@ -117,14 +174,30 @@ def simulate(
     if (scales <= 0).any() or (spreads <= 0).any():
         raise ValueError("noise_scales or intervened_scales has a value of 0 or less. Pass positive scales.")
 
-    if (mechanisms, noise_shape) == ("linear", "normal"):
+    kept = _numbers(
+        "intervened_weights", intervened_weights, np.full(n, float(interventions == "soft")), masks.shape
+    )
+    reached, batch = (
+        screen.random((len(masks), rows)) >= escape,
+        screen.integers(batches, size=(len(masks), rows)),
+    )
+
+    if (mechanisms, noise_shape, interventions, escape) == ("linear", "normal", "perfect", 0):
         latents = _from_model(matrix, scales, masks, means, spreads, rows, int(rng.integers(1 << 62)))
     else:
         terms = NOISES[noise_shape](rng, (len(masks), rows, n))
-        latents = sample_latents(matrix, scales, masks, means, spreads, terms, mechanisms != "linear", rng)
+        latents = sample_latents(
+            matrix, scales, masks, means, spreads, terms, mechanisms != "linear", rng, kept, reached
+        )
     x = MIXINGS[mixing](latents, d, rng)
     x = x + measurement_noise * x.std((0, 1)) * rng.normal(size=x.shape)
-    return Simulation(dict(enumerate(x)), dict(enumerate(latents)), matrix, masks)
+    experiments = np.arange(len(masks))[:, None] > 0
+    x = with_nuisances(x, background, batch, direct_effects, reached & experiments, screen)
+    x = x if depth is None else as_counts(x, depth, screen)
+    x[screen.random(x.shape) < missing] = np.nan
+    perturbed = reached & (masks.any(1, keepdims=True) | (experiments & bool(direct_effects)))
+    tables = (dict(enumerate(each)) for each in (x, latents, perturbed, batch))
+    return Simulation(next(tables), next(tables), matrix, masks, *tables)
 
 
 def _from_model(

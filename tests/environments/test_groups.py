@@ -4,8 +4,8 @@ import pytest
 import scipy.sparse
 
 import pyro_crl
+from pyro_crl._environments.new_rows import new_rows
 from pyro_crl._environments.read import read
-from pyro_crl._environments.tables import new_rows
 
 
 @pytest.fixture
@@ -33,7 +33,9 @@ def test_a_long_table_reads_as_its_groups_do(convert, columns, long):
         assert np.array_equal(x, expected[long.condition == name]) and index.equals(
             long.index[long.condition == name]
         )
-    assert np.array_equal(new_rows(convert(long[["condition", "w", "v", "u"]]), data.columns), expected)
+    assert np.array_equal(
+        new_rows(convert(long[["condition", "w", "v", "u"]]), data.columns).values[:], expected
+    )
 
 
 def test_to_frame_has_the_rows_of_a_long_table_in_their_order(long, hasty, tmp_path):
@@ -100,7 +102,7 @@ def test_a_view_of_a_backed_anndata_gives_its_rows(convert, long, tmp_path):
     view = pytest.importorskip("anndata").read_h5ad(tmp_path / "t.h5ad", backed="r")[kept]
     data = read(view, "control", ["w", "u"], "condition")
     assert np.array_equal(np.concatenate(data.values)[data.order], long.loc[kept, ["w", "u"]])
-    assert np.array_equal(new_rows(view, data.columns), long.loc[kept, ["w", "u"]])
+    assert np.array_equal(new_rows(view, data.columns).values[:], long.loc[kept, ["w", "u"]])
 
 
 def relabelled(long, first, second):

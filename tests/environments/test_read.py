@@ -10,8 +10,8 @@ import torch
 import pyro_crl
 from pyro_crl._environments.knowledge import read_knowledge
 from pyro_crl._environments.limits import check_limits
+from pyro_crl._environments.new_rows import new_rows
 from pyro_crl._environments.read import read
-from pyro_crl._environments.tables import new_rows
 
 NAMED = {"a": "A", "b": "B"}
 
@@ -48,8 +48,8 @@ def test_environments_and_columns_go_by_name(rng):
     data = read(dict(zip(np.array([2, 1, 0]), tables, strict=True)), 0, np.array([3, 1]))
     assert data.observational == 2
     assert np.array_equal(data.values, tables[..., [3, 1]])
-    assert np.array_equal(new_rows(tables[0], data.columns), data.values[0])
-    assert np.array_equal(new_rows(data.values[0], data.columns), data.values[0])
+    assert np.array_equal(new_rows(tables[0], data.columns).values[:], data.values[0])
+    assert np.array_equal(new_rows(data.values[0], data.columns).values[:], data.values[0])
 
 
 def test_labels_are_dropped_with_a_warning(envs):
@@ -57,7 +57,7 @@ def test_labels_are_dropped_with_a_warning(envs):
     with pytest.warns(UserWarning, match="labels.*'tag', 'dose'"):
         data = read(labelled, 0, None)
     assert data.columns.fitted == ("u", "v")
-    assert np.array_equal(new_rows(labelled["a"], data.columns), envs["a"])
+    assert np.array_equal(new_rows(labelled["a"], data.columns).values[:], envs["a"])
 
 
 def test_a_label_may_be_blank_in_the_control(envs):
@@ -70,7 +70,7 @@ def test_arrow_tables_are_matched_by_name(envs):
     swapped = pa.Table.from_pandas(envs["a"][["v", "u"]])
     data = read({**envs, "a": swapped}, 0, None)
     assert np.array_equal(data.values[1], envs["a"])
-    assert np.array_equal(new_rows(swapped, data.columns), envs["a"])
+    assert np.array_equal(new_rows(swapped, data.columns).values[:], envs["a"])
 
 
 def test_an_array_is_refused_if_its_order_is_ambiguous(envs):
@@ -88,8 +88,8 @@ def test_names_may_repeat_outside_the_chosen_columns(envs):
     for data in read(wider, 0, ["v", "u"]), read(long, 0, ["v", "u"], "condition"):
         for x in (
             data.values[1],
-            new_rows(wider["a"], data.columns),
-            new_rows(wider["a"].to_numpy(), data.columns),
+            new_rows(wider["a"], data.columns).values,
+            new_rows(wider["a"].to_numpy(), data.columns).values,
         ):
             assert np.array_equal(x, envs["a"][["v", "u"]])
 
@@ -99,8 +99,10 @@ def test_only_the_chosen_columns_of_a_sparse_matrix_count(rng):
     wide = [scipy.sparse.hstack([scipy.sparse.csr_array((30, 20_000)), x]) for x in tables]
     data = read(wide, 0, [20_001, 20_000])
     assert np.array_equal(data.values, tables[..., ::-1])
-    assert np.array_equal(new_rows(wide[1], data.columns), data.values[1])
-    assert np.array_equal(new_rows(scipy.sparse.csr_array(data.values[1]), data.columns), data.values[1])
+    assert np.array_equal(new_rows(wide[1], data.columns).values[:], data.values[1])
+    assert np.array_equal(
+        new_rows(scipy.sparse.csr_array(data.values[1]), data.columns).values[:], data.values[1]
+    )
     with pytest.raises(ValueError, match="20,002 columns"):
         read(wide, 0, None)
 

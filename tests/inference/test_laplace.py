@@ -14,8 +14,9 @@ from pyro_crl._inference.laplace.restarts import affine_laplace, approximate, ta
 from pyro_crl._inference.program import likely_targets
 from pyro_crl._inference.rows import Rows
 from pyro_crl._inference.svi import SaturatedProgram
+from pyro_crl._model.escapes import Escaping, log_odds_of
 from pyro_crl._model.families import terms_of
-from pyro_crl._model.flow import Flow
+from pyro_crl._model.flow import Flow, MarginalFlow, through
 from pyro_crl._model.mixing import Mixing
 from pyro_crl._model.residual import amplitude_scales, random_frequencies
 
@@ -93,6 +94,7 @@ def test_the_scores_are_the_gradient_of_the_pyro_model(mechanisms, layout_of, mo
         program.mechanisms.interventions.grad[0],
         drift.standard.grad[0] / torch.where(below, 2**0.5, 1),
         mixing.offsets.grad[0],
+        scores.escapes,
     )
     scores = replace(
         scores, weights=scores.weights.fill_diagonal_(0), offsets=scores.offsets * layout.movable[:, None]
@@ -213,3 +215,53 @@ def test_a_sample_keeps_the_rows_of_a_small_environment(unmixed):
     assert [len(z) for _, z in laplace.model.sample(laplace.point, 100)] == pytest.approx(
         [500, 500, 20], rel=0.1
     )
+
+
+def test_with_escapes_and_an_error_for_each_row_the_likelihood_is_a_mixture_of_normals(layout_of):
+    """Its gradient is checked too, against finite differences, once a drift and a curve are added."""
+    truth = simulate(2, rows=30, seed=1)
+    layout, flow = layout_of(truth.targets), MarginalFlow(1, 2).double()
+    roots = 0.5 * torch.randn(90, 2, 2).double()
+    rows = Rows.split([torch.tensor(z) for z in truth.latents.values()])
+    rows = replace(rows, errors=roots @ roots.mT)
+    estimate = match(flow, rows, torch.zeros(1, 3, 2), layout, terms_of("location_scale", 2))
+    point = replace(
+        estimate.points[0],
+        noise=torch.tensor([[0.6, 0.1], [0.3, 0.5]]).double(),
+        escapes=torch.randn(3, 1).double(),
+        tails=torch.full((2,), -4.0).double(),
+        outliers=torch.tensor([-20.0]).double(),
+    )
+    model = affine_laplace(rows, flow, point, estimate.terms_of(0), layout, layout.movable).model
+
+    maps, linear = point.noise_maps(layout.targets)[rows.environment, :, 0], point.residual[:, :2]
+    y, log_det = through(flow, rows.values)
+    errors, z = (
+        linear @ (point.noise @ point.noise.T + rows.errors) @ linear.T,
+        y @ linear.T + point.residual[:, 2],
+    )
+    laws = [
+        dist.MultivariateNormal(-(back @ own[..., 2:])[..., 0], back @ back.mT + errors)
+        for own, back in ((maps[:, k], maps[:, k, :, :2].inverse()) for k in (0, -1))
+    ]
+    exact = Escaping(*laws, log_odds_of(point.escapes[rows.environment, 0])).log_prob(z) + log_det
+    assert model.log_likelihood(point) == pytest.approx(
+        (exact.sum() + 90 * linear.slogdet()[1]).item(), rel=1e-5
+    )
+
+    terms = replace(estimate.allowed, units=model.terms.units)[:1]
+    point = replace(point, curves=0.1 * torch.randn(1, terms.size).double(), drift=0.1 + point.drift)
+    model, point = replace(model, terms=terms), point.like(*point.flat())
+    found = model.expand(point, in_offsets=False)
+    for _ in range(4):
+        step = point.like(*map(torch.randn_like, point.flat()))
+        shared, own = replace(
+            step, offsets=0 * step.offsets, tails=0 * step.tails, outliers=0 * step.outliers
+        ).flat()
+        ends = [
+            model.log_likelihood(point.like(point.flat()[0] + h * shared, point.flat()[1] + h * own))
+            for h in (1e-6, -1e-6)
+        ]
+        assert (ends[0] - ends[1]) / 2e-6 == pytest.approx(
+            float(found.shared @ shared + (found.own * own).sum()), rel=1e-4
+        )

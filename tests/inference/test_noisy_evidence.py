@@ -11,6 +11,7 @@ from pyro_crl._inference.initialise.noise.bends import Bends
 from pyro_crl._inference.initialise.noise.estimates import Estimates
 from pyro_crl._inference.laplace.noisy import approximate_noisy
 from pyro_crl._inference.rows import Rows
+from pyro_crl._inference.training import Stage
 from pyro_crl._model.noisy import Variational
 
 
@@ -55,7 +56,7 @@ def link_under_noise(weight, unmixed, rng, uniform=False):
     estimates = Estimates(
         codes, (root @ root.T).double(), Bends.of(exact, exact, torch.full((2,), 0.01), len(exact))
     )
-    found = approximate_noisy(estimate, estimates, drawn, 1)
+    found = approximate_noisy(estimate, estimates, drawn, 1, Stage("", 0, 0, 0, progress=False))
     return weigh_graphs(
         [Evidence.of(found[0].likelihoods, estimate.layout.allowed, found[0].laplace.model.terms)],
         estimate.layout.graph_prior,

@@ -56,6 +56,7 @@ def exact():
             Columns(tuple(range(n)), tuple(range(n))),
             tuple(latents),
             (),
+            (),
             np.zeros(0),
             np.eye(n),
             None,

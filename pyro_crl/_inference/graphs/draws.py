@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..laplace.approximation import Approximation
 from ..layout import Layout
+from ..moments import Moments
 from ..program import MechanismDraws
 from .evidence import Evidence
 from .gibbs import Samples, draw_coefficients
@@ -48,16 +49,29 @@ def draw_mechanisms(
     return MechanismDraws(samples.graphs, *(each.float() for each in values))
 
 
-def join_draws(restarts: list[MechanismDraws], means: Tensor) -> MechanismDraws:
-    """All restarts' draws, for latents that have these means where they are targets.
+def join_draws(
+    restarts: list[MechanismDraws], latents: Moments, targets: Tensor, drawn: Tensor
+) -> MechanismDraws:
+    """All restarts' draws, for latents with these moments. ``drawn`` is the part of the (E, n) targets that they cover.
 
     A smooth stretch of a latent moves its mean under an intervention, and the rows hardly fix that stretch. So the
     first restart's draws are centred on the latents that are reported. The others keep their distance from it.
     """
     parts = zip(*(vars(draws).values() for draws in restarts), strict=True)
     joined = MechanismDraws(*(torch.stack(each).cpu() for each in parts))
-    drawn = joined.intervened_mean
-    return replace(joined, intervened_mean=drawn + means.to(drawn) - drawn[0].mean(0))
+    (mean, covariance), rows = (
+        (x[0] for x in latents.gaussians()),
+        latents.scatter[0, :, -1, -1:].expand_as(targets),
+    )
+    each = mean[..., 0], covariance.diagonal(dim1=1, dim2=2).sqrt(), rows
+    (mean, scale, rows), own = (x[targets].float().cpu() for x in each), drawn[targets].cpu()
+    means, scales = (x.expand(*joined.intercept.shape[:2], -1).clone() for x in (mean, scale))
+    if not own.all():  # the others get the error of their own moments
+        means += scale * torch.randn_like(means) / rows.sqrt()
+        scales *= (torch.randn_like(means) / (2 * rows).sqrt()).exp()
+    means[..., own] = joined.intervened_mean + mean[own] - joined.intervened_mean[0].mean(0)
+    scales[..., own] = joined.intervened_scale
+    return replace(joined, intervened_mean=means, intervened_scale=scales)
 
 
 def _reference(

@@ -1,5 +1,6 @@
 """The probabilities of graphs and edges, for each restart."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -49,26 +50,41 @@ def weigh_graphs(restarts: list[Evidence], prior: GraphPrior) -> GraphPosterior:
             graphs = graphs[torch.stack([_contending(each, graphs, prior) for each in restarts]).any(0)]
     else:
         chains = [sample_graphs(each, prior, _clear_edges(each, prior)) for each in restarts]
-        graphs = torch.cat([_propose(samples.graphs) for samples in chains]).unique(dim=0)
-    model = Model(n, graphs=graphs.cpu(), mixing="identity").to(device)
-    model._log_prior = torch.as_tensor(prior.of_graphs(graphs.cpu().numpy()), device=device)
-
-    log_probs, edges, samples = [], [], []
-    for r, each in enumerate(restarts):
-        evidence = each.of_graphs(graphs)
-        logits = graph_marginals(model, evidence.logsumexp(0))
+        graphs = torch.cat([propose(samples.graphs) for samples in chains]).unique(dim=0)
+    evidence = [each.of_graphs(graphs) for each in restarts]
+    sampled = [each.graphs for each in chains] if n > MAX_LISTED else [None] * len(restarts)
+    log_probs, edges, drawn = marginals(graphs, prior, [each.logsumexp(0) for each in evidence], sampled)
+    samples = []
+    for r, index in enumerate(drawn):
         if n <= MAX_LISTED:
-            index = logits.exp().multinomial(DRAWS, replacement=True)
-            drawn = Samples(graphs[index], evidence[:, index].T.softmax(1).multinomial(1)[:, 0])
+            own = Samples(graphs[index], evidence[r][:, index].T.softmax(1).multinomial(1)[:, 0])
+        else:
+            own = Samples(chains[r].graphs[index], chains[r].choice[index])
+        samples.append(Samples(own.graphs, plausible[r][own.choice]))
+    return GraphPosterior(graphs, log_probs, edges, samples)
+
+
+def marginals(
+    graphs: Tensor, prior: GraphPrior, evidence: Sequence[Tensor], sampled: Sequence[Tensor | None]
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """For each restart's (K,) log-evidence: the graphs' log-probabilities, the edges', and the places of draws.
+
+    Those are among its ``sampled`` graphs if it has any, as the listed ones then need not hold all the mass.
+    """
+    model = Model(graphs.shape[-1], graphs=graphs.cpu(), mixing="identity").to(graphs.device)
+    model._log_prior = torch.as_tensor(prior.of_graphs(graphs.cpu().numpy()), device=graphs.device)
+    log_probs, edges, drawn = [], [], []
+    for own, samples in zip(evidence, sampled, strict=True):
+        logits = graph_marginals(model, own)
+        if samples is None:
+            drawn.append(logits.exp().multinomial(DRAWS, replacement=True))
             edges.append(torch.tensordot(logits.exp(), graphs.to(logits), 1))
         else:
-            index = torch.randperm(len(chains[r].graphs), device=device)[:DRAWS]
-            drawn = Samples(chains[r].graphs[index], chains[r].choice[index])
-            logits = logits + _log_mass(graphs, chains[r].graphs)
-            edges.append(_edges(graphs, logits.exp(), chains[r].graphs))
+            drawn.append(torch.randperm(len(samples), device=graphs.device)[:DRAWS])
+            logits = logits + _log_mass(graphs, samples)
+            edges.append(_edges(graphs, logits.exp(), samples))
         log_probs.append(logits)
-        samples.append(Samples(drawn.graphs, plausible[r][drawn.choice]))
-    return GraphPosterior(graphs, torch.stack(log_probs), torch.stack(edges), samples)
+    return torch.stack(log_probs), torch.stack(edges), drawn
 
 
 def prior_links(prior: GraphPrior) -> Tensor:
@@ -120,7 +136,7 @@ def _clear_edges(evidence: Evidence, prior: GraphPrior) -> Tensor:
     return torch.as_tensor(greedy_dag(sizes.cpu().numpy(), prior.required), device=free.device)
 
 
-def _propose(samples: Tensor) -> Tensor:
+def propose(samples: Tensor) -> Tensor:
     """The graphs that are most probable if edges are taken to be independent: from the samples, and the sparser."""
     edges = samples.double().mean(0)
     median = (edges > 0.5)[None]

@@ -13,6 +13,7 @@ from ..effort import Stages
 from ..layout import Layout
 from ..rows import Rows
 from .clean import dequantised
+from .missing import filled
 from .noise.codes import NoisyStart, fit_codes
 from .noise.decision import has_noise
 from .reduce import fit_reduction, polished
@@ -35,7 +36,7 @@ def encode(
 ) -> Coding:
     rough = cache(lambda: fit_reduction(given, layout.n, stages.probe))
     if has_noise(given, layout.n, rough) if noise == "auto" else noise:
-        return Coding(*fit_codes(given, layout, n_is_given, stages))
+        return Coding(*fit_codes(given, filled(given), layout, n_is_given, stages))
     reduction = polished(rough(), given, stages.reduction)
     return Coding(reduction, expected_codes(reduction, dequantised(given)), None)
 

@@ -82,6 +82,7 @@ def _match(moments: Moments, offsets: Tensor, curves: Tensor, layout: Layout) ->
         interventions=marginals(moments.after(head[None])),
         drift=head.new_zeros(len(mean), n, n + 1),
         offsets=offsets,
+        escapes=offsets[:, :0],
     )
 
 

@@ -131,6 +131,7 @@ class _Ordered(nn.Module):
             torch.stack([log_slope - self.log_slopes, (mean - shifts[:, None]) * log_slope.exp()], -1),
             weights.new_zeros(*mean.shape, n + 1),
             torch.zeros_like(mean),
+            mean[..., :0],
         )
         points = [Parameters(*each) for each in zip(*(x.double() for x in values), strict=True)]
         return points, torch.stack([-shifts * gains, 1 / gains], 1).double()

@@ -97,7 +97,7 @@ def initialise(request: Request, given: Rows, count: Count, base: Stage) -> tupl
     for recounts_left in range(RECOUNTS, -1, -1):
         effort = request.effort.given(count.n)
         stages = Stages.of(effort, given, count.n, base)
-        layout = Layout.of(request.knowledge, count.n, request.data.observational, given.values.device)
+        layout = request.layout(count.n, given.values.device)
         with own_stream(given.values.device):
             coding = encode(given, request.noise, layout, request.knowledge.n_latents is not None, stages)
         start = Start.of(coding, effort, stages, layout)

@@ -5,6 +5,7 @@ takes part in the search for the mode, or weights would stand in for it. The noi
 each mixes several latents with noise, and its tails say nothing of their graph.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -13,10 +14,13 @@ from torch.nn.functional import pad
 
 from ..._model.flow import through
 from ..._model.residual import amplitude_scales, random_frequencies
+from ..._model.terms import Terms
 from ..estimate import Estimate
 from ..initialise.noise.estimates import Estimates
+from ..layout import Layout
 from ..moments import Moments, nearest_plane
 from ..rows import Rows
+from ..training import Stage, counted
 from .approximation import Approximation
 from .expansion import Laplace
 from .parameters import Parameters
@@ -41,42 +45,81 @@ def amplitudes_of(estimate: Estimate, estimates: Estimates, drawn: Rows) -> Tens
 
 
 def approximate_noisy(
-    estimate: Estimate, estimates: Estimates, drawn: Rows, restarts: int
+    estimate: Estimate, estimates: Estimates, drawn: Rows, restarts: int, stage: Stage
 ) -> list[Approximation]:
-    """From an estimate on ``drawn`` codes. The restarts share the better of two modes, and differ in their cosines."""
+    """From an estimate on ``drawn`` codes."""
     layout, flow, slopes = estimate.layout, estimate.flow_of(0), _slopes(estimate, drawn)
     point = _unlinked(estimate.points[0], Moments.of(flow(drawn.values.T)[0], None, drawn))
     variances, axes = torch.linalg.eigh(slopes @ estimates.error @ slopes.T)
     point = replace(
         point, noise=axes * variances.clamp(min=0).sqrt(), tails=torch.full_like(point.tails, NORMAL)
     )
-    start = affine_laplace(
-        estimates.codes, flow, point, estimate.terms_of(0), layout, torch.zeros_like(layout.movable)
+    codes = estimates.codes
+    if codes.errors is not None:
+        codes = replace(codes, errors=slopes.float() @ codes.errors @ slopes.float().T)
+    start = affine_laplace(codes, flow, point, estimate.terms_of(0), layout, torch.zeros_like(layout.movable))
+
+    def amplitudes(head: Tensor) -> Tensor:
+        return estimates.bends.amplitudes(head @ slopes)
+
+    return approximate_with_errors(
+        start, layout, estimate.possible, amplitudes, layout.movable, restarts, stage
     )
-    start = without_cycles(start, layout.graph_prior.required)
-    modes = [_mode(replace(start, prior=_loosened(start.prior, means))) for means in (1.0, LOOSE)]
-    mode = max(modes, key=lambda found: float(found.evidence.logsumexp(0)))
-    possible = estimate.allowed
-    possible = possible[possible.lasting | (possible.largest(mode.laplace.point.error_shares) < MOST_ERROR)]
+
+
+def approximate_with_errors(
+    start: Laplace,
+    layout: Layout,
+    possible: Terms,
+    amplitudes: Callable[[Tensor], Tensor],
+    movable: Tensor,
+    restarts: int,
+    stage: Stage,
+    has_flow: bool = True,
+) -> list[Approximation]:
+    """From an affine ``start``. The restarts share the better of two modes, and differ in their cosines.
+
+    ``amplitudes`` gives the residual layer's for each latent, as a share of its spread, from the linear part.
+    Unless a flow has straightened the codes, that layer is all that can, and the mode is searched again with it.
+    """
+    start, possible = without_cycles(start, layout.graph_prior.required), possible.within(layout.allowed)
+
+    def climbed(laplace: Laplace) -> Approximation:
+        for _ in range(ROUNDS):
+            found = Approximation.of(laplace.climbed())
+            laplace = replace(found.laplace, prior=found.best)
+            bar.update()
+        return found
 
     def bent(mode: Approximation) -> Approximation:
-        laplace = replace(mode.laplace, prior=replace(mode.best, movable=layout.movable))
+        laplace = replace(mode.laplace, prior=replace(mode.best, movable=movable))
         head, measured = laplace.point.residual, spreads_of(laplace)
         spreads = (
             (measured.square() - (head[:, :-1] @ laplace.point.noise).square().sum(1)).clamp(min=1).sqrt()
         )
-        amplitudes = spreads * estimates.bends.amplitudes(head[:, :-1] @ slopes)
         frequencies = random_frequencies(head / measured[:, None])
-        laplace = with_cosines(laplace, frequencies, amplitude_scales(amplitudes, len(frequencies)))
-        return Approximation.of(with_candidates(standardised(laplace), possible))
+        laplace = with_cosines(
+            laplace, frequencies, amplitude_scales(spreads * amplitudes(head[:, :-1]), len(frequencies))
+        )
+        laplace = laplace if has_flow else laplace.climbed()
+        found = Approximation.of(with_candidates(standardised(laplace), possible))
+        bar.update()
+        return found
 
-    first = bent(mode)
-    if (first.probable & (first.laplace.prior.curves == 0)).any():
-        probable = first.laplace.model.terms[first.probable]
-        curved = with_terms(replace(mode.laplace, prior=mode.best), probable, free=True)
-        mode = _mode(without_cycles(curved, layout.graph_prior.required))
+    with counted("Laplace approximation", 2 * ROUNDS + restarts, "round", stage) as bar:
+        modes = [climbed(replace(start, prior=_loosened(start.prior, means))) for means in (1.0, LOOSE)]
+        mode = max(modes, key=lambda found: float(found.evidence.logsumexp(0)))
+        possible = possible[
+            possible.lasting | (possible.largest(mode.laplace.point.error_shares) < MOST_ERROR)
+        ]
         first = bent(mode)
-    return [first, *(bent(mode) for _ in range(1, restarts))]
+        if (first.probable & (first.laplace.prior.curves == 0)).any():
+            bar.total += ROUNDS + 1
+            probable = first.laplace.model.terms[first.probable]
+            curved = with_terms(replace(mode.laplace, prior=mode.best), probable, free=True)
+            mode = climbed(without_cycles(curved, layout.graph_prior.required))
+            first = bent(mode)
+        return [first, *(bent(mode) for _ in range(1, restarts))]
 
 
 def _slopes(estimate: Estimate, drawn: Rows) -> Tensor:
@@ -93,10 +136,3 @@ def _unlinked(point: Parameters, moments: Moments) -> Parameters:
 
 def _loosened(prior: Prior, means: float) -> Prior:
     return replace(prior, drift=FIRST_DRIFT, excess=pad(prior.excess[..., :-1], (0, 1), value=means))
-
-
-def _mode(laplace: Laplace) -> Approximation:
-    for _ in range(ROUNDS):
-        found = Approximation.of(laplace.climbed())
-        laplace = replace(found.laplace, prior=found.best)
-    return found

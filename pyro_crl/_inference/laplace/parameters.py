@@ -25,11 +25,17 @@ class Parameters:
     interventions: Tensor  # (E, n, 2): a and b
     drift: Tensor  # (E, n, n + 1)
     offsets: Tensor  # (E, n)
+    escapes: Tensor  # (E, 1): their log-odds, in units of the prior; (E, 0) if no row escapes
 
     def flat(self) -> tuple[Tensor, Tensor]:
         """The shared parameters, with the mechanisms' coefficients last; and a row of each environment's own."""
         shared = self.residual, self.tails, self.outliers, self.noise, self.weights, self.curves
-        own = self.interventions.flatten(-2), self.drift[:, *_drift_entries(self.drift)], self.offsets
+        own = (
+            self.interventions.flatten(-2),
+            self.drift[:, *_drift_entries(self.drift)],
+            self.offsets,
+            self.escapes,
+        )
         return torch.cat([each.flatten() for each in shared]), torch.cat(own, -1)
 
     def like(self, shared: Tensor, own: Tensor) -> Self:
@@ -37,11 +43,11 @@ class Parameters:
         n, (i, j) = len(self.weights), _drift_entries(self.drift)
         models = self.residual, self.tails, self.outliers, self.noise, self.weights, self.curves
         parts = zip(shared.split([each.numel() for each in models], -1), models, strict=True)
-        interventions, entries, offsets = own.split([2 * n, len(i), n], -1)
+        interventions, entries, *rest = own.split([2 * n, len(i), n, self.escapes.shape[1]], -1)
         drift = own.new_zeros(*own.shape[:-1], n, n + 1)
         drift[..., i, j] = entries
         values = [part.reshape(part.shape[:-1] + model.shape) for part, model in parts]
-        return type(self)(*values + [interventions.unflatten(-1, (n, 2)), drift, offsets])
+        return type(self)(*values + [interventions.unflatten(-1, (n, 2)), drift, *rest])
 
     def towards(self, other: Self, share: float) -> Self:
         return type(self)(*(getattr(self, f.name).lerp(getattr(other, f.name), share) for f in fields(self)))
@@ -53,19 +59,26 @@ class Parameters:
         errors = ((linear - self.weights @ linear) @ self.noise).square().sum(1)
         return errors / (1 + errors)
 
-    def noise_maps(self, targets: Tensor) -> Tensor:
-        """(E, 2, n, n + 1) affine maps: from latents to residuals, and from noise terms to independent ones.
+    def noise_maps(self, targets: Tensor, uneven: bool = False) -> Tensor:
+        """(E, laws, ·, n, n + 1) affine maps, of each environment's own law, and of the usual one if rows may escape.
 
-        A code's error adds its covariance to that of the noise terms, so these are whitened before they drift.
+        The first is from latents to residuals, and the second from noise terms to independent ones. A code's error
+        adds its covariance to that of the noise terms, so these are whitened before they drift. If the errors are
+        ``uneven``, a third is the linear part of all that follows the flow.
         """
-        eye, targeted = torch.eye(len(self.weights)).to(self.weights), targets[..., None]
-        log_slope, mean = self.interventions.split(1, -1)
+        eye, drift = torch.eye(len(self.weights)).to(self.weights), self.drift[:, None]
+        targeted = torch.stack([targets, *[targets & False] * self.escapes.shape[1]], 1)[..., None]
+        log_slope, mean = self.interventions[:, None].split(1, -1)
         linear = torch.where(targeted, log_slope.exp() * eye, eye - self.weights)
-        errors = linear @ self.residual[:, : len(eye)] @ self.noise
+        whole = linear @ self.residual[:, : len(eye)]
+        errors = whole @ self.noise
         root = torch.linalg.cholesky_ex(eye + errors @ errors.mT)[0]
-        white = torch.linalg.solve_triangular(root, eye + self.drift[..., :-1], upper=False, left=False)
-        maps = torch.cat([linear, -mean * targeted], -1), torch.cat([white, self.drift[..., -1:]], -1)
-        return torch.stack(maps, 1)
+        white = torch.linalg.solve_triangular(root, eye + drift[..., :-1], upper=False, left=False)
+        maps = [
+            torch.cat([linear, -mean * targeted], -1),
+            torch.cat([white, drift[..., -1:].expand_as(targeted)], -1),
+        ]
+        return torch.stack([*maps, pad(white @ whole, (0, 1))] if uneven else maps, 2)
 
 
 def _drift_entries(drift: Tensor) -> tuple[Tensor, Tensor]:

@@ -66,6 +66,7 @@ class Prior:
             BROAD * self.targets[..., None].expand_as(mean.interventions).to(self.edges),
             self.drift_scales,
             self.offsets * self.movable[:, None].expand_as(mean.offsets).to(self.edges),
+            self.targets.any(1, keepdim=True).expand_as(mean.escapes).to(self.edges),
         ).flat()
 
     @property

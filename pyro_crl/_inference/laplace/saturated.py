@@ -1,6 +1,6 @@
 """The log-likelihood of the saturated model, and its expansion to second order.
 
-The weights, the drift and the codes' error act on an environment's rows only through two affine maps. So the rows'
+The weights, the drift and the codes' error act on an environment's rows only through a few affine maps. So the rows'
 scores are taken in those maps, and the chain rule is applied once, to their sums.
 """
 
@@ -42,6 +42,11 @@ class Saturated:
     terms: Terms
     _unmixed: dict[int, Unmixed] = field(default_factory=dict)  # it changes only with the offsets
 
+    @property
+    def uneven(self) -> bool:
+        """Whether the codes differ in their errors."""
+        return self.codes.errors is not None
+
     def weights(self, at: Parameters) -> Tensor:
         """Θ. The cosines move the first estimate's latents, and the linear part acts on the result.
 
@@ -68,8 +73,10 @@ class Saturated:
         Those in the offsets take a pass back through the flow, and can be left at 0. A ``rough``
         information, from fewer rows and in single precision, is enough to take a step.
         """
-        (shared, own), n, maps = at.flat(), len(at.weights), at.noise_maps(self.targets)
-        local = n * (2 * n + 3)  # the scores in an environment's maps and offset come first
+        (shared, own), n, maps = at.flat(), len(at.weights), at.noise_maps(self.targets, self.uneven)
+        local = (
+            maps[0].numel() + n + at.escapes.shape[1]
+        )  # the scores in an environment's own values come first
         index = at.like(torch.arange(len(shared), device=own.device), own)
         # Then come those in the shared parameters that act on the rows directly.
         direct = torch.cat([x.flatten() for x in (index.residual, index.tails, index.outliers, index.curves)])
@@ -89,7 +96,7 @@ class Saturated:
             information = _gram(rows if rough else rows.double()).double() * (size / len(rows))
             information.diagonal().mul_(1 + ROUNDING * rough)
 
-            places, by_shared, by_own = _chain(at, e, self.targets)
+            places, by_shared, by_own = _chain(at, e, self.targets, self.uneven)
             with_shared = own.new_zeros(local, len(shared)).index_copy(1, direct, information[:local, local:])
             among_direct = among_direct + information[local:, local:]
             among[places] += by_shared.T @ with_shared
@@ -113,12 +120,20 @@ class Saturated:
 
     @torch.no_grad()
     def scatter(self, at: Parameters) -> Tensor:
-        """(E, n + 1, n + 1): the sum of u uᵀ over ordinary rows, where u is the measured latents followed by a 1."""
+        """(E, n + 1, n + 1): the sum of u uᵀ over the rows that follow their environment's own mechanisms.
+
+        u is the measured latents followed by a 1.
+        """
         total = at.drift.new_zeros(len(self.targets), *[len(at.weights) + 1] * 2)
         for e, batch in self._everything(at):
             u = pad(batch.layer.latents.double(), (0, 1), value=1.0)
-            total[e] += (u * batch.shares[:, None]).T @ u
+            total[e] += (u * batch.parts[0, :, None]).T @ u
         return total
+
+    @torch.no_grad()
+    def perturbed(self, at: Parameters) -> Tensor:
+        """(N,): each row's chance of not having escaped, were it no outlier."""
+        return torch.cat([batch.own for _, batch in self._everything(at)])
 
     @torch.no_grad()
     def outliers(self, at: Parameters) -> Tensor:
@@ -130,7 +145,7 @@ class Saturated:
         """For each environment, the latents of its share of about this many ordinary rows."""
         share, parts = rows / len(self.codes.values), defaultdict(list)
         for e, batch in self._everything(at):
-            parts[e].append(batch.layer.latents[batch.shares >= batch.shares.median().clamp(max=0.5)])
+            parts[e].append(batch.layer.latents[batch.parts[0] >= batch.parts[0].median().clamp(max=0.5)])
         for e, own in parts.items():
             latents = torch.cat(own)
             yield e, latents[:: math.ceil(len(latents) / max(LEAST_ROWS, share * len(latents)))].double()
@@ -145,23 +160,21 @@ class Saturated:
         return (total.square() / squares.clamp(min=1e-12)).sum(1)
 
     def _everything(self, at: Parameters, scored: bool = False) -> Iterator[tuple[int, Batch]]:
-        for e, own in enumerate(at.noise_maps(self.targets)):
+        for e, own in enumerate(at.noise_maps(self.targets, self.uneven)):
             yield from ((e, batch) for batch in self._batches(at, e, own, scored))
 
     def _batches(self, at: Parameters, e: int, maps: Tensor, scored: bool = True) -> Iterator[Batch]:
         if e not in self._unmixed or not torch.equal(self._unmixed[e].offset, at.offsets[e]):
-            codes = self.codes.by_environment(self.codes.values.T)[e].T
-            self._unmixed[e] = Unmixed(
-                at.offsets[e], codes, *through(self.flow, codes - at.offsets[e].to(codes))
-            )
+            own = self.codes[self.codes.environment == e]
+            moved = own.values - at.offsets[e].to(own.values)
+            self._unmixed[e] = Unmixed(at.offsets[e], own.values, own.errors, *through(self.flow, moved))
         n, unmixed = len(at.weights), self._unmixed[e]
         width = at.residual.numel() + 4 * at.curves.numel() if scored else len(self.frequencies) + 4 * n * n
         size = max(64, VALUES_AT_ONCE // width)
         at = replace(at, residual=self.weights(at))
         for start in range(0, len(unmixed.y), size):
-            yield Batch(
-                at, self.frequencies, self.terms, self.targets[e], maps, unmixed, slice(start, start + size)
-            )
+            rows = slice(start, start + size)
+            yield Batch(at, self.frequencies, self.terms, self.targets[e], maps, at.escapes[e], unmixed, rows)
 
 
 def _gram(rows: Tensor) -> Tensor:
@@ -174,8 +187,8 @@ def _gram(rows: Tensor) -> Tensor:
 
 
 @torch.enable_grad()
-def _chain(at: Parameters, e: int, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The slopes of an environment's maps and offset: in the shared parameters at some places, and in its own."""
+def _chain(at: Parameters, e: int, targets: Tensor, uneven: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The slopes of an environment's maps, offset and escapes: in some of the shared parameters, and in its own."""
     shared, own = at.flat()
     index = at.like(torch.arange(len(shared), device=own.device), own)
     acting = index.residual[:, : at.noise.shape[1]], index.noise, index.weights
@@ -183,7 +196,9 @@ def _chain(at: Parameters, e: int, targets: Tensor) -> tuple[Tensor, Tensor, Ten
 
     def local(some: Tensor, own: Tensor) -> Tensor:
         point = at.like(shared.index_put((places,), some), own[None])
-        return torch.cat([point.noise_maps(targets[e, None]).flatten(), point.offsets[0]])
+        return torch.cat(
+            [point.noise_maps(targets[e, None], uneven).flatten(), point.offsets[0], point.escapes[0]]
+        )
 
     by_shared, by_own = torch.autograd.functional.jacobian(local, (shared[places], own[e]), vectorize=True)
     return places, by_shared, by_own

@@ -1,12 +1,14 @@
 """A record as a header and named tensors, in the present format."""
 
 from collections.abc import Hashable
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..._environments.covariates import Covariate
 from ..._environments.records import Columns
 from ..._inference.program import MechanismDraws, Program, behind
 from ..._inference.request import Notes
@@ -15,8 +17,10 @@ from ..._model.curved import Curved
 from ..._model.curves import Curves
 from ..._model.custom import Custom, absent
 from ..._model.drift import Drift
+from ..._model.escapes import Escapes
 from ..._model.families import check_kind, family
 from ..._model.flow import Flow, MarginalFlow
+from ..._model.interventions import INTERVENTIONS
 from ..._model.mechanisms import Family, Kind, Mechanism, MechanismGuide, name_of
 from ..._model.mixing import Mixing
 from ..._model.neural import NOISES, Neural
@@ -25,6 +29,7 @@ from ..._model.observation import FlowMixing, Observation, Reduced
 from ..._model.pointwise import Pointwise
 from ..._model.program import Guide, Model
 from ..._model.reduction import Autoencoder, Reduction
+from ..._model.screen import Readout, Screen
 from ..diagnostics import Diagnostics
 from ..provenance import Provenance
 from ..record import Record
@@ -32,7 +37,12 @@ from . import names
 from .indices import pack, unpack
 from .names import from_file, to_file
 
-REDUCTIONS: dict[type, str] = {Reduction: "linear", Autoencoder: "autoencoder", Variational: "noisy"}
+REDUCTIONS: dict[type, str] = {
+    Reduction: "linear",
+    Autoencoder: "autoencoder",
+    Variational: "noisy",
+    Readout: "screen",
+}
 
 Header = dict[str, Any]
 Tensors = dict[str, Tensor]
@@ -41,12 +51,13 @@ Tensors = dict[str, Tensor]
 def to_contents(record: Record) -> tuple[Header, Tensors]:
     program = record.program
     observation, mechanisms = program.model._observation, program.model._mechanisms
-    assert isinstance(observation, Reduced | Noisy)
+    assert isinstance(observation, Reduced | Noisy | Screen)
     tensors = to_file(program.model.state_dict(), names.MODEL) | {
         "graphs.log_probs": torch.stack([guide.graph_logits for guide in program.restarts]),
         "targets.log_probs": torch.stack([guide.target_logits for guide in program.restarts]),
         "edges": program.edges,
         "prior_links": program.prior_links,
+        "perturbed": torch.from_numpy(np.concatenate(record.perturbed)),
         "order": torch.from_numpy(record.order),
         "loadings": torch.from_numpy(record.loadings),
         "held_out": torch.from_numpy(record.held_out),
@@ -55,6 +66,8 @@ def to_contents(record: Record) -> tuple[Header, Tensors]:
     # Restarts that share their mixing share their mechanisms too.
     for r, guide in enumerate(dict.fromkeys(restart._mechanisms for restart in program.restarts)):
         for name, values in to_file(guide.state_dict(), _mechanism_names(mechanisms)).items():
+            if not values.numel():
+                continue
             distinct, index = values.flatten(0, 1).unique(dim=0, return_inverse=True)
             tensors[f"mechanisms.{r}.{name}.values"] = distinct
             tensors[f"mechanisms.{r}.{name}.index"] = index.view(values.shape[:2]).int()
@@ -66,11 +79,12 @@ def to_contents(record: Record) -> tuple[Header, Tensors]:
         "observational": record.observational,
         "groups": record.groups,
         "latent_names": record.latent_names,
-        "fitted_columns": record.columns.fitted,
-        "given_columns": record.columns.given,
+        **to_file(vars(record.columns), names.COLUMNS),
+        "covariates": [to_file(vars(covariate), names.COVARIATE) for covariate in record.columns.covariates],
         "index_names": [index.names for index in record.indices],
         "reduction": REDUCTIONS[type(observation.reduction)],
         "mechanisms": name_of(mechanisms.kind),
+        "interventions": program.model._interventions.name,
         "own_weights": mechanisms.own if isinstance(mechanisms, Custom) else None,
         "notes": to_file(vars(record.notes), names.NOTES),
         "diagnostics": to_file(vars(record.diagnostics), names.DIAGNOSTICS),
@@ -85,6 +99,7 @@ def to_contents(record: Record) -> tuple[Header, Tensors]:
 
 def from_contents(header: Header, tensors: Tensors, mechanisms: type[Mechanism] | None) -> Record:
     places = range(len(header["environments"]))
+    latents = tuple(tensors[f"latents.{e}"].numpy() for e in places)
     return Record(
         program=_program(header, tensors, _kind(header, mechanisms)),
         notes=Notes(**from_file(header["notes"], names.NOTES)),
@@ -93,8 +108,9 @@ def from_contents(header: Header, tensors: Tensors, mechanisms: type[Mechanism] 
         observational=header["observational"],
         groups=tuple(header["groups"]),
         latent_names=_names(header["latent_names"]),
-        columns=Columns(_names(header["fitted_columns"]), _names(header["given_columns"])),
-        latents=tuple(tensors[f"latents.{e}"].numpy() for e in places),
+        columns=_columns(header),
+        latents=latents,
+        perturbed=tuple(part.numpy() for part in tensors["perturbed"].split([len(z) for z in latents])),
         indices=tuple(unpack(tensors[f"index.{e}"], _names(header["index_names"][e])) for e in places),
         order=tensors["order"].numpy(),
         loadings=tensors["loadings"].numpy(),
@@ -105,6 +121,14 @@ def from_contents(header: Header, tensors: Tensors, mechanisms: type[Mechanism] 
         curves=[Curve(**from_file(curve, names.CURVE)) for curve in header["curves"]],
         held_out=tensors["held_out"].numpy(),
     )
+
+
+def _columns(header: Header) -> Columns:
+    def plain(values: Header, table: dict[str, str]) -> dict[str, Any]:
+        return {name: _names([value])[0] for name, value in from_file(values, table).items()}
+
+    covariates = tuple(Covariate(**plain(each, names.COVARIATE)) for each in header["covariates"])
+    return replace(Columns(**plain(header, names.COLUMNS)), covariates=covariates)
 
 
 def _kind(header: Header, given: type[Mechanism] | None) -> Kind:
@@ -128,12 +152,19 @@ def _program(header: Header, tensors: Tensors, kind: Kind) -> Program:
     model = Model(n, graphs=graphs.numpy(), targets=targets.numpy(), mixing=observation)
     model._mechanisms = _family(kind, n, tensors)
     model._drift = Drift(1, len(targets), n) if "drift.scale" in tensors else None
+    model._interventions = INTERVENTIONS[header["interventions"]]
+    model._escapes = Escapes(tensors["escapes"]) if "escapes" in tensors else None
+    observation.covariate_effects = tensors.get("covariates.effects")
     model.double().load_state_dict(from_file(tensors, names.MODEL))
 
     restarts: list[Guide] = []
     for r, logits in enumerate(zip(tensors["graphs.log_probs"], tensors["targets.log_probs"], strict=True)):
+        own = any(name.startswith(f"mechanisms.{r}.") for name in tensors)
         restarts.append(
-            Guide(model, _mechanisms(model, tensors, f"mechanisms.{r}.") or restarts[0]._mechanisms)
+            Guide(
+                model,
+                _mechanisms(model, tensors, f"mechanisms.{r}.") if r == 0 or own else restarts[0]._mechanisms,
+            )
         )
         restarts[r].graph_logits, restarts[r].target_logits = logits
     draws = from_file(tensors, names.DRAWS)
@@ -151,7 +182,19 @@ def _observation(header: Header, tensors: Tensors) -> Observation:
     environments, _, n = tensors["targets.candidates"].shape
     (kind,) = (kind for kind, name in REDUCTIONS.items() if name == header["reduction"])
     d = len(header["fitted_columns"])
-    reduction = Variational(environments, d, n) if kind is Variational else kind(d, n)
+    reduction: Readout | Variational | Reduction
+    if kind is Readout:
+        counts, state = header["typical_total"] is not None, from_file(tensors, names.MODEL)
+        buffers = {
+            name.rpartition(".")[2]: x
+            for name, x in state.items()
+            if name.startswith("_observation.reduction")
+        }
+        reduction = Readout(counts, counts and header["size_column"] is None, **buffers)
+    else:
+        reduction = Variational(environments, d, n) if kind is Variational else kind(d, n)
+    if not n:
+        return behind(reduction, Observation(0))
     flow = (Flow if "flow.whitening" in tensors else MarginalFlow)(len(tensors["flow.affine"]), n)
     mixing: Observation
     if "graphs.flow" in tensors:
@@ -163,16 +206,14 @@ def _observation(header: Header, tensors: Tensors) -> Observation:
     return behind(reduction.requires_grad_(False), mixing)
 
 
-def _mechanisms(model: Model, tensors: Tensors, prefix: str) -> MechanismGuide | None:
+def _mechanisms(model: Model, tensors: Tensors, prefix: str) -> MechanismGuide:
     state = {
         attribute: tensors[f"{prefix}{name}.values"][tensors[f"{prefix}{name}.index"]]
         for name, attribute in _mechanism_names(model._mechanisms).items()
         if f"{prefix}{name}.values" in tensors
     }
-    if not state:
-        return None
     guide = model._mechanisms.guide(len(model.graphs), len(model.targets)).double()
-    guide.load_state_dict(state)
+    guide.load_state_dict(state, strict=False)  # what has no values is not in the file
     return guide
 
 

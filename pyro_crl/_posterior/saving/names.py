@@ -30,6 +30,15 @@ MODEL = {
     "encoder.down": f"{_REDUCTION}.encoder.down",
     "encoder.linear": f"{_REDUCTION}.encoder.linear",
     **{f"encoder.network.{k}": f"{_REDUCTION}.encoder.network.matrices.{k}" for k in range(3)},
+    "covariates.effects": "_observation.covariate_effects",
+    "screen.loadings": f"{_REDUCTION}.loadings",
+    "screen.dispersion": f"{_REDUCTION}.dispersion",
+    "screen.bends.frequencies": f"{_REDUCTION}.frequencies",
+    "screen.bends.weights": f"{_REDUCTION}.bend_weights",
+    "screen.code_covariance": f"{_REDUCTION}.spread",
+    "screen.direct_places": f"{_REDUCTION}.places",
+    "screen.direct_effects": f"{_REDUCTION}.direct",
+    "screen.examples": f"{_REDUCTION}.examples",
     "flow.columns.knots": f"{_MIXING}.flow.columns.knots",
     "flow.columns.start": f"{_MIXING}.flow.columns.start",
     "flow.columns.bends": f"{_MIXING}.flow.columns.bends",
@@ -53,6 +62,7 @@ MODEL = {
     "drift.scale": "_drift.scale",
     "drift.factors": "_drift.factors",
     "tails": "_drift.tails",
+    "escapes": "_escapes.standard",
     **{f"terms.{name}": f"_mechanisms.{name}" for name in ("role", "child", "parents", "units")},
 }
 LINEAR = {
@@ -93,6 +103,16 @@ DIAGNOSTICS = {
     "flat": "flat",
     "genericity": "genericity",
 }
+COLUMNS = {
+    "fitted_columns": "fitted",
+    "given_columns": "given",
+    "layer": "layer",
+    "covariates": "covariates",
+    "typical_total": "typical_total",
+    "size_column": "size_column",
+    "typical_size": "typical_size",
+}
+COVARIATE = {"name": "name", "levels": "levels", "means": "means", "scale": "scale"}
 PROVENANCE = {"arguments": "arguments", "software": "software"}
 CURVE = {"stage": "stage", "steps": "steps", "losses": "losses"}
 

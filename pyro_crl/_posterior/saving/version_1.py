@@ -53,7 +53,13 @@ def upgrade(header: Header, old: Tensors) -> tuple[Header, Tensors]:
         elif not name.startswith("restart."):
             start = next(start for start in RENAMED if name.startswith(start))
             new[RENAMED[start] + name.removeprefix(start)] = values
-    return header, new
+    # No row escaped, so each is perturbed if its environment has a target.
+    idle = (new["targets.log_probs"].exp().mean(0) * ~new["targets.candidates"].any(2)).sum(1)
+    sizes = torch.tensor([len(new[f"latents.{e}"]) for e in range(len(idle))])
+    new["perturbed"] = (
+        (1 - idle).clamp(min=0).mul(new["targets.candidates"].any((1, 2))).repeat_interleave(sizes)
+    )
+    return header | {"covariates": [], "interventions": "perfect"}, new
 
 
 def _prior_links(header: Header) -> Tensor:

@@ -18,7 +18,7 @@ from ...rows import Rows
 from ..targets import cover_targets, find_targets, noise_terms, without_the_unchanged
 from .elbo import JITTER, Problem
 from .estimates import Estimates
-from .opening import opening
+from .opening import clamps_of, opening
 from .prior import CodePrior, NoiseTerms
 from .reliability import reliabilities
 
@@ -47,11 +47,11 @@ class NoisyStart:
 
 
 def fit_codes(
-    given: Rows, layout: Layout, n_is_given: bool, stages: Stages
+    given: Rows, whole: Rows, layout: Layout, n_is_given: bool, stages: Stages
 ) -> tuple[Variational, Rows, NoisyStart]:
-    """The fitted model is in float64, and each row has a drawn code."""
-    model, rows = opening(given, layout.n)
-    problem = Problem.of(model, rows)
+    """The fitted model is in float64, and each row has a drawn code. ``whole`` has the missing values filled."""
+    model, rows = opening(whole, clamps_of(given), layout.n)
+    problem = Problem.of(model, rows, given.values.isnan())
     problem.imitate(model, stages.opening)
     first = problem.features[:, : layout.n]
     first_codes = replace(rows, values=first + JITTER * torch.randn_like(first))

@@ -30,8 +30,10 @@ class Problem:
     d: int
 
     @classmethod
-    def of(cls, model: Variational, rows: Rows) -> "Problem":
-        values = torch.cat([rows.values, model.encoder.features(rows.values)], 1)
+    def of(cls, model: Variational, rows: Rows, missing: Tensor) -> "Problem":
+        values = torch.cat(
+            [rows.values.masked_fill(missing, torch.nan), model.encoder.features(rows.values)], 1
+        )
         return cls(replace(rows, values=values), rows.values.shape[1])
 
     @property
@@ -56,7 +58,9 @@ class Problem:
     @cached_property
     def _spread(self) -> Tensor:
         """Each column's standard deviation within environments."""
-        return self._check[0][..., : self.d].var(1).mean(0).sqrt().clamp(min=0.01)
+        x = self._check[0][..., : self.d]
+        variances = (x - x.nanmean(1, keepdim=True)).square().nanmean((0, 1)) * x.shape[1] / (x.shape[1] - 1)
+        return variances.nan_to_num(1).sqrt().clamp(min=0.01)
 
     def imitate(self, model: Variational, stage: Stage) -> None:
         """Fit the instruments and the guide to the first codes, so that the ascent does not set out from a plane."""

@@ -47,21 +47,38 @@ class Estimates:
         own, seen = scales.square() + bends.squares, _reliability(model, rows, drawn)
         usual = bends.slopes.T @ _weighted(bends.slopes, 1 / own, shared)
 
-        codes, errors, size = [], [], max(1, VALUES_AT_ONCE // d)
+        codes, errors, doubts, gappy = [], [], [], bool(rows.values.isnan().any())
+        size = max(1, VALUES_AT_ONCE // d)
         parts = zip(rows.by_environment(rows.values.T), drawn.by_environment(drawn.values.T), strict=True)
         for clamped, (values, draws) in zip(instruments.clamped, parts, strict=True):
             for x, draw in zip(values.T.split(size), draws.T.split(size), strict=True):
                 proposal, standard = model.guide(x).mean, model.standardise(x)
                 # Along a direction that the rows barely show, the network's own slope is arbitrary.
                 slopes = bends.slopes + (_slopes(instruments, proposal) - bends.slopes) @ seen
-                weighted = _weighted(slopes, ~clamped / own, shared).mT
-                misses = [standard - instruments.signal(code) for code in (proposal, draw.double())]
+                precisions = (~clamped & ~x.isnan() if gappy else ~clamped) / own
+                weighted = _weighted(slopes, precisions, shared).mT
+                misses = [
+                    (standard - instruments.signal(code)).nan_to_num() for code in (proposal, draw.double())
+                ]
                 information = (weighted @ slopes).lerp(usual, DAMPING)
                 steps = torch.linalg.solve(information, weighted @ torch.stack(misses, -1))
                 codes.append(proposal + steps[..., 0])
                 errors.append(steps[..., 1])
-        error = torch.cat(errors)
-        return cls(replace(rows, values=torch.cat(codes).float()), error.T @ error / count, bends)
+                if gappy:
+                    doubts.append(
+                        (bends.slopes.T @ _weighted(bends.slopes, precisions, shared))
+                        .lerp(usual, DAMPING)
+                        .inverse()
+                    )
+        error = torch.cat(errors).T @ torch.cat(errors) / count
+        uneven = _differences(torch.cat(doubts), error) if gappy else None
+        return cls(replace(rows, values=torch.cat(codes).float(), errors=uneven), error, bends)
+
+
+def _differences(expected: Tensor, error: Tensor) -> Tensor:
+    """Of the rows' (N, n, n) expected errors from their mean, once that is scaled to the error that was measured."""
+    scaling = torch.linalg.cholesky(error) @ torch.linalg.cholesky(expected.mean(0)).inverse()
+    return (scaling @ expected @ scaling.T - error).float()
 
 
 def _reliability(model: Variational, rows: Rows, drawn: Rows) -> Tensor:
@@ -84,6 +101,6 @@ def _slopes(instruments: Instruments, codes: Tensor) -> Tensor:
 
 def _weighted(values: Tensor, precisions: Tensor, shared: Tensor) -> Tensor:
     """Ψ⁻¹ times (..., d, n) values, by Woodbury's identity for Ψ = diag(1 / precisions) + shared sharedᵀ."""
-    scaled = precisions[:, None] * shared
+    scaled = precisions[..., None] * shared
     inner = shared.T @ scaled + torch.eye(shared.shape[1]).to(shared)
-    return precisions[:, None] * values - scaled @ (torch.linalg.solve(inner, scaled.T) @ values)
+    return precisions[..., None] * values - scaled @ (torch.linalg.solve(inner, scaled.mT) @ values)

@@ -18,13 +18,14 @@ FIRST_NOISE = 0.1  # likewise: the least that the fit starts from
 
 def clamps_of(rows: Rows) -> Tensor:
     """(E, d): the value of each column that is constant in an environment, and NaN for the others."""
-    ranges = (x.aminmax(dim=1) for x in rows.by_environment(rows.values.T))
+    parts = rows.by_environment(rows.values.T)
+    ranges = ((x.nan_to_num(torch.inf).amin(1), x.nan_to_num(-torch.inf).amax(1)) for x in parts)
     return torch.stack([torch.where(low == high, low, torch.nan) for low, high in ranges])
 
 
-def opening(rows: Rows, n: int) -> tuple[Variational, Rows]:
+def opening(rows: Rows, clamps: Tensor, n: int) -> tuple[Variational, Rows]:
     """A linear model in float32, and the rows in its units. Environments count alike, whatever their sizes."""
-    clamps, sample = clamps_of(rows), rows.sample(SAMPLE)
+    sample = rows.sample(SAMPLE)
     x = torch.where(clamps.isnan()[:, None], sample, torch.nan)
     mean = x.nanmean((0, 1)).nan_to_num()
     x = (x - mean).nan_to_num()

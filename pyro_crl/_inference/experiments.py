@@ -1,0 +1,73 @@
+"""What steps 1 to 3 hand to the last, whichever way the rows were coded."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from .._model.noisy import Variational
+from .._model.reduction import Reduction
+from .._model.screen import Readout
+from .laplace.approximation import Approximation
+from .laplace.expansion import Laplace
+from .layout import Layout
+from .rows import Rows
+
+
+@dataclass(frozen=True)
+class Experiments:
+    """All E of them, under one graph.
+
+    Attributes:
+        scatter: (E, n + 1, n + 1), the sum of u uᵀ over the rows that follow their environment's own mechanisms,
+            where u is the latents followed by a 1.
+        escapes: (E, 1) log-odds in units of their prior, or (E, 0) if no row escapes.
+        perturbed: (N,), each row's probability.
+        outliers: (N,) booleans.
+        reduction: from the rows to their codes.
+        codes: the expected ones of at least the reference rows and those of each latent's anchor, without outliers.
+    """
+
+    scatter: Tensor
+    escapes: Tensor
+    perturbed: Tensor
+    outliers: Tensor
+    reduction: Reduction | Variational | Readout
+    codes: Rows
+
+    @classmethod
+    def of(cls, mode: Laplace, targeted: Tensor, reduction: Reduction | Variational, codes: Rows) -> Self:
+        """From an approximation that has them all, and their (E,) probabilities of having a target."""
+        perturbed = mode.model.perturbed(mode.point) * targeted[mode.model.codes.environment]
+        scatter, outliers = mode.model.scatter(mode.point), mode.model.outliers(mode.point)
+        return cls(scatter, mode.point.escapes, perturbed, outliers, reduction, codes[~outliers])
+
+
+@dataclass(frozen=True)
+class Approximated:
+    """The graphs are weighed on a panel of the environments, which is all of them but in a screen.
+
+    Attributes:
+        layout: of all E environments.
+        targets: (restarts, E, T) log-probabilities.
+        panel: the places of its environments, in rising order.
+        codes: of the panel's rows.
+        kept: the approximation whose mixing the result takes.
+        restarts: those that weigh the graphs.
+        experiments: gives them at a mode of ``kept``.
+    """
+
+    layout: Layout
+    targets: Tensor
+    panel: Tensor
+    codes: Rows
+    kept: Approximation
+    restarts: list[Approximation]
+    experiments: Callable[[Laplace], Experiments]
+
+    def spread(self, values: Tensor) -> Tensor:
+        """The panel's (P, ...) values among zeros for the other environments."""
+        zeros = values.new_zeros(len(self.layout.choice), *values.shape[1:])
+        return torch.index_copy(zeros, 0, self.panel, values)

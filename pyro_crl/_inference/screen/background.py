@@ -1,0 +1,89 @@
+"""How the columns vary together, before it is known which of that variation the experiments target."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..._model.column_laws import ColumnLaw
+from .columns import Columns
+from .sums import Sums
+from .table import Table
+
+MOST_FACTORS, SPARE = 30, 8  # a budget, and further directions that the search for them tries
+COLUMNS_A_FACTOR = 3  # fewer can't tell a factor from their own noise
+FAINT = 0.2  # a factor's variance over that of its error, under which it is not worth its cost
+WILD = 5.0  # standard deviations at which a residual is clipped in that search
+PLAIN_PASSES, POWER_PASSES, FACTOR_PASSES = 3, 3, 8
+PASSES = 1 + PLAIN_PASSES + POWER_PASSES + FACTOR_PASSES
+
+
+def fit_background(
+    law: ColumnLaw, table: Table, relative: bool, advance: Callable[[], object]
+) -> tuple[Columns, Sums]:
+    """A factor analysis that does not see the rows' environments. ``advance`` is called after each pass."""
+    columns, none = Columns.first(law, table, relative), torch.zeros_like(table.sizes, dtype=torch.bool)
+    for _ in range(PLAIN_PASSES):
+        columns = columns.improved(sums := columns.sums(table), table, none)
+        advance()
+    columns = _with_principal_axes(columns, sums, table, advance)
+    for number in range(FACTOR_PASSES):
+        columns = columns.improved(sums := columns.sums(table), table, none)
+        columns = _pruned(columns, sums, table) if number % 2 else columns
+        advance()
+    sums = columns.sums(table)
+    advance()
+    return replace(columns, modes=sums.modes), sums
+
+
+def chance_level(table: Table) -> float:
+    """The largest variance that noise alone gives a factor, over that of its error (Marchenko and Pastur)."""
+    return (1 + (len(table.centre) / len(table.known)) ** 0.5) ** 2 - 1
+
+
+def in_noise_units(columns: Columns, information: Tensor, loadings: Tensor) -> Tensor:
+    """(d, k) loadings over each column's noise, less what the depth can stand in for."""
+    root = information.sqrt()[:, None]
+    depth = root / root.norm() * columns.factors.relative
+    return root * loadings - depth @ (depth.T @ (root * loadings))
+
+
+def _with_principal_axes(
+    columns: Columns, sums: Sums, table: Table, advance: Callable[[], object]
+) -> Columns:
+    """Of the Pearson residuals, by a randomised power iteration."""
+    factors, d = columns.factors, len(table.centre)
+
+    def residuals() -> Iterator[Tensor]:
+        for chunk in table.chunks():
+            signal = factors.signal(columns.modes[chunk.rows], chunk.known, 0.0)
+            found = factors.law.derivatives(chunk.x, signal, factors.dispersion)
+            yield found.score.mul_((found.information + 1e-12).rsqrt_()).clamp_(-WILD, WILD)
+
+    most = min(MOST_FACTORS, d // COLUMNS_A_FACTOR)
+    product = torch.randn(d, min(d, most + SPARE)).to(table.known)
+    for _ in range(POWER_PASSES):
+        basis, product, scores = torch.linalg.qr(product).Q, torch.zeros_like(product), []
+        for part in residuals():
+            scores.append(part @ basis)
+            product.addmm_(part.T, scores[-1])
+        advance()
+    projected = torch.cat(scores)
+    variances, turn = (
+        x[..., x.shape[-1] - most :] for x in torch.linalg.eigh(projected.T @ projected / len(projected))
+    )
+    modes, information = projected @ turn / variances.sqrt(), sums.information.sum(0) / len(projected)
+    shares = (1 - 0.5 / variances).clamp(min=0.1)
+    loadings = product @ turn * (shares / variances).sqrt() / len(projected) / information.sqrt()[:, None]
+    loadings = loadings.nan_to_num(0, 0, 0) * (information / (information + 10 / len(projected)))[:, None]
+    return columns.with_hidden(loadings[:, :0], loadings, 0 * modes)
+
+
+def _pruned(columns: Columns, sums: Sums, table: Table) -> Columns:
+    """With the factors turned to their principal axes, and without the faint ones."""
+    loadings = columns.factors.loadings[:, : columns.factors.free]
+    scaled = in_noise_units(columns, sums.information.sum(0) / len(table.known), loadings)
+    variances, turn = torch.linalg.eigh(scaled.T @ scaled)
+    turn = turn[:, variances > max(FAINT, chance_level(table))].flip(1)
+    return columns.with_hidden(loadings[:, :0], loadings @ turn, columns.modes[:, : len(turn)] @ turn)

@@ -1,0 +1,97 @@
+"""A first look at many columns: how they vary together, and which experiments shift them alike."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ..._model.column_laws import law_of
+from ..._model.graphs import MAX_LATENTS
+from ..layout import Layout
+from ..request import Request
+from ..training import Stage, counted
+from . import background, lines
+from .columns import Columns
+from .direct import improved_effects
+from .shifts import Shifts, even_odds
+from .sums import Sums
+from .table import Table
+
+DIRECT_PASSES = 5
+CLEAR = (
+    0.5  # the share of the clearest experiment's shift, in standard errors, from which one may name a latent
+)
+SURE = 0.9  # the probability of its target that this takes too
+LEAST_COLUMNS = 30  # of a continuous screen: fewer can't tell an effect on a few of them from a latent
+LEAST_NOISE = 0.02  # likewise, the share of the median column's variance
+
+
+def may_be_screen(request: Request) -> bool:
+    data = request.data
+    wide = len(data.columns.fitted) >= LEAST_COLUMNS and request.noise is not False
+    return data.columns.counts or (wide and bool(data.controls))
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the rows show before any latent is fitted to them."""
+
+    table: Table
+    columns: Columns
+    sums: Sums
+    shifts: Shifts
+    lines: lines.Lines
+
+    @classmethod
+    def of(cls, request: Request, device: torch.device, stage: Stage) -> Self:
+        data, described = request.data, request.data.columns
+        table, law = Table.of(data, device), law_of(described.counts)
+        relative, controls = described.counts and described.size_column is None, table.among(data.controls)
+        with counted("fitting the background", background.PASSES + DIRECT_PASSES, "pass", stage) as bar:
+            columns, sums = background.fit_background(law, table, relative, bar.update)
+            # A large direct effect bends the factors and the depth, by more than a linear correction can undo.
+            columns = replace(
+                columns, direct=Shifts.of(columns, sums, table, controls).direct.to(table.known).clamp(-1, 1)
+            )
+            for left in range(DIRECT_PASSES - 1, -1, -1) if columns.direct.any() else ():
+                sums = columns.sums(table)
+                columns = replace(columns, modes=sums.modes)
+                if left:
+                    effects = improved_effects(columns, sums)
+                    columns = replace(columns.improved(sums, table, controls & False), direct=effects)
+                bar.update()
+        with counted("finding the targets", lines.SWEEPS, "sweep", stage) as bar:
+            shifts = Shifts.of(columns, sums, table, controls)
+            return cls(
+                table,
+                columns,
+                sums,
+                shifts,
+                lines.find_lines(shifts, request.knowledge, request.room, bar.update),
+            )
+
+    def is_screen(self, request: Request) -> bool:
+        """Counts are. So are noisy columns, if the experiments outnumber any latents or some act only directly."""
+        errors = self.shifts.space.noise / self.shifts.rows[:, None].sqrt()
+        direct = self.shifts.direct.abs() > 2 * even_odds(errors.shape[1]) * errors
+        many = request.knowledge.experiments > MAX_LATENTS or direct[self.lines.probs[:, 0] > SURE].any()
+        return request.data.columns.counts or bool(
+            many and self.columns.factors.dispersion.cpu().median() > LEAST_NOISE
+        )
+
+    def layout(self, request: Request) -> tuple[Layout, Tensor, Tensor]:
+        """With the most probable targets. Also the (E, T) probabilities of all, and the latents' former places."""
+        found, like = self.lines, self.table.known
+        layout = request.layout(len(found.directions), like.device)
+        probs = found.probs.to(like.device, torch.float64)
+        choice, clarity = probs.argmax(1), self.clarity.to(like)
+        best = (clarity[:, None] * layout.candidates[choice]).amax(0)
+        clear = (clarity >= CLEAR * (best * layout.candidates[choice]).sum(1)) & (probs.amax(1) > SURE)
+        layout, order = replace(layout, doubtful=~clear).choosing(choice)
+        return layout, probs, order
+
+    @property
+    def clarity(self) -> Tensor:
+        """(E,): each shift's size in standard errors, up to a factor for each latent."""
+        return self.lines.means.norm(dim=1) * self.shifts.rows.sqrt()

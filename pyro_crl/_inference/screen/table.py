@@ -1,0 +1,82 @@
+"""The rows of all environments, made dense a few at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._environments.matrices import Matrix, parts
+from ..._environments.records import Environments
+
+VALUES_AT_ONCE = 1 << 18  # few enough to stay in a processor's cache
+LEAST_ROWS, MOST_ROWS = 32, 1024
+
+
+@dataclass(frozen=True)
+class Chunk:
+    environment: int
+    rows: slice  # among those of all environments
+    x: Tensor
+    known: Tensor
+
+
+@dataclass(frozen=True)
+class Table:
+    """``known`` has the (N, c + 1) covariates and log sizes. Columns are served less ``centre``, over ``scale``."""
+
+    values: Sequence[Matrix | np.ndarray]
+    known: Tensor
+    centre: Tensor
+    scale: Tensor
+
+    @classmethod
+    def of(cls, data: Environments, device: torch.device) -> Self:
+        """Counts stay as they are."""
+        d = len(data.columns.fitted)
+        centre, scale = np.zeros(d), np.ones(d)
+        if not data.columns.counts:
+            origin, sums = np.nan_to_num(data.values[0][:1].astype(float)), np.zeros((3, d))
+            for x in (values[rows] - origin for values in data.values for rows in parts(values)):
+                sums += [(x == x).sum(0), np.nansum(x, 0), np.nansum(x * x, 0)]
+            mean, square = sums[1:] / sums[0].clip(min=1)
+            centre, scale = origin[0] + mean, np.sqrt(np.where(square > mean**2, square - mean**2, 1))
+        known = torch.as_tensor(np.concatenate(data.known), dtype=torch.float32, device=device)
+        return cls(data.values, known, *(torch.as_tensor(x, device=device) for x in (centre, scale)))
+
+    def among(self, environments: Sequence[int]) -> Tensor:
+        """(E,) booleans."""
+        return torch.tensor([e in environments for e in range(len(self.values))], device=self.known.device)
+
+    @cached_property
+    def sizes(self) -> Tensor:
+        return torch.tensor([len(x) for x in self.values], device=self.known.device)
+
+    @cached_property
+    def environment(self) -> Tensor:
+        return torch.repeat_interleave(self.sizes)
+
+    @cached_property
+    def _ends(self) -> list[int]:
+        return [0, *self.sizes.cumsum(0).tolist()]
+
+    def rows_of(self, environment: int) -> slice:
+        return slice(*self._ends[environment : environment + 2])
+
+    def by_environment(self, values: Tensor) -> Tensor:
+        """Sum (N, ...) values."""
+        return torch.stack([part.sum(0) for part in values.split(self.sizes.tolist())])
+
+    def chunks(self, environments: Sequence[int] | None = None) -> Iterator[Chunk]:
+        most = min(MOST_ROWS, max(LEAST_ROWS, VALUES_AT_ONCE // len(self.centre)))
+        plain = bool((self.scale == 1).all() and not self.centre.any())
+        for e in range(len(self.values)) if environments is None else environments:
+            ends = np.linspace(0, len(self.values[e]), 1 - -len(self.values[e]) // most).astype(int).tolist()
+            for first, last in zip(ends, ends[1:], strict=False):
+                x = torch.as_tensor(self.values[e][first:last], device=self.known.device)
+                x = x if plain else (x - self.centre) / self.scale
+                rows = slice(self._ends[e] + first, self._ends[e] + last)
+                yield Chunk(e, rows, x.to(self.known), self.known[rows])

@@ -1,0 +1,197 @@
+"""Small screens of counts, from the table to everything that a posterior offers."""
+
+import logging
+
+import numpy as np
+import pyro
+import pytest
+import scipy.sparse
+import torch
+from scipy.stats import mannwhitneyu
+
+import pyro_crl
+from pyro_crl import metrics
+
+pytestmark = pytest.mark.filterwarnings("ignore:Failed")
+
+# Two controls, two guides on each latent, and two that only lower a gene.
+TARGETS = np.array([-1, -1, 0, 0, 1, 1, -1, -1])[:, None] == np.arange(2)
+GIVEN = {"env_column": "environment", "observational": [0, 1], "covariates": ["batch"]}
+QUICKLY = {"effort": "quick", "progress": False, "device": "cpu"}
+
+
+def simulated(targets=TARGETS, **changes):
+    usual = {"n_columns": 80, "rows": 250, "depth": 2000, "escape": 0.3, "batches": 2, "background": 2}
+    usual |= {"weights": [[0, 1.0], [0, 0]], "intervened_means": [-3.5, 3.5], "mixing": "linear", "seed": 1}
+    return pyro_crl.simulate(2, targets=targets, **usual | changes)
+
+
+@pytest.fixture(scope="module")
+def truth():
+    return simulated()
+
+
+@pytest.fixture(scope="module")
+def cells(truth):
+    """Guides 6 and 7 each knock a well expressed gene down to a tenth."""
+    frame, rng = truth.to_frame(), np.random.default_rng(0)
+    for guide, gene in zip((6, 7), frame.filter(like="x").mean().nlargest(10).index[-2:], strict=True):
+        rows = frame.environment == guide
+        frame.loc[rows, gene] = rng.binomial(frame.loc[rows, gene].astype(int), 0.1)
+        frame.attrs[guide] = gene
+    return frame
+
+
+@pytest.fixture(scope="module")
+def screen(cells):
+    return pyro_crl.infer(cells, **GIVEN, **QUICKLY)
+
+
+@pytest.fixture(scope="module")
+def idle(cells):
+    return pyro_crl.infer(cells[~cells.environment.between(2, 5)], **GIVEN, **QUICKLY)
+
+
+def test_guides_find_their_latents_and_background_makes_none(screen, truth):
+    assert screen.latent_names == [2, 4]
+    assert np.abs(screen.target_probs - TARGETS).max() < 0.05
+    assert metrics.mcc(screen.latents, truth.latents) > 0.95
+    assert screen.edge_probs[0, 1] > 0.9
+    assert screen.counts
+    assert "negative binomial" in screen.summary()
+    assert "no experiment targets: 2" in screen.summary()
+    assert screen.check().ok
+
+
+def test_rows_that_escape_are_told_apart(screen, truth):
+    assert list(screen.perturbed) == screen.environments
+    assert not screen.perturbed[0].any()
+    assert not screen.perturbed[1].any()
+    for e in (2, 3, 4, 5):
+        p, true = screen.perturbed[e], truth.perturbed[e]
+        assert p.mean() == pytest.approx(true.mean(), abs=0.08)
+        assert mannwhitneyu(p[true], p[~true]).statistic / true.sum() / (~true).sum() > 0.9
+
+
+def test_a_screen_without_a_latent_says_so_and_keeps_its_direct_effects(idle, cells):
+    assert idle.latent_names == []
+    assert idle.latents[6].shape == (250, 0)
+    assert idle.summary().startswith("No latent was found")
+    assert f"6 ({cells.attrs[6]} -3." in idle.summary()
+    assert idle.perturbed[6].mean() > 0.8
+    assert idle.links().empty
+    assert idle.edges().empty
+    assert idle.influence().empty
+
+
+@pytest.mark.parametrize("name", ["screen", "idle"])
+def test_a_saved_screen_opens_whole(name, request, cells, tmp_path):
+    post = request.getfixturevalue(name)
+    post.save(tmp_path / "fit")
+    again = pyro_crl.load(tmp_path / "fit")
+    assert again.summary() == post.summary()
+    assert np.array_equal(again.perturbed[6], post.perturbed[6])
+    assert np.array_equal(again.transform(cells[:20]), post.transform(cells[:20]))
+    assert np.array_equal(again.log_prob(cells[:20], 6), post.log_prob(cells[:20], 6))
+    assert np.array_equal(again.sample(5, env=6, seed=0)[0], post.sample(5, env=6, seed=0)[0])
+
+
+@pytest.mark.parametrize("name", ["screen", "idle"])
+def test_a_screen_can_be_shown(name, request, cells, tmp_path, words):
+    post = request.getfixturevalue(name)
+    post.report(tmp_path / "report.html")
+    assert "negative binomial" in (tmp_path / "report.html").read_text()
+    assert "<div>" in post._repr_html_()
+    for plot in pyro_crl.plot.__all__:
+        assert words(getattr(pyro_crl.plot, plot)(post).figure)
+    assert post.to_frame().shape[1] == post.loadings().shape[1] + 1 == len(post.attribute(cells[:50])) + 1
+    draws = post.to_arviz()
+    assert draws["posterior_predictive"]["x"].shape[-1] == 80
+    assert np.isfinite(draws["log_likelihood"]["x"]).all()
+
+
+def test_new_rows_get_the_fitted_latents_and_may_lack_values(screen, cells, rng):
+    rows = cells[cells.environment == 2]
+    assert screen.transform(rows, 2) == pytest.approx(screen.latents[2])
+    genes = rows.filter(like="x")
+    gappy = genes.mask(rng.random(genes.shape) < 0.2).assign(batch=rows.batch)
+    assert metrics.mcc(screen.transform(gappy), screen.latents[2]) > 0.97
+    assert np.abs((screen.transform(gappy) - screen.latents[2]).mean(0)).max() < 0.1
+
+
+def test_drawn_rows_are_like_the_measured_ones(screen, cells):
+    drawn, _ = screen.sample(4000, env=2, seed=0)
+    real, usual = (cells[cells.environment == e].filter(like="x").to_numpy() for e in (2, 0))
+    assert np.array_equal(drawn, drawn.round())
+    errors = [np.abs(np.log(drawn.mean(0) / x.mean(0))).mean() for x in (real, usual)]
+    assert errors[0] < 0.3 * errors[1]
+
+
+def test_rows_are_likeliest_in_their_own_environment_and_their_change_is_attributed(screen, cells):
+    rows = cells[cells.environment == 4]
+    assert screen.log_prob(rows, 4).mean() > max(screen.log_prob(rows, e).mean() for e in (0, 2)) + 0.5
+    assert screen.attribute(rows).round().tolist() == [0, 1]
+
+
+def test_the_fitted_program_simulates_and_scores_counts(screen):
+    with torch.no_grad():
+        trace = pyro.poutine.trace(screen.model).get_trace(rows=5)
+        assert {"perturbed", "code", "background"} <= set(trace.nodes)
+        x = trace.nodes["x"]["value"]
+        assert x.shape == (8, 5, 80)
+        loss = pyro.infer.TraceEnum_ELBO(max_plate_nesting=2).loss(screen.model, screen.guide, x)
+    assert np.isfinite(loss)
+
+
+@pytest.mark.slow
+def test_a_sparse_layer_with_size_factors_gives_the_same_targets(cells, truth, caplog, monkeypatch):
+    anndata = pytest.importorskip("anndata")
+    genes = cells.filter(like="x")
+    obs = cells[["environment", "batch"]].assign(size=genes.sum(axis=1) * 1e-7).rename(index=str)
+    layers = {"raw": scipy.sparse.csr_matrix(genes.to_numpy(np.float32))}
+    adata = anndata.AnnData(np.log1p(genes.to_numpy()), obs, layers=layers)
+    densified, toarray = [], scipy.sparse.csr_matrix.toarray
+    monkeypatch.setattr(
+        scipy.sparse.csr_matrix, "toarray", lambda x: densified.append(x.shape[0]) or toarray(x)
+    )
+    with caplog.at_level(logging.INFO, "pyro_crl"):
+        post = pyro_crl.infer(adata, **GIVEN, layer="raw", size_column="size", **QUICKLY)
+    assert max(densified) <= 250
+    assert "2: 2, 3" in caplog.text
+    assert np.abs(post.target_probs - TARGETS).max() < 0.05
+    assert metrics.mcc(post.latents, truth.latents) > 0.95
+    assert post.transform(adata[:250], 0) == pytest.approx(post.latents[0])
+
+
+@pytest.mark.slow
+def test_a_given_number_of_latents_keeps_an_untargeted_one(cells):
+    post = pyro_crl.infer(cells[~cells.environment.isin([4, 5])], **GIVEN, n_latents=2, **QUICKLY)
+    assert post.latent_names == [2, "latent_1"]
+    assert "No environment targets 'latent_1'" in str(post.check())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "known", [{"targets": {3: "a", 5: "b"}}, {"pairs": [(2, 3)], "interventions": "soft"}], ids=str
+)
+def test_what_is_known_carries_over_to_counts(cells, known):
+    post = pyro_crl.infer(cells, **GIVEN, **known, **QUICKLY)
+    assert post.latent_names == (["a", "b"] if "targets" in known else [2, 4])
+    assert np.abs(post.target_probs - TARGETS).max() < 0.05
+
+
+@pytest.mark.slow
+def test_a_guide_may_have_two_targets():
+    targets = np.vstack([TARGETS, [True, True]])
+    post = pyro_crl.infer(simulated(targets).to_frame(), **GIVEN, max_targets=2, **QUICKLY)
+    assert np.abs(post.target_probs - targets).max() < 0.1
+
+
+@pytest.mark.slow
+def test_continuous_columns_have_background_direct_effects_and_gaps_too():
+    truth = simulated(depth=None, measurement_noise=1.0, direct_effects=1, missing=0.1)
+    frame = truth.to_frame()
+    post = pyro_crl.infer(frame[frame.environment != 1], **GIVEN | {"observational": 0}, **QUICKLY)
+    assert not post.counts
+    assert np.abs(post.target_probs - np.delete(TARGETS, 1, 0)).max() < 0.05
+    assert post.perturbed[2].mean() == pytest.approx(0.7, abs=0.1)
