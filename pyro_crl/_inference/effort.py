@@ -82,3 +82,9 @@ class Stages:
             svi=stage("SVI", share * effort.refine_steps, patience=patient),
             curved=stage("SVI", share * effort.refine_steps * max(1, n / 3), pace=3, patience=patient),
         )
+
+    @staticmethod
+    def of_screen(effort: Effort, base: Stage) -> Stage:
+        """The SVI of its surface."""
+        steps = effort.warm_up_steps
+        return replace(base, name="SVI", rate=3 * base.rate, max_steps=steps, tolerance=5 * effort.tolerance)

@@ -24,7 +24,7 @@ from .program import pool
 from .request import Notes, Request, Result
 from .rounds import State, refined
 from .rows import Rows
-from .screen.panel import approximate_screen, checked_rows
+from .screen.approximate import approximate_screen
 from .screen.screening import Screening
 from .screen.survey import Survey, may_be_screen
 from .svi import run_svi
@@ -65,10 +65,12 @@ def _of_screen(request: Request, survey: Survey, stage: Stage) -> Fit:
     restarts = request.effort.given(n).restarts
     if n:
         found = approximate_screen(screening, terms_of(request.mechanisms, n), restarts, stage)
-        result, checked = _weighed(found, request, stage), found.panel
+        result = _weighed(found, request, stage)
     else:
-        result, checked = without_latents(screening.layout, screening.without_latents(stage), restarts), None
-    return Fit(result, _notes(request, result, [], None), checked_rows(request.data, checked), [])
+        result = without_latents(screening.layout, screening.without_latents(stage), restarts)
+    return Fit(
+        result, _notes(request, result, [], None), screening.panel.checked_rows(request.data), stage.curves
+    )
 
 
 def _of_instruments(request: Request, device: torch.device, base: Stage) -> Fit:

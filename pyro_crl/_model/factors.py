@@ -1,15 +1,12 @@
-"""The columns of a screen, as a generalised linear model of a row's code, its background and its covariates.
+"""The columns of a screen, as a generalised linear model of a row's factors and its covariates.
 
-    signal = loadings · (code, background, bends of the code, covariates, 1) + direct effects + log size
+    signal = loadings · (factors, covariates, 1) + direct effects + log size
 
-The bends are smooth functions that let a column's response curve. They add nothing along the code's own loadings, so
-the code is what the linear part measures, and the mixing takes that to the latents.
+If sizes are the rows' own totals, a column's share of the total is all that is measured. A further hidden value, the
+depth, then adds to every column's signal.
 
-The background is standard normal in every environment. If sizes are the rows' own totals, a column's share of the
-total is all that is measured. A further hidden value, the depth, then adds to every column's signal.
-
-A row has d measurements, then its c covariates, then its log size. Hidden values are the code, the background and
-the depth, in that order.
+A row has d measurements, then its c covariates, then its log size. Hidden values are the factors and then the depth.
+In a linear fit the first n factors are the code, and the others are a standard normal background.
 """
 
 from dataclasses import dataclass
@@ -20,6 +17,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .column_laws import ColumnLaw, Derivatives
+from .surface import Evidence
 
 DIRECT_SCALE = 2.0  # of the normal prior on a direct effect, if there is one
 DEPTH_PRECISION = 0.01  # of the depth's prior, which is all but flat
@@ -63,31 +61,8 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Bends:
-    """M random cosines of the code, as combinations that are uncorrelated with it and with each other.
-
-    ``frequencies`` is (M, n + 1), and ``weights`` is (M + n + 1, M). Both act on the code followed by a 1.
-    """
-
-    frequencies: Tensor
-    weights: Tensor
-
-    def __call__(self, code: Tensor) -> Tensor:
-        code = pad(code, (0, 1), value=1.0)
-        return torch.cat([(code @ self.frequencies.T).cos(), code], -1) @ self.weights
-
-    def rescaled(self, scale: Tensor) -> "Bends":
-        """The same functions, of the code over this (n,) scale."""
-        scale = pad(scale, (0, 1), value=1.0)
-        return Bends(
-            self.frequencies * scale,
-            self.weights * pad(scale, (len(self.frequencies), 0), value=1.0)[:, None],
-        )
-
-
-@dataclass(frozen=True)
 class Factors:
-    """``loadings`` is (d, h + M + c + 1). If ``relative``, the last of the h hidden values is the depth."""
+    """``loadings`` is (d, h + c + 1). If ``relative``, the last of the h hidden values is the depth."""
 
     law: ColumnLaw
     loadings: Tensor
@@ -95,7 +70,6 @@ class Factors:
     n: int
     backgrounds: int
     relative: bool
-    bends: Bends | None = None
 
     @property
     def free(self) -> int:
@@ -105,11 +79,6 @@ class Factors:
     @property
     def hidden(self) -> int:
         return self.free + self.relative
-
-    @property
-    def bent(self) -> slice:
-        """The places of the loadings on the bends."""
-        return slice(self.hidden, self.hidden + (len(self.bends.frequencies) if self.bends else 0))
 
     @cached_property
     def _products(self) -> Tensor:
@@ -122,8 +91,7 @@ class Factors:
 
     def features(self, hidden: Tensor, known: Tensor) -> Tensor:
         """What the loadings multiply. ``known`` holds the covariates and the log size."""
-        bends = [self.bends(hidden[..., : self.n])] if self.bends else []
-        return torch.cat([hidden, *bends, known[..., :-1], torch.ones_like(known[..., -1:])], -1)
+        return torch.cat([hidden, known[..., :-1], torch.ones_like(known[..., -1:])], -1)
 
     def signal(self, hidden: Tensor, known: Tensor, direct: Tensor | float) -> Tensor:
         return (self.features(hidden, known) @ self.loadings.T + known[..., -1:]).add_(direct)
@@ -141,6 +109,13 @@ class Factors:
         moves = change @ loadings.T
         share = (LONGEST_STEP / moves.abs().amax(1, keepdim=True)).clamp(max=1)
         return Step(found, information, start + share * change, covariance, moves.mul_(share))
+
+    def evidence(self, mode: Tensor, covariance: Tensor, mean: Tensor, precision: Tensor) -> Evidence:
+        """Of the factors: a normal posterior, over the normal prior that it was found under."""
+        whole = covariance[:, : self.free, : self.free].double().inverse()
+        prior = precision[: self.free, : self.free].double()
+        slope = (whole @ mode[:, : self.free, None].double())[..., 0] - prior @ mean[: self.free].double()
+        return Evidence(slope, whole - prior)
 
     def posterior(self, x: Tensor, known: Tensor, direct: Tensor, precision: Tensor) -> tuple[Tensor, Tensor]:
         """Its (rows, h) mode and (rows, h, h) covariance under a centred prior. Each row stops on its own."""

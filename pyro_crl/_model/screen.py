@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from .column_laws import law_of
 from .escapes import Escaping
-from .factors import Bends, Factors
+from .factors import Factors
 from .observation import Environment, Mixed, Observation
+from .surface import Background, Surface
 
 DRAWS = 32  # for importance sampling
 WIDER = 1.5  # the scale of its proposal
-VALUES_AT_ONCE = 1 << 18
+VALUES_AT_ONCE, MOST_ROWS = 1 << 18, 512
 
 
 class Readout(nn.Module):
@@ -23,7 +24,6 @@ class Readout(nn.Module):
 
     Attributes:
         mean, scale: (d,), which standardise continuous values.
-        spread: (n, n), the covariance of the normal prior under which a lone row's code is estimated.
         places: (J, 2), the environment and the column of each direct effect.
         direct: (J, 2), what it adds to the signal of a perturbed row, and on average over all rows.
         examples: (·, c + 1), the covariates and log sizes of some rows, which simulated rows are given.
@@ -33,27 +33,19 @@ class Readout(nn.Module):
     scale: Tensor
     loadings: Tensor
     dispersion: Tensor
-    frequencies: Tensor
-    bend_weights: Tensor
-    spread: Tensor
     places: Tensor
     direct: Tensor
     examples: Tensor
 
-    def __init__(self, counts: bool, relative: bool, **buffers: Tensor) -> None:
+    def __init__(self, counts: bool, relative: bool, surface: Surface, **buffers: Tensor) -> None:
         super().__init__()
-        self.law, self.relative = law_of(counts), relative
+        self.law, self.relative, self.surface = law_of(counts), relative, surface
         for name, value in buffers.items():
             self.register_buffer(name, value.clone())
 
     @property
     def factors(self) -> Factors:
-        n = len(self.spread)
-        backgrounds = (
-            self.loadings.shape[1] - n - self.relative - self.examples.shape[1] - len(self.frequencies)
-        )
-        bends = Bends(self.frequencies, self.bend_weights)
-        return Factors(self.law, self.loadings, self.dispersion, n, backgrounds, self.relative, bends)
+        return Factors(self.law, self.loadings, self.dispersion, len(self.surface.weights), 0, self.relative)
 
     def effects(self, environment: int | None) -> Tensor:
         """(2, d), as in ``direct``."""
@@ -66,6 +58,7 @@ class Readout(nn.Module):
 
     def signal(self, hidden: Tensor, known: Tensor, direct: Tensor | float) -> Tensor:
         """Of a code and a background. If sizes are the rows' totals, the columns share those out."""
+        hidden = self.surface(*hidden.tensor_split([self.surface.n], -1))
         known = known.expand(*hidden.shape[:-1], -1)
         signal = self.factors.signal(nn.functional.pad(hidden, (0, int(self.relative))), known, 0.0) + direct
         return signal.log_softmax(-1) + known[..., -1:] if self.relative else signal
@@ -76,17 +69,20 @@ class Readout(nn.Module):
 
     def posterior(self, rows: Tensor, direct: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the covariance of the code and the background, for (rows, ·) values."""
-        factors, parts = self.factors, rows.split(max(16, VALUES_AT_ONCE // len(self.mean)))
-        precision, free = factors.precision(self.spread), factors.free
-        found = [factors.posterior(*self.apart(part), direct, precision) for part in parts]
+        factors, found = self.factors, []
+        precision = factors.precision(self.surface.reach)
+        for part in rows.split(min(MOST_ROWS, max(16, VALUES_AT_ONCE // len(self.mean)))):
+            mode, covariance = factors.posterior(*self.apart(part), direct, precision)
+            evidence = factors.evidence(mode, covariance, precision.new_zeros(factors.hidden), precision)
+            found.append(self.surface.posterior(evidence))
         mode, covariance = (torch.cat(each) for each in zip(*found, strict=True))
-        return mode[:, :free], covariance[:, :free, :free]
+        return mode, covariance
 
     def guide(self, rows: Tensor, environment: int | None = None) -> dist.MultivariateNormal:
         """Over the code of (..., ·) rows."""
         (mode, covariance), n = (
             self.posterior(rows.flatten(0, -2), self.effects(environment)[1]),
-            len(self.spread),
+            self.surface.n,
         )
         root = torch.linalg.cholesky(covariance[:, :n, :n]).unflatten(0, rows.shape[:-1])
         return dist.MultivariateNormal(mode[:, :n].unflatten(0, rows.shape[:-1]), scale_tril=root)
@@ -118,8 +114,7 @@ class Screen(Observation):
         )
         codes = Mixed(latents.given(perturbed), self.mixing, graph)
         code = pyro.sample("code", codes)
-        usual = dist.Normal(code.new_zeros(readout.factors.backgrounds), 1).to_event(1)
-        background = pyro.sample("background", usual).expand(*code.shape[:-1], -1)
+        background = pyro.sample("background", Background(readout.surface)).expand(*code.shape[:-1], -1)
         known = self._known(environments, rows) if x is None else readout.apart(x)[1]
         direct = torch.stack([readout.effects(e)[:1] for e in range(environments)]) * perturbed[..., None]
         law = readout.readings(readout.signal(torch.cat([code, background], -1), known, direct))
@@ -133,7 +128,7 @@ class Screen(Observation):
         found = [self.reduction.posterior(rows, self.reduction.effects(e)[1]) for e, rows in enumerate(x)]
         (mode, covariance), n = (
             (torch.stack(each) for each in zip(*found, strict=True)),
-            len(self.reduction.spread),
+            self.reduction.surface.n,
         )
         root = torch.linalg.cholesky(covariance)
         code = pyro.sample("code", _normal(mode[..., :n], root[..., :n, :n]))
@@ -149,12 +144,12 @@ class Screen(Observation):
         mode = self.reduction.posterior(
             x.flatten(0, -2), self.reduction.effects(cast(int | None, environment))[1]
         )[0]
-        return self.mixing.estimate(mode[:, : len(self.reduction.spread)].unflatten(0, x.shape[:-1]), graph)
+        return self.mixing.estimate(mode[:, : self.reduction.surface.n].unflatten(0, x.shape[:-1]), graph)
 
     def mix(self, z: Tensor, graph: Tensor, environment: Environment = None) -> Tensor:
         """The expected measurements of an average row."""
         readout = self.reduction
-        hidden = nn.functional.pad(self.mixing.mix(z, graph), (0, readout.factors.backgrounds))
+        hidden = nn.functional.pad(self.mixing.mix(z, graph), (0, len(readout.surface.state_root)))
         return readout.readings(readout.signal(hidden, readout.examples.mean(0), 0.0)).mean
 
     def measure(
@@ -166,7 +161,7 @@ class Screen(Observation):
         like: Tensor | None = None,
     ) -> Tensor:
         readout, code = self.reduction, self.mixing.mix(z, graph)
-        background = code.new_empty(*code.shape[:-1], readout.factors.backgrounds).normal_()
+        background = Background(readout.surface).sample(code.shape[:-1])
         known = (
             self._known(*code.shape[:-1])
             if like is None
@@ -184,7 +179,7 @@ class Screen(Observation):
     def log_density(
         self, latents: dist.TorchDistribution, graph: Tensor, x: Tensor, environment: int
     ) -> Tensor:
-        """The background is integrated out by Laplace's method, and the code by importance sampling."""
+        """The background is integrated out as a normal by Laplace's method, and the code by importance sampling."""
         assert isinstance(latents, Escaping)
         terms, direct = [], self.reduction.effects(environment)[0]
         proposals = [self._proposed(x, effects) for effects in (direct, 0 * direct)[: 1 + bool(direct.any())]]
@@ -195,13 +190,12 @@ class Screen(Observation):
 
     def _proposed(self, rows: Tensor, direct: Tensor) -> tuple[Tensor, Tensor]:
         """(DRAWS, rows, n) codes, and their log-likelihoods less the proposal's log-density."""
-        readout, n, free = self.reduction, len(self.reduction.spread), self.reduction.factors.free
+        readout, n, prior = self.reduction, self.reduction.surface.n, self.reduction.surface.precision
         (mode, covariance), x = readout.posterior(rows, direct), rows[:, : self.n_columns]
         law, root = (
             readout.readings(readout.signal(mode, readout.apart(rows)[1], direct)),
             torch.linalg.cholesky(covariance),
         )
-        prior = readout.factors.precision(readout.spread)[:free, :free]
         marginal = (law.log_prob(x.nan_to_num()) * ~x.isnan()).sum(1) + root.diagonal(
             dim1=1, dim2=2
         ).log().sum(1)

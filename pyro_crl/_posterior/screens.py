@@ -23,7 +23,7 @@ def values(record: Record) -> list[str]:
         lines.append(f"Covariates: {listing(covariate.name for covariate in columns.covariates)}")
     if isinstance(observation, Screen):
         lines.append(
-            f"Background factors, which no experiment targets: {observation.reduction.factors.backgrounds}"
+            f"Background factors, which no experiment targets: {len(observation.reduction.surface.state_root)}"
         )
     return lines
 

@@ -75,12 +75,10 @@ def approximate_with_errors(
     movable: Tensor,
     restarts: int,
     stage: Stage,
-    has_flow: bool = True,
 ) -> list[Approximation]:
     """From an affine ``start``. The restarts share the better of two modes, and differ in their cosines.
 
     ``amplitudes`` gives the residual layer's for each latent, as a share of its spread, from the linear part.
-    Unless a flow has straightened the codes, that layer is all that can, and the mode is searched again with it.
     """
     start, possible = without_cycles(start, layout.graph_prior.required), possible.within(layout.allowed)
 
@@ -101,7 +99,6 @@ def approximate_with_errors(
         laplace = with_cosines(
             laplace, frequencies, amplitude_scales(spreads * amplitudes(head[:, :-1]), len(frequencies))
         )
-        laplace = laplace if has_flow else laplace.climbed()
         found = Approximation.of(with_candidates(standardised(laplace), possible))
         bar.update()
         return found

@@ -32,7 +32,7 @@ class Columns:
         means: (E, n), of the codes.
         covariance: (n, n), of the codes within environments.
         direct: (E, d), what each experiment adds to the signal of some columns, on average over its rows.
-        doubt: (d, n, p), the posterior covariance of each column's loadings on the code with all of its loadings.
+        doubt: (d, n + k, p), the posterior covariance of each column's free loadings with all of its loadings.
     """
 
     factors: Factors
@@ -99,13 +99,12 @@ class Columns:
         means = (means + torch.linalg.solve(information, slopes - MEAN_PRECISION * means)) * targeted[:, None]
 
         # What the covariates explain of any hidden value goes to them. So does what the code explains of the
-        # background: through the bends, or along a line on which the experiments' means lie too.
-        bends = factors.bends(self.modes[:, :n]).double() if factors.bends else modes[:, :0]
-        explained = pad(_slopes(known, errors), (0, 0, bends.shape[1], 0))
-        causes = torch.cat([bends, known, modes[:, :n] - errors[:, :n], errors[:, :n]], 1)
+        # background, along a line on which the experiments' means lie too.
+        explained = _slopes(known, errors)
+        causes = torch.cat([known, modes[:, :n] - errors[:, :n], errors[:, :n]], 1)
         explained[:, n:], along, _ = _slopes(causes, errors[:, n:]).split([len(explained), n, n])
         loadings[:, h:] += loadings[:, :h] @ explained.T
-        modes, errors = (x - causes[:, : len(explained)] @ explained for x in (modes, errors))
+        modes, errors = (x - known @ explained for x in (modes, errors))
         shear = torch.eye(h).to(modes)
         shear[n:, :n] = -along.T
         errors[:, n:] -= modes[:, :n] @ along
@@ -123,8 +122,6 @@ class Columns:
         if factors.relative:  # a change that all columns share is one of depth
             back[-1, :free] = -(loadings[:, :free] @ back[:free, :free]).sort(0).values[len(loadings) // 2]
         loadings[:, :h] = loadings[:, :h] @ back
-        weighted = loadings * (sums.information.sum(0)[:, None] / len(modes)).sqrt()
-        loadings[:, factors.bent] -= loadings[:, :n] @ _slopes(weighted[:, :h], weighted[:, factors.bent])[:n]
         return replace(
             self,
             factors=replace(factors, loadings=loadings.to(self.modes)),
@@ -182,4 +179,4 @@ def _regress(
     step = (covariance @ slope[..., None])[..., 0]
     step[:, depth] = 0
     share = (LONGEST_STEP / step.abs().amax(1, keepdim=True)).clamp(max=1)
-    return loadings + share * step, covariance[:, : factors.n]
+    return loadings + share * step, covariance[:, : factors.free].float()

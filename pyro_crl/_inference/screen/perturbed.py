@@ -114,7 +114,7 @@ class Intervention:
         )
         mean, root = (
             effects[:, targeted] @ self.means,
-            effects * torch.ones_like(effects[0]).masked_scatter(targeted, self.scales),
+            effects * torch.ones_like(effects.diagonal()).masked_scatter(targeted, self.scales),
         )
         gain = torch.linalg.solve(root @ root.T + rows.errors, root @ root.T).mT
         u = pad(mean + (gain @ (rows.latents - mean)[..., None])[..., 0], (0, 1), value=1.0)

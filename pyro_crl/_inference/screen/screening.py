@@ -8,21 +8,23 @@ import torch
 from torch import Tensor
 
 from ..._model.screen import Readout
+from ..._model.surface import Surface
+from ..effort import Stages
 from ..experiments import Experiments
 from ..layout import Layout
 from ..request import Request
 from ..rows import Rows
-from ..training import Stage, counted
-from . import codes
-from .codes import Codes
+from ..training import Stage, announced, counted
+from . import loadings
+from .codes import Codes, estimated_factors
 from .columns import Columns
+from .panel import Panel
 from .perturbed import Intervention, Measurements
+from .surface import fit_surface
 from .survey import Survey
 from .table import Table
 
-WORTH_FITTING = (
-    0.02  # the probability of a target, under which the rows' chances of being perturbed leave it out
-)
+WORTH_FITTING = 0.02  # the probability under which a target has no part in which rows are perturbed
 EXAMPLES = 512  # rows whose covariates and sizes are kept
 
 
@@ -35,30 +37,28 @@ class Screening:
     codes: Codes
     layout: Layout
     probs: Tensor
-    clarity: Tensor
     controls: Tensor
-    curvature: float  # the bends' size, as a share of the linear part's
+    panel: Panel
+    surface: Surface
 
     @classmethod
     def of(cls, survey: Survey, request: Request, stage: Stage) -> Self:
         (layout, probs, order), table = survey.layout(request), survey.table
         targeted, controls, like = layout.targets.any(1), table.among(request.data.controls), table.known
         directions, means = survey.lines.directions.to(like)[order], survey.lines.means.to(like)[:, order]
-        columns = codes.with_latents(survey.columns, survey.sums, table, directions, means)
+        columns = loadings.with_latents(survey.columns, survey.sums, table, directions, means)
         columns = replace(columns, direct=survey.shifts.direct.to(like) * ~(targeted | controls)[:, None])
-        with counted("fitting the latents' loadings", codes.PASSES + 2, "pass", stage) as bar:
-            columns = codes.refined(columns, table, targeted, controls, bar.update)
-            found, columns = Codes.of(columns, table).standardised(columns)
-        return cls(
-            table,
-            columns,
-            found,
-            layout,
-            probs,
-            survey.clarity.to(like),
-            controls,
-            codes.curvature(columns, survey.sums, found),
-        )
+        with counted("fitting the latents' loadings", loadings.PASSES + 1, "pass", stage) as bar:
+            columns = loadings.refined(columns, table, targeted, controls, bar.update)
+            estimated = estimated_factors(columns, table)
+        panel = Panel.of(survey, layout, probs, controls)
+        targets, means = layout.targets[panel.environments], columns.means[panel.environments]
+        svi = Stages.of_screen(request.effort, stage)
+        surface = fit_surface(estimated, panel.members, targets, means, columns.covariance, svi)
+        with announced("estimating the codes", stage):
+            return cls(
+                table, columns, Codes.of(columns, table, surface), layout, probs, controls, panel, surface
+            )
 
     def measurements(self, e: int, unmix: Callable[[Tensor], Tensor], linear: Tensor) -> Measurements:
         """Of one environment, given the map from codes to latents and its (n, n) linear part."""
@@ -94,44 +94,30 @@ class Screening:
             each,
             each < 0,
             readout,
-            self._expected(readout),
+            self._expected(),
         )
 
     def without_latents(self, stage: Stage) -> Experiments:
         none = self.probs.new_zeros(0, 0)
         return self.experiments(lambda e: self.measurements(e, Tensor.double, none), none, stage)
 
-    def _expected(self, readout: Readout) -> Rows:
-        """The codes of each latent's anchor, and of the controls as one environment."""
-        anchors, found, places = self.layout.anchors, [], []
-        for e in sorted({*anchors[anchors >= 0].tolist(), *self.controls.nonzero()[:, 0].tolist()}):
-            for chunk in self.table.chunks([e]):
-                precision = readout.factors.precision(readout.spread)
-                found.append(
-                    readout.factors.posterior(chunk.x, chunk.known, readout.effects(e)[1], precision)[0]
-                )
-                places += [self.layout.observational if self.controls[e] else e] * len(chunk.x)
-        return Rows(
-            torch.cat(found)[:, : self.layout.n], anchors.new_tensor(places), anchors.new_tensor(places) < 0
-        )
+    def _expected(self) -> Rows:
+        """The codes of all rows, with the controls as one environment."""
+        environment = self.table.environment
+        environment = environment.masked_fill(self.controls[environment], self.layout.observational or 0)
+        return Rows(self.codes.expected, environment, environment < 0)
 
     def _readout(self, direct: Tensor) -> Readout:
-        """A lone row's code has a prior that reaches as far as the experiments move each latent."""
-        columns, table, targets = self.columns, self.table, self.layout.targets.to(self.columns.means)
-        shares = (targets / targets.sum(0).clamp(min=1)).sum(1, keepdim=True)
-        bends = columns.factors.bends
-        assert bends is not None
+        columns, table = self.columns, self.table
         return Readout(
             columns.factors.law.counts,
             columns.factors.relative,
+            self.surface,
             mean=table.centre,
             scale=table.scale,
             loadings=columns.factors.loadings,
             dispersion=columns.factors.dispersion,
-            frequencies=bends.frequencies,
-            bend_weights=bends.weights,
-            spread=columns.covariance + codes.BIMODAL * (shares * columns.means).T @ columns.means,
             places=columns.direct.nonzero(),
-            direct=torch.stack([direct.to(shares), columns.direct[columns.direct != 0]], 1),
-            examples=table.known[torch.randperm(len(table.known), device=shares.device)[:EXAMPLES]],
+            direct=torch.stack([direct.to(table.known), columns.direct[columns.direct != 0]], 1),
+            examples=table.known[torch.randperm(len(table.known), device=direct.device)[:EXAMPLES]],
         )

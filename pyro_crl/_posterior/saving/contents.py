@@ -30,6 +30,7 @@ from ..._model.pointwise import Pointwise
 from ..._model.program import Guide, Model
 from ..._model.reduction import Autoencoder, Reduction
 from ..._model.screen import Readout, Screen
+from ..._model.surface import Surface
 from ..diagnostics import Diagnostics
 from ..provenance import Provenance
 from ..record import Record
@@ -185,12 +186,11 @@ def _observation(header: Header, tensors: Tensors) -> Observation:
     reduction: Readout | Variational | Reduction
     if kind is Readout:
         counts, state = header["typical_total"] is not None, from_file(tensors, names.MODEL)
-        buffers = {
-            name.rpartition(".")[2]: x
-            for name, x in state.items()
-            if name.startswith("_observation.reduction")
-        }
-        reduction = Readout(counts, counts and header["size_column"] is None, **buffers)
+        own, surface = (
+            {name.rpartition(".")[2]: x for name, x in state.items() if name.rpartition(".")[0] == module}
+            for module in ("_observation.reduction", "_observation.reduction.surface")
+        )
+        reduction = Readout(counts, counts and header["size_column"] is None, Surface(**surface), **own)
     else:
         reduction = Variational(environments, d, n) if kind is Variational else kind(d, n)
     if not n:

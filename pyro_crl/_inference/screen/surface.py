@@ -1,0 +1,182 @@
+"""Fitting a screen's surface by SVI, to estimates of the factors of the panel's rows.
+
+The codes have a prior that needs no graph. They are normal in usual rows, and in the perturbed rows of each experiment,
+which shifts the code of its target alone. That fixes them up to an affine map of the latents.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import logsigmoid, pad
+
+from ..._model.escapes import log_odds_of
+from ..._model.perceptron import WIDTH, Perceptron
+from ..._model.residual import amplitude_scales, random_frequencies
+from ..._model.surface import Surface, features
+from ..rows import Rows
+from ..training import Stage, train
+
+COSINES_A_LATENT, MOST_COSINES, STATES, STARTS, BATCH = 16, 128, 16, 256, 384  # budgets
+AMPLITUDE = 1.0  # of the prior on the surface's curve, in standard deviations of a factor
+STATE_SCALE = 0.3  # of the first means of the states, likewise
+REACH = 0.2  # the share of its experiments' squared shift that a lone row's prior adds to a code's variance
+WILD = 10.0  # standard deviations at which an estimate is clipped
+
+
+@dataclass(frozen=True)
+class Estimated:
+    """The estimates of N rows' factors. Each has an error whose covariance is its ``size`` times ``error``."""
+
+    factors: Tensor
+    sizes: Tensor
+    error: Tensor
+
+
+def fit_surface(
+    estimated: Estimated,
+    members: list[Tensor],
+    targets: Tensor,
+    means: Tensor,
+    covariance: Tensor,
+    stage: Stage,
+) -> Surface:
+    """For P environments: the places of their rows, their (P, n) targets, and a linear fit's means and covariance."""
+    values = torch.cat([estimated.factors, estimated.sizes[:, None]], 1)
+    rows = Rows.split([values[places] for places in members])
+    model = _Model(rows.values[:, :-1], estimated.error, targets, means, covariance)
+    fitted, held_out = rows[~rows.held_out], rows[rows.held_out]
+    noise = torch.randn(len(held_out.values), len(covariance)).to(values)
+
+    def loss() -> Tensor:
+        places = torch.randint(len(fitted.values), (BATCH,), device=values.device)
+        elbo = model.elbo(fitted.values[places], fitted.environment[places])
+        return -elbo.mean() - model.log_prior() / len(fitted.values)
+
+    if len(estimated.error):
+        train(
+            model, loss, lambda: -model.elbo(held_out.values, held_out.environment, noise).mean()[None], stage
+        )
+    with torch.no_grad():
+        return model.surface(rows.batch(-(-STARTS // len(members))).flatten(0, 1)[:, :-1])
+
+
+def _parameter(values: Tensor) -> nn.Parameter:
+    """As the optimiser takes it."""
+    return nn.Parameter(torch.atleast_2d(values)[None].clone(), requires_grad=values.numel() > 0)
+
+
+class _Model(nn.Module):
+    """With its guide. Factors are in units of their spread, and the background has the first k of its ``axes``."""
+
+    def __init__(self, u: Tensor, error: Tensor, targets: Tensor, means: Tensor, covariance: Tensor) -> None:
+        super().__init__()
+        h, n, eye = len(error), len(covariance), torch.eye(len(error)).to(u)
+        self.n, self.targets, self.scale = n, targets, u.square().mean(0).sqrt()
+        self.whitening = torch.linalg.cholesky(error / self.scale.outer(self.scale)).inverse()
+        self.frequencies = random_frequencies(
+            eye.new_zeros(n, n + 1).fill_diagonal_(1), min(COSINES_A_LATENT * n, MOST_COSINES)
+        )
+        self.amplitude = amplitude_scales(u.new_tensor([AMPLITUDE]), len(self.frequencies))
+        self.linear, self.cosines = (
+            _parameter(pad(eye[:, :n], (0, 1))),
+            _parameter(u.new_zeros(h, len(self.frequencies))),
+        )
+        self.first_axes, spreads, _ = torch.linalg.svd((self.whitening / self.scale)[:, n:])
+        self.turn, self.log_spreads = _parameter(0 * eye), _parameter(spreads.log())
+        self.state_means = _parameter(STATE_SCALE * torch.randn(STATES, h - n).to(u))
+        self.states = _parameter(u.new_zeros(2, STATES))  # their logits, and the logarithms of their scales
+        self.log_error = _parameter(u.new_zeros(1))
+
+        scale, covariance = self.scale[:n], covariance / self.scale[:n].outer(self.scale[:n])
+        self.kinds = (targets[:, None] == targets).all(-1).int().argmax(1).unique(return_inverse=True)[1]
+        self.usual = int(self.kinds[~targets.any(1)][0])
+        self.shifts = _parameter(means / scale / (-log_odds_of(u.new_zeros(()))).sigmoid())
+        self.escapes = _parameter(u.new_zeros(len(targets)))
+        self.roots = _parameter(
+            torch.linalg.cholesky(covariance).inverse().repeat(int(self.kinds.max()) + 1, 1, 1)
+        )
+
+        signal = torch.block_diag(
+            covariance + REACH * self.shifts.data[0].square().amax(0).diag(),
+            eye[n:, n:] / self.scale[n:] ** 2,
+        )
+        doubt = (signal.inverse() + self.whitening.T @ self.whitening).inverse()
+        self.guide = _parameter((doubt @ self.whitening.T @ self.whitening)[:n])
+        self.guide_root = _parameter(torch.linalg.cholesky(doubt[:n, :n]))
+        self.correction = Perceptron(h, WIDTH, WIDTH, 2 * n).to(u).requires_grad_(n > 0)
+
+    @property
+    def weights(self) -> Tensor:
+        return torch.cat([self.linear[0], self.amplitude * self.cosines[0]], 1)
+
+    @property
+    def axes(self) -> Tensor:
+        """Orthonormal, by Cayley's transform."""
+        skew, eye = (self.turn[0] - self.turn[0].T) / 4, torch.eye(len(self.scale)).to(self.scale)
+        return self.first_axes @ torch.linalg.solve_ex(eye + skew, eye - skew)[0]
+
+    def _guess(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        """The guide's mean, and the logarithm of its scale."""
+        if not self.n:
+            return u[:, :0], u[:, :0]
+        mean, log_scale = self.correction(u).chunk(2, 1)
+        return mean + u @ self.guide[0].T, log_scale
+
+    def elbo(self, values: Tensor, environment: Tensor, noise: Tensor | None = None) -> Tensor:
+        """Of each row, up to a constant. Its last value is the size of its error."""
+        u, errors = (values[:, :-1] / self.scale).clamp(-WILD, WILD), values[:, -1:] * self.log_error[0].exp()
+        (mean, log_scale), root = self._guess(u), self.guide_root[0].tril()
+        code = mean + log_scale.exp() * ((torch.randn_like(mean) if noise is None else noise) @ root.T)
+        entropy = log_scale.sum(1) + root.diagonal().abs().log().sum()
+
+        left = (u - features(code, self.frequencies) @ self.weights.T) @ (self.whitening.T @ self.axes)
+        (logits, log_scales), spreads = self.states[0], self.log_spreads[0].exp()
+        along, across = left.tensor_split([spreads.shape[1]], 1)
+        variances = errors[..., None] + (log_scales.exp()[:, None] * spreads).square()
+        each = ((along[:, None] - self.state_means[0] * spreads).square() / variances + variances.log()).sum(
+            -1
+        )
+        likelihood = (logits.log_softmax(0) - each / 2).logsumexp(1)
+        likelihood = likelihood - (across.square() / errors + errors.log()).sum(1) / 2
+
+        roots, kinds = self.roots[0].tril(), self.kinds[environment]
+        log_dets, log_odds = (
+            roots.diagonal(dim1=1, dim2=2).abs().log().sum(1),
+            log_odds_of(self.escapes[0, 0])[environment],
+        )
+        moved = code - (self.shifts[0] * self.targets)[environment]
+        usual = log_dets[self.usual] - (code @ roots[self.usual].T).square().sum(1) / 2
+        changed = log_dets[kinds] - (roots[kinds] * moved[:, None]).sum(-1).square().sum(1) / 2
+        return (
+            likelihood + entropy + (usual + logsigmoid(log_odds)).logaddexp(changed + logsigmoid(-log_odds))
+        )
+
+    def log_prior(self) -> Tensor:
+        return (
+            -(self.cosines.square().sum() + self.escapes.square().sum() + self.states[0, 1].square().sum())
+            / 2
+        )
+
+    def surface(self, starts: Tensor) -> Surface:
+        """``starts`` are some rows' factors."""
+        (logits, log_scales), spreads = self.states[0], self.log_spreads[0].exp()
+        shares, k = logits.softmax(0), spreads.shape[1]
+        centre = shares @ self.state_means[0]
+        means, eye = self.state_means[0] - centre, torch.eye(k).to(centre)
+        root = torch.linalg.cholesky((shares * means.T) @ means + (shares @ (2 * log_scales).exp()) * eye)
+        background, weights = torch.linalg.solve(self.whitening, self.axes[:, :k] * spreads), self.weights
+        weights[:, self.n] += background @ centre
+        usual, targets = self.roots[0, self.usual].tril().inverse(), self.targets
+        shifts = (self.shifts[0] * targets).square().sum(0) / targets.sum(0).clamp(min=1)
+        return Surface(
+            weights=self.scale[:, None] * weights,
+            frequencies=self.frequencies,
+            background=self.scale[:, None] * background @ root,
+            state_logits=logits,
+            state_means=means @ root.inverse().T,
+            state_scales=log_scales.exp(),
+            state_root=root.inverse(),
+            spread=usual @ usual.T + REACH * shifts.diag(),
+            starts=self._guess((starts / self.scale).clamp(-WILD, WILD))[0],
+        )
