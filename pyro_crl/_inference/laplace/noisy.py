@@ -5,12 +5,13 @@ takes part in the search for the mode, or weights would stand in for it. The noi
 each mixes several latents with noise, and its tails say nothing of their graph.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from tqdm.auto import tqdm
 
 from ..._model.flow import through
 from ..._model.residual import amplitude_scales, random_frequencies
@@ -47,7 +48,7 @@ def amplitudes_of(estimate: Estimate, estimates: Estimates, drawn: Rows) -> Tens
 def approximate_noisy(
     estimate: Estimate, estimates: Estimates, drawn: Rows, restarts: int, stage: Stage
 ) -> list[Approximation]:
-    """From an estimate on ``drawn`` codes."""
+    """From an estimate on ``drawn`` codes. The restarts share their mode, and differ in their cosines."""
     layout, flow, slopes = estimate.layout, estimate.flow_of(0), _slopes(estimate, drawn)
     point = _unlinked(estimate.points[0], Moments.of(flow(drawn.values.T)[0], None, drawn))
     variances, axes = torch.linalg.eigh(slopes @ estimates.error @ slopes.T)
@@ -59,27 +60,33 @@ def approximate_noisy(
         codes = replace(codes, errors=slopes.float() @ codes.errors @ slopes.float().T)
     start = affine_laplace(codes, flow, point, estimate.terms_of(0), layout, torch.zeros_like(layout.movable))
 
-    def amplitudes(head: Tensor) -> Tensor:
-        return estimates.bends.amplitudes(head @ slopes)
+    def bent(laplace: Laplace) -> Laplace:
+        head, measured = laplace.point.residual, spreads_of(laplace)
+        spreads = (
+            (measured.square() - (head[:, :-1] @ laplace.point.noise).square().sum(1)).clamp(min=1).sqrt()
+        )
+        frequencies = random_frequencies(head / measured[:, None])
+        scales = amplitude_scales(
+            spreads * estimates.bends.amplitudes(head[:, :-1] @ slopes), len(frequencies)
+        )
+        return with_cosines(
+            replace(laplace, prior=replace(laplace.prior, movable=layout.movable)), frequencies, scales
+        )
 
-    return approximate_with_errors(
-        start, layout, estimate.possible, amplitudes, layout.movable, restarts, stage
-    )
+    with counted("Laplace approximation", 2 * ROUNDS + restarts, "round", stage) as bar:
+        return approximate_with_errors(start, (1.0, LOOSE), layout, estimate.possible, bent, restarts, bar)
 
 
 def approximate_with_errors(
     start: Laplace,
+    looseness: Sequence[float],
     layout: Layout,
     possible: Terms,
-    amplitudes: Callable[[Tensor], Tensor],
-    movable: Tensor,
-    restarts: int,
-    stage: Stage,
+    widened: Callable[[Laplace], Laplace],
+    count: int,
+    bar: tqdm,
 ) -> list[Approximation]:
-    """From an affine ``start``. The restarts share the better of two modes, and differ in their cosines.
-
-    ``amplitudes`` gives the residual layer's for each latent, as a share of its spread, from the linear part.
-    """
+    """Search for a mode with each ``looseness`` of the means. The best is ``widened`` anew for each result."""
     start, possible = without_cycles(start, layout.graph_prior.required), possible.within(layout.allowed)
 
     def climbed(laplace: Laplace) -> Approximation:
@@ -89,34 +96,23 @@ def approximate_with_errors(
             bar.update()
         return found
 
-    def bent(mode: Approximation) -> Approximation:
-        laplace = replace(mode.laplace, prior=replace(mode.best, movable=movable))
-        head, measured = laplace.point.residual, spreads_of(laplace)
-        spreads = (
-            (measured.square() - (head[:, :-1] @ laplace.point.noise).square().sum(1)).clamp(min=1).sqrt()
-        )
-        frequencies = random_frequencies(head / measured[:, None])
-        laplace = with_cosines(
-            laplace, frequencies, amplitude_scales(spreads * amplitudes(head[:, :-1]), len(frequencies))
-        )
+    def finished(mode: Approximation) -> Approximation:
+        laplace = widened(replace(mode.laplace, prior=mode.best))
         found = Approximation.of(with_candidates(standardised(laplace), possible))
         bar.update()
         return found
 
-    with counted("Laplace approximation", 2 * ROUNDS + restarts, "round", stage) as bar:
-        modes = [climbed(replace(start, prior=_loosened(start.prior, means))) for means in (1.0, LOOSE)]
-        mode = max(modes, key=lambda found: float(found.evidence.logsumexp(0)))
-        possible = possible[
-            possible.lasting | (possible.largest(mode.laplace.point.error_shares) < MOST_ERROR)
-        ]
-        first = bent(mode)
-        if (first.probable & (first.laplace.prior.curves == 0)).any():
-            bar.total += ROUNDS + 1
-            probable = first.laplace.model.terms[first.probable]
-            curved = with_terms(replace(mode.laplace, prior=mode.best), probable, free=True)
-            mode = climbed(without_cycles(curved, layout.graph_prior.required))
-            first = bent(mode)
-        return [first, *(bent(mode) for _ in range(1, restarts))]
+    modes = [climbed(replace(start, prior=_loosened(start.prior, means))) for means in looseness]
+    mode = max(modes, key=lambda found: float(found.evidence.logsumexp(0)))
+    possible = possible[possible.lasting | (possible.largest(mode.laplace.point.error_shares) < MOST_ERROR)]
+    first = finished(mode)
+    if (first.probable & (first.laplace.prior.curves == 0)).any():
+        bar.total += ROUNDS + 1
+        probable = first.laplace.model.terms[first.probable]
+        curved = with_terms(replace(mode.laplace, prior=mode.best), probable, free=True)
+        mode = climbed(without_cycles(curved, layout.graph_prior.required))
+        first = finished(mode)
+    return [first, *(finished(mode) for _ in range(1, count))]
 
 
 def _slopes(estimate: Estimate, drawn: Rows) -> Tensor:

@@ -5,22 +5,21 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._model.flow import MarginalFlow, through
-from ..._model.residual import Residual
-from ..._model.surface import Surface
+from ..._model.residual import Residual, amplitude_scales, random_frequencies
 from ..._model.terms import Terms
 from ..experiments import Approximated, Experiments
 from ..laplace.expansion import Laplace
-from ..laplace.noisy import NORMAL, approximate_with_errors
+from ..laplace.noisy import NORMAL, ROUNDS, approximate_with_errors
 from ..laplace.parameters import Parameters
-from ..laplace.restarts import affine_laplace
+from ..laplace.restarts import affine_laplace, spreads_of, with_cosines
 from ..rows import Rows
-from ..training import Stage
-from .loadings import LEAST_VARIANCE
+from ..training import Stage, counted
 from .perturbed import Intervention
 from .screening import Screening
 
-# The residual layer's amplitude, as a share of a latent's spread, is so many times the surface's curvature.
-AMPLITUDE, LEAST_AMPLITUDE = 2.0, 0.1
+# Of the residual layer's prior, as a share of a latent's spread. It is for the surface's error alone. A wider layer
+# would bend the codes' errors too, which the model leaves straight.
+AMPLITUDE = 0.3
 
 
 def approximate_screen(screening: Screening, possible: Terms, restarts: int, stage: Stage) -> Approximated:
@@ -38,15 +37,14 @@ def approximate_screen(screening: Screening, possible: Terms, restarts: int, sta
 
     flow, possible = MarginalFlow(1, layout.n).to(rows.values).requires_grad_(False), possible.to(root)
     terms, curves = possible.within(layout.allowed).start()
-    point = _first_point(screening, panel, rows, root, curves)
+    point = _first_point(screening, panel, root, curves)
     start = affine_laplace(rows, flow, point, terms, layout, torch.zeros_like(layout.movable))
-    amplitudes = root.new_full(
-        (layout.n,),
-        min(1, max(LEAST_AMPLITUDE, AMPLITUDE * _curvature(screening.surface, found.expected[places]))),
-    )
-    each = approximate_with_errors(
-        start, layout, possible, lambda _: amplitudes, start.prior.movable, restarts, stage
-    )
+    spreads, each = spreads_of(start), []
+    with counted("Laplace approximation", restarts * (ROUNDS + 1), "round", stage) as bar:
+        for _ in range(restarts):
+            frequencies = random_frequencies(point.residual / spreads[:, None])
+            bent = with_cosines(start, frequencies, amplitude_scales(AMPLITUDE * spreads, len(frequencies)))
+            each += approximate_with_errors(bent, [1.0], layout, possible, lambda mode: mode, 1, bar)
 
     def experiments(mode: Laplace) -> Experiments:
         point, weights = mode.point, mode.model.weights(mode.point)
@@ -61,33 +59,23 @@ def approximate_screen(screening: Screening, possible: Terms, restarts: int, sta
     return Approximated(screening.layout, targets, panel, rows, each[0], each, experiments)
 
 
-def _curvature(surface: Surface, codes: Tensor) -> float:
-    """How far the surface departs from a plane at these codes, as a share of how far it extends."""
-    factors, codes = surface(codes.double()), pad(codes.double(), (0, 1), value=1.0)
-    plane = codes @ torch.linalg.solve(codes.T @ codes, codes.T @ factors)
-    return float((factors - plane).var(0).sum() / plane.var(0).sum()) ** 0.5
-
-
-def _first_point(screening: Screening, panel: Tensor, rows: Rows, root: Tensor, curves: Tensor) -> Parameters:
-    """The codes are the latents' noise terms, as each experiment shifts one of them."""
-    layout, usual = screening.layout, rows[screening.controls[panel[rows.environment]]]
-    assert usual.errors is not None
-    error = (root @ root.T + usual.errors.mean(0)).diagonal()
-    scale = (usual.values.var(0) - error).maximum(LEAST_VARIANCE * error).rsqrt()
-    head, n = torch.cat([scale.diag(), -(scale * usual.values.mean(0))[:, None]], 1), layout.n
-    weights = root.new_zeros(n, n)
+def _first_point(screening: Screening, panel: Tensor, root: Tensor, curves: Tensor) -> Parameters:
+    """The codes are the latents' noise terms."""
+    layout, n, back = screening.layout, screening.layout.n, screening.unmixing.inverse()
+    linear, weights = (
+        back.diagonal()[:, None] * screening.unmixing,
+        (-back / back.diagonal()).fill_diagonal_(0),
+    )
     interventions, escapes = root.new_zeros(len(panel), n, 2), root.new_zeros(len(panel), 1)
     for place, e in enumerate(panel.tolist()):
-        own = screening.measurements(
-            e, lambda codes: pad(codes.double(), (0, 1), value=1.0) @ head.T, scale.diag()
-        )
+        own = screening.measurements(e, lambda codes: codes.double() @ linear.T, linear)
         found = Intervention.of(own, weights, layout.targets[e])
         interventions[place, layout.targets[e]] = torch.stack(
             [-found.scales.log(), found.means / found.scales], 1
         )
         escapes[place] = found.escapes
     return Parameters(
-        residual=head,
+        residual=pad(linear, (0, 1)),
         tails=root.new_full((n,), NORMAL),
         outliers=root.new_zeros(1),
         noise=root,

@@ -40,7 +40,9 @@ class Codes:
 
     Attributes:
         estimates: (N, n).
-        errors: (N, n, n), their covariances.
+        errors: (N, n, n), their covariances. They are right on average, and differ by what each row's columns hold.
+            They leave out the surface's slope at the row: that is a function of the estimate, so a density that was
+            given it would see the estimate twice.
         expected: (N, n), the posterior modes under the prior of a lone row.
         touched: for each environment, the (rows, J) values and usual signals of the columns that it acts on directly.
     """
@@ -52,19 +54,21 @@ class Codes:
 
     @classmethod
     def of(cls, columns: Columns, table: Table, surface: Surface) -> Self:
-        factors, parts = columns.factors, []
+        factors, parts, plane = columns.factors, [], surface.slopes(surface.starts).mean(0)
         touched: list[list[tuple[Tensor, Tensor]]] = [[] for _ in table.values]
         for chunk, mode, evidence in _evidence(columns, table):
             evidence = evidence.without(surface.background)
             code = surface.code(evidence)
-            step, errors = _step(evidence.along(surface(code), surface.slopes(code)))
-            parts.append([x.to(mode) for x in (code + step, errors, code)])
+            step, local = _step(evidence.along(surface(code), surface.slopes(code)))
+            errors = _step(evidence.along(surface(code), plane))[1]
+            parts.append([x.to(mode) for x in (code + step, errors, code, local.sum(0)[None])])
             direct = columns.direct[chunk.environment] != 0
             usual = factors.features(mode, chunk.known) @ factors.loadings[direct].T + chunk.known[:, -1:]
             touched[chunk.environment].append((chunk.x[:, direct], usual))
-        estimates, errors, expected = (torch.cat(each) for each in zip(*parts, strict=True))
+        estimates, errors, expected, local = (torch.cat(each) for each in zip(*parts, strict=True))
+        size = torch.linalg.cholesky(local.sum(0)) @ torch.linalg.cholesky(errors.sum(0)).inverse()
         joined = [(torch.cat([x for x, _ in own]), torch.cat([s for _, s in own])) for own in touched]
-        return cls(estimates, errors, expected, joined)
+        return cls(estimates, size @ errors @ size.T, expected, joined)
 
 
 def _evidence(columns: Columns, table: Table) -> Iterator[tuple[Chunk, Tensor, Evidence]]:

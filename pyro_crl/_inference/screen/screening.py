@@ -40,6 +40,7 @@ class Screening:
     controls: Tensor
     panel: Panel
     surface: Surface
+    unmixing: Tensor  # (n, n), a first map from the codes to the latents
 
     @classmethod
     def of(cls, survey: Survey, request: Request, stage: Stage) -> Self:
@@ -54,10 +55,18 @@ class Screening:
         panel = Panel.of(survey, layout, probs, controls)
         targets, means = layout.targets[panel.environments], columns.means[panel.environments]
         svi = Stages.of_screen(request.effort, stage)
-        surface = fit_surface(estimated, panel.members, targets, means, columns.covariance, svi)
+        surface, unmixing = fit_surface(estimated, panel.members, targets, means, columns.covariance, svi)
         with announced("estimating the codes", stage):
             return cls(
-                table, columns, Codes.of(columns, table, surface), layout, probs, controls, panel, surface
+                table,
+                columns,
+                Codes.of(columns, table, surface),
+                layout,
+                probs,
+                controls,
+                panel,
+                surface,
+                unmixing,
             )
 
     def measurements(self, e: int, unmix: Callable[[Tensor], Tensor], linear: Tensor) -> Measurements:

@@ -1,7 +1,8 @@
 """Fitting a screen's surface by SVI, to estimates of the factors of the panel's rows.
 
-The codes have a prior that needs no graph. They are normal in usual rows, and in the perturbed rows of each experiment,
-which shifts the code of its target alone. That fixes them up to an affine map of the latents.
+The codes have a prior that needs no graph. A linear map takes them to the latents' noise terms, which are standard
+normal. A perturbed row keeps those, but for its target's, which is normal given the others. What the others don't
+predict of it is the latent. The surface is returned for codes that are those noise terms.
 """
 
 from dataclasses import dataclass
@@ -40,8 +41,11 @@ def fit_surface(
     means: Tensor,
     covariance: Tensor,
     stage: Stage,
-) -> Surface:
-    """For P environments: the places of their rows, their (P, n) targets, and a linear fit's means and covariance."""
+) -> tuple[Surface, Tensor]:
+    """For P environments: the places of their rows, their (P, n) targets, and a linear fit's means and covariance.
+
+    Also returns the (n, n) map from the codes to the latents.
+    """
     values = torch.cat([estimated.factors, estimated.sizes[:, None]], 1)
     rows = Rows.split([values[places] for places in members])
     model = _Model(rows.values[:, :-1], estimated.error, targets, means, covariance)
@@ -58,7 +62,9 @@ def fit_surface(
             model, loss, lambda: -model.elbo(held_out.values, held_out.environment, noise).mean()[None], stage
         )
     with torch.no_grad():
-        return model.surface(rows.batch(-(-STARTS // len(members))).flatten(0, 1)[:, :-1])
+        return model.surface(
+            rows.batch(-(-STARTS // len(members))).flatten(0, 1)[:, :-1]
+        ), model.unmixing.double()
 
 
 def _parameter(values: Tensor) -> nn.Parameter:
@@ -89,16 +95,14 @@ class _Model(nn.Module):
         self.log_error = _parameter(u.new_zeros(1))
 
         scale, covariance = self.scale[:n], covariance / self.scale[:n].outer(self.scale[:n])
-        self.kinds = (targets[:, None] == targets).all(-1).int().argmax(1).unique(return_inverse=True)[1]
-        self.usual = int(self.kinds[~targets.any(1)][0])
-        self.shifts = _parameter(means / scale / (-log_odds_of(u.new_zeros(()))).sigmoid())
+        shifts = means / scale / (-log_odds_of(u.new_zeros(()))).sigmoid()
+        self.to_noise = _parameter(covariance.diagonal().rsqrt().diag())
+        self.means = _parameter(shifts * covariance.diagonal().rsqrt())
+        self.log_scales, self.regressions = _parameter(0 * shifts), _parameter(0 * covariance)
         self.escapes = _parameter(u.new_zeros(len(targets)))
-        self.roots = _parameter(
-            torch.linalg.cholesky(covariance).inverse().repeat(int(self.kinds.max()) + 1, 1, 1)
-        )
 
         signal = torch.block_diag(
-            covariance + REACH * self.shifts.data[0].square().amax(0).diag(),
+            covariance + REACH * shifts.square().amax(0).diag(),
             eye[n:, n:] / self.scale[n:] ** 2,
         )
         doubt = (signal.inverse() + self.whitening.T @ self.whitening).inverse()
@@ -115,6 +119,12 @@ class _Model(nn.Module):
         """Orthonormal, by Cayley's transform."""
         skew, eye = (self.turn[0] - self.turn[0].T) / 4, torch.eye(len(self.scale)).to(self.scale)
         return self.first_axes @ torch.linalg.solve_ex(eye + skew, eye - skew)[0]
+
+    @property
+    def unmixing(self) -> Tensor:
+        """From the noise terms to the latents."""
+        eye = torch.eye(self.n).to(self.scale)
+        return eye - self.regressions[0] * (1 - eye)
 
     def _guess(self, u: Tensor) -> tuple[Tensor, Tensor]:
         """The guide's mean, and the logarithm of its scale."""
@@ -140,23 +150,21 @@ class _Model(nn.Module):
         likelihood = (logits.log_softmax(0) - each / 2).logsumexp(1)
         likelihood = likelihood - (across.square() / errors + errors.log()).sum(1) / 2
 
-        roots, kinds = self.roots[0].tril(), self.kinds[environment]
-        log_dets, log_odds = (
-            roots.diagonal(dim1=1, dim2=2).abs().log().sum(1),
-            log_odds_of(self.escapes[0, 0])[environment],
-        )
-        moved = code - (self.shifts[0] * self.targets)[environment]
-        usual = log_dets[self.usual] - (code @ roots[self.usual].T).square().sum(1) / 2
-        changed = log_dets[kinds] - (roots[kinds] * moved[:, None]).sum(-1).square().sum(1) / 2
-        return (
-            likelihood + entropy + (usual + logsigmoid(log_odds)).logaddexp(changed + logsigmoid(-log_odds))
-        )
+        terms, log_odds = code @ self.to_noise[0].T, log_odds_of(self.escapes[0, 0])[environment]
+        usual = self.to_noise[0].slogdet()[1] - terms.square().sum(1) / 2
+        log_scales = self.log_scales[0, environment]
+        own = (terms @ self.unmixing.T - self.means[0, environment]) / log_scales.exp()
+        change = (((terms.square() - own.square()) / 2 - log_scales) * self.targets[environment]).sum(1)
+        change = change + self._log_dets()[environment]
+        return likelihood + entropy + usual + logsigmoid(log_odds).logaddexp(change + logsigmoid(-log_odds))
+
+    def _log_dets(self) -> Tensor:
+        """(P,), of each environment's map from noise terms to its own. They are 0 unless it has two targets."""
+        return self.unmixing.where(self.targets[..., None], torch.eye(self.n).to(self.scale)).slogdet()[1]
 
     def log_prior(self) -> Tensor:
-        return (
-            -(self.cosines.square().sum() + self.escapes.square().sum() + self.states[0, 1].square().sum())
-            / 2
-        )
+        standard = self.cosines, self.escapes, self.states[0, 1], self.regressions, self.log_scales
+        return -torch.stack([each.square().sum() for each in standard]).sum() / 2
 
     def surface(self, starts: Tensor) -> Surface:
         """``starts`` are some rows' factors."""
@@ -167,16 +175,17 @@ class _Model(nn.Module):
         root = torch.linalg.cholesky((shares * means.T) @ means + (shares @ (2 * log_scales).exp()) * eye)
         background, weights = torch.linalg.solve(self.whitening, self.axes[:, :k] * spreads), self.weights
         weights[:, self.n] += background @ centre
-        usual, targets = self.roots[0, self.usual].tril().inverse(), self.targets
-        shifts = (self.shifts[0] * targets).square().sum(0) / targets.sum(0).clamp(min=1)
+        back, targets = self.to_noise[0].inverse(), self.targets
+        weights[:, : self.n] = weights[:, : self.n] @ back
+        shifts = (self.means[0] * targets).square().sum(0) / targets.sum(0).clamp(min=1)
         return Surface(
             weights=self.scale[:, None] * weights,
-            frequencies=self.frequencies,
+            frequencies=torch.cat([self.frequencies[:, :-1] @ back, self.frequencies[:, -1:]], 1),
             background=self.scale[:, None] * background @ root,
             state_logits=logits,
             state_means=means @ root.inverse().T,
             state_scales=log_scales.exp(),
             state_root=root.inverse(),
-            spread=usual @ usual.T + REACH * shifts.diag(),
-            starts=self._guess((starts / self.scale).clamp(-WILD, WILD))[0],
+            spread=(1 + REACH * shifts).diag(),
+            starts=self._guess((starts / self.scale).clamp(-WILD, WILD))[0] @ self.to_noise[0].T,
         )

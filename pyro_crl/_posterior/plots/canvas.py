@@ -1,9 +1,11 @@
 """What all plots share: colours, new figures, and names that stay text."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from functools import wraps
+from inspect import signature
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -17,6 +19,7 @@ PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 LONGEST = 40  # characters of a name
 LETTER, LINE = 0.075, 0.2  # inches
 
+Plot = TypeVar("Plot", bound=Callable[..., Any])
 _detached = ContextVar("detached", default=False)
 
 
@@ -40,6 +43,27 @@ def new_figure(width: float, height: float) -> Figure:
 
 def new_axes(width: float, height: float) -> Axes:
     return new_figure(width, height).subplots()
+
+
+def blank(text: str, ax: Axes | None = None, figure: Figure | None = None) -> Axes:
+    """In place of a plot that has nothing to show."""
+    ax = ax or (figure or new_figure(4, 0.6)).subplots()
+    ax.set_axis_off()
+    ax.text(0.5, 0.5, text, ha="center", va="center", transform=ax.transAxes)
+    return ax
+
+
+def of_latents(plot: Plot) -> Plot:
+    """For a plot that needs some."""
+
+    @wraps(plot)
+    def drawn(post: Any, *args: Any, **given: Any) -> Any:
+        if post.latent_names:
+            return plot(post, *args, **given)
+        ax = blank("No latent was found.", given.get("ax"), given.get("figure"))
+        return ax if "ax" in signature(plot).parameters else ax.figure
+
+    return cast(Plot, drawn)
 
 
 def panels(figure: Figure, count: int, columns: int, **shared: Any) -> list[Axes]:

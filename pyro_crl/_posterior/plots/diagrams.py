@@ -12,7 +12,7 @@ from matplotlib.patches import FancyArrowPatch
 from ..._model.graphs import paths
 from ..posterior import Posterior
 from ..text import SHOWN, rounded
-from .canvas import BLUE, GREY, ORANGE, PLAIN, new_axes, new_figure, panels, room, short
+from .canvas import BLUE, GREY, ORANGE, PLAIN, new_axes, new_figure, of_latents, panels, room, short
 
 BEND = 0.12  # keeps the two directions of an edge apart
 NUMBERED = 10  # edges, up to which each has its probability written on it
@@ -23,6 +23,7 @@ FURTHER = {"color": ORANGE, "linewidth": 2.5}
 MISSING = {"color": GREY, "linewidth": 1, "linestyle": ":", "alpha": 0.6}
 
 
+@of_latents
 def graph(post: Posterior, *, ax: Axes | None = None) -> Axes:
     """The latents, the environments that target each, and each edge whose probability is at least 0.05.
 
@@ -52,6 +53,7 @@ def graph(post: Posterior, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
+@of_latents
 def graphs(post: Posterior, count: int = 6, *, figure: Figure | None = None) -> Figure:
     """The ``count`` most probable graphs. Against the first, a further edge is orange and a missing one dotted."""
     if not isinstance(count, Integral) or count < 1:

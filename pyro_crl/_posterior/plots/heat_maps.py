@@ -7,12 +7,13 @@ from matplotlib.axes import Axes
 
 from ..posterior import Posterior
 from ..text import rounded
-from .canvas import LINE, label, new_axes, room
+from .canvas import LINE, label, new_axes, of_latents, room
 
 NUMBERED = 10  # columns, up to which each cell has its value written in it
 MOST_COLUMNS = 40  # of the data, among the loadings
 
 
+@of_latents
 def edges(post: Posterior, *, ax: Axes | None = None) -> Axes:
     """The probability of each edge, with a row for each cause and a column for each effect."""
     probs = np.where(np.eye(len(post.latent_names), dtype=bool), np.nan, post.edge_probs)
@@ -21,12 +22,14 @@ def edges(post: Posterior, *, ax: Axes | None = None) -> Axes:
     )
 
 
+@of_latents
 def targets(post: Posterior, *, ax: Axes | None = None) -> Axes:
     """The probability that each environment intervenes on each latent."""
     names = {"environment": post.environments, "latent": post.latent_names}
     return _heat_map(ax, post.target_probs, names, "probability of being a target")
 
 
+@of_latents
 def loadings(post: Posterior, *, ax: Axes | None = None) -> Axes:
     """:meth:`Posterior.loadings`. Of more than 40 columns, it shows those that respond most to each latent."""
     table = post.loadings()

@@ -10,13 +10,27 @@ from scipy.ndimage import gaussian_filter1d
 
 from ..posterior import Posterior
 from ..text import NO_EDGE, SHOWN, rounded
-from .canvas import BLUE, GREY, LINE, ORANGE, PLAIN, label, new_axes, new_figure, panels, room, short
+from .canvas import (
+    BLUE,
+    GREY,
+    LINE,
+    ORANGE,
+    PLAIN,
+    label,
+    new_axes,
+    new_figure,
+    of_latents,
+    panels,
+    room,
+    short,
+)
 
 ACROSS = 5  # panels
 BINS = 100
 MOST_EDGES = 50
 
 
+@of_latents
 def latents(post: Posterior, *, figure: Figure | None = None) -> Figure:
     """A panel for each latent, with its distribution in each environment. Those that target it are starred."""
     names, values, targeted = short(post.latent_names), list(post.latents.values()), post.target_probs > 0.5
@@ -43,6 +57,7 @@ def latents(post: Posterior, *, figure: Figure | None = None) -> Figure:
     return figure
 
 
+@of_latents
 def influence(post: Posterior, env: Hashable = None, *, ax: Axes | None = None) -> Axes:
     """:meth:`Posterior.influence` and its 90% interval, for the 50 strongest edges of probability 0.05 or more."""
     table = post.influence(env)

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from itertools import cycle
+from typing import cast
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from ..posterior import Posterior
-from .canvas import PALETTE, PLAIN, new_figure, panels
+from .canvas import PALETTE, PLAIN, blank, new_figure, panels
 
 ACROSS = 3  # panels
 DASHES = ("-", "--", "-.", ":")
@@ -22,6 +23,8 @@ def training(post: Posterior, *, figure: Figure | None = None) -> Figure:
     stages = defaultdict(list)
     for curve in post._record.curves:
         stages[curve.stage].append(curve)
+    if not stages:
+        return cast(Figure, blank("No stage of this fit was trained.", figure=figure).figure)
     columns = min(len(stages), ACROSS)
     figure = figure or new_figure(3.4 * columns, 2.6 * -(-len(stages) // columns))
     for ax, (name, curves) in zip(panels(figure, len(stages), columns), stages.items(), strict=True):
