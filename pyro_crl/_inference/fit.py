@@ -49,19 +49,27 @@ def fit(request: Request, device: torch.device, progress: bool) -> Fit:
     base = Stage("", RATES[0], 0, 0, progress, n_jobs=request.n_jobs)
     if may_be_screen(request):
         with isolated(torch.initial_seed(), device):
-            survey = Survey.of(request, device, base)
-        if survey.is_screen(request):
-            return _of_screen(request, survey, base)
-    found = _of_instruments(request, device, base)
-    if found.result.layout.targets.any() or request.knowledge.n_latents or not request.data.controls:
-        return found
-    # All of the variation is background, which a screen's columns can hold without any latent.
-    return _of_screen(request, Survey.of(replace(request, room=0), device, base), base)
+            stage = replace(base, curves=[])
+            if screening := _screening(request, device, stage):
+                return _of_screen(request, screening, stage)
+    return _of_instruments(request, device, base)
 
 
-def _of_screen(request: Request, survey: Survey, stage: Stage) -> Fit:
-    request.on_targets(*survey.layout(request)[:2])
-    screening, n = Screening.of(survey, request, stage), len(survey.lines.directions)
+def _screening(request: Request, device: torch.device, stage: Stage) -> Screening | None:
+    """None if the data turn out to be no screen."""
+    survey = Survey.of(request, device, stage)
+    if (certain := survey.is_screen(request)) is False:
+        return None
+    if certain:
+        request.on_targets(*survey.layout(request)[:2])
+    screening = Screening.of(survey, request, stage)
+    if not certain and screening.has_background:
+        request.on_targets(screening.layout, screening.probs)
+    return screening if certain or screening.has_background else None
+
+
+def _of_screen(request: Request, screening: Screening, stage: Stage) -> Fit:
+    n = screening.layout.n
     restarts = request.effort.given(n).restarts
     if n:
         found = approximate_screen(screening, terms_of(request.mechanisms, n), restarts, stage)

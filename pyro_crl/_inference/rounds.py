@@ -83,8 +83,11 @@ class State:
         return state
 
     def trained(self, start: Start, number: int) -> "State":
-        """After SVI with the terms and the offsets that are called for."""
+        """After SVI with the terms, the offsets and the escapes that are called for."""
         before = replace(self.estimate.with_terms(self.terms), offset_scale=self.offset_scale)
+        if self.new_escapes:
+            escapes = self.approximations[0].laplace.point.escapes
+            before = replace(before, points=[replace(point, escapes=escapes) for point in before.points])
         stage = (start.stages.curved if len(before.terms) else start.stages.svi).named(f"SVI, round {number}")
         targets = before.layout.certain if self.misfits else pool(self.targets)
         return self.of(run_svi(before, targets, start.coding.codes, stage), start, number)
@@ -100,9 +103,15 @@ class State:
 
     @property
     def settled(self) -> bool:
-        """Whether more SVI would have the same targets and offsets, and no terms to fit or misfit to mend."""
-        same = not self.retargeted and self.offset_scale <= self.estimate.offset_scale
+        """Whether more SVI would have the same targets, offsets and escapes, and no terms to fit or misfit to mend."""
+        same = (
+            not self.retargeted and not self.new_escapes and self.offset_scale <= self.estimate.offset_scale
+        )
         return same and not self.misfits and not len(self.terms) and not len(self.estimate.terms)
+
+    @property
+    def new_escapes(self) -> bool:
+        return self.approximations[0].laplace.point.escapes.numel() > self.estimate.points[0].escapes.numel()
 
     @property
     def log_likelihood(self) -> float:

@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from .._model.curved import Curved, CurvedSCM
-from .._model.drift import Drift, Drifted
+from .._model.drift import Drift
+from .._model.escapes import Escapes, log_odds_of
 from .._model.flow import Flow
 from .._model.mechanisms import MechanismGuide, by_environment
 from .._model.mixing import Mixing
@@ -114,6 +115,8 @@ class SaturatedProgram(nn.Module):
             n, graphs=graphs & False, targets=layout.candidates[candidates].cpu(), mixing=self.mixing
         )
         self.model.graphs, self.model._drift = graphs, self.drift  # past the check for cycles
+        if points[0].escapes.numel():
+            self.model._escapes = Escapes(stacked(points, "escapes"))
         self.curved = _Saturated(
             "flow", replace(estimate.terms, units=_by_restart(estimate.terms.units)), on=True
         )
@@ -138,10 +141,13 @@ class SaturatedProgram(nn.Module):
         """(restarts, rows), under the environment's most probable targets."""
         index = torch.arange(len(self.model.graphs), device=codes.device)[:, None, None]
         centre = self.mechanisms.centre(index, index.new_full((1, 1), environment))
-        scm = self.model._mechanisms.latents(
-            centre, self.model.graphs[index], self.model.targets[environment, None, :1]
+        drift, escapes = (
+            (self.drift.maps[:, environment, None, None], self.drift.tails[:, None]),
+            self.model._escapes,
         )
-        latents = Drifted(scm, self.drift.maps[:, environment, None, None], self.drift.tails[:, None])
+        log_odds = None if escapes is None else log_odds_of(escapes.standard[:, environment, None])
+        targeted = self.model.targets[environment, None, :1]
+        latents = self.model._latents(centre, self.model.graphs[index], targeted, drift, log_odds)
         return self.mixing.log_density(latents, index, codes, environment)
 
     def standardise(self, codes: Tensor) -> None:
@@ -162,7 +168,8 @@ class SaturatedProgram(nn.Module):
             mechanisms.weights,
             mechanisms.curves,
         )
-        own = mechanisms.interventions, drift.maps, mixing.shifts, mixing.shifts[..., :0]
+        escapes = mixing.shifts[..., :0] if self.model._escapes is None else self.model._escapes.standard
+        own = mechanisms.interventions, drift.maps, mixing.shifts, escapes
         return [
             Parameters(*each) for each in zip(*(x.detach().double() for x in (*shared, *own)), strict=True)
         ]

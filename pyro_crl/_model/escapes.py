@@ -68,7 +68,7 @@ class Escaping(dist.TorchDistribution):
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         shape = torch.Size(sample_shape)
         changed, usual = (law.expand(self.batch_shape).sample(shape) for law in (self.changed, self.usual))
-        escaped = torch.rand_like(usual[..., 0]) < self.log_odds.sigmoid()
+        escaped = torch.rand_like(usual.sum(-1)) < self.log_odds.sigmoid()
         return torch.where(escaped[..., None], usual, changed)
 
     def expand(self, batch_shape: Sequence[int], _instance: None = None) -> Self:

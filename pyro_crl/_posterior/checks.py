@@ -80,7 +80,7 @@ def _fit(record: Record) -> Iterator[Finding]:
 
 
 def _invariance(record: Record) -> Iterator[Finding]:
-    sizes = np.array(record.diagnostics.variation)
+    sizes = np.array(record.diagnostics.variation)[:, : record.n]
     if sizes.max() > VARIATION:
         yield Finding(
             "invariance",
@@ -107,7 +107,10 @@ def _perfect_interventions(record: Record) -> Iterator[Finding]:
 
 def _stability(record: Record) -> Iterator[Finding]:
     remedy = "More rows" if record.effort == "thorough" else 'More rows or effort="thorough"'
-    agreement, spread = np.array(record.notes.agreement), np.ptp(record.program.edges.numpy(), axis=0)
+    agreement, spread = (
+        np.array(record.notes.agreement)[: record.n],
+        np.ptp(record.program.edges.numpy(), axis=0)[: record.n, : record.n],
+    )
     if worst := _above(-agreement, -AGREEMENT, record.latent_names):
         message = f"Restarts find different latents for {worst}, with a correlation as low as {agreement.min():.2f}."
         yield Finding("stability", True, message, f"{remedy} may settle it.")
@@ -121,8 +124,17 @@ def _stability(record: Record) -> Iterator[Finding]:
 
 
 def _coverage(record: Record) -> Iterator[Finding]:
-    targeted, names = record.best_targets.any(0), record.latent_names
-    contrast, flat = np.array(record.diagnostics.contrast), np.array(record.diagnostics.flat)
+    found = record.best_targets, record.diagnostics.contrast, record.diagnostics.flat
+    targets, contrast, flat = (np.array(each)[:, : record.n] for each in found)
+    targeted, names = targets.any(0), record.latent_names
+    if record.n < len(record.all_names):
+        yield Finding(
+            "coverage",
+            False,
+            "The rows also vary in ways that no experiment targets. That background may cause some latents, or pass on "
+            "their effects, which leaves more of the graph undecided.",
+            "To see it as latents, pass n_latents=; to identify it, add an experiment on it.",
+        )
     if missed := _above(np.where(targeted, 0, 1), 0, names):
         yield Finding(
             "coverage",
@@ -131,7 +143,7 @@ def _coverage(record: Record) -> Iterator[Finding]:
             "other latents.",
             "Add an experiment on it; or, if it is only noise or from unrelated columns, pass a smaller n_latents.",
         )
-    twins = (record.best_targets.T[:, None] == record.best_targets.T).all(-1).sum(0) * targeted
+    twins = (targets.T[:, None] == targets.T).all(-1).sum(0) * targeted
     if together := _above(twins, 1, names):
         message = f"The latents {together} are only ever targeted together, so they can't be told apart."
         yield Finding("coverage", True, message, "Add an experiment on one of them alone.")
@@ -142,7 +154,7 @@ def _coverage(record: Record) -> Iterator[Finding]:
             f"The experiments on {weak} change it too little to identify it: by under {CONTRAST} nats a row.",
             "Add a stronger one.",
         )
-    share = np.where(record.best_targets, flat, np.inf).min(0)
+    share = np.where(targets, flat, np.inf).min(0)
     share[~targeted] = 0
     if worst := _above(share, FLAT, names):
         yield Finding(

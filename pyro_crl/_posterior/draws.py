@@ -40,6 +40,10 @@ def to_arviz(record: Record) -> Any:
 
     graphs, targets = (torch.from_numpy(groups["posterior"][name]) for name in ("graph", "targets"))
     predicted, log_densities = predict(record, torch.from_numpy(observed), graphs.clamp(min=0), targets)
+    for name, values in groups["posterior"].items():
+        shown = (slice(record.n if dim in (*BY_EDGE, "latent") else None) for dim in dims[name])
+        groups["posterior"][name] = values[:, :, *shown]
+    groups["posterior"]["graph"] = np.where(graphs < 0, -1, record.graphs[2][graphs.numpy()])
     groups |= {"observed_data": {"x": observed[..., :d]}, "posterior_predictive": {"x": predicted}}
     data = _from_dict(arviz, groups, coords, dims)
     # The same variable has no columns here.

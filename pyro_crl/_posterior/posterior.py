@@ -48,6 +48,7 @@ class Posterior:
     def model(self) -> Model:
         """The fitted Pyro program, over ``graphs``. It takes the fitted columns, in their own units.
 
+        If it has more latents than ``latent_names``, the last ones are background.
         It is the posterior's own. To train or move it, take ``copy.deepcopy((post.model, post.guide))``.
         """
         return self._record.program.model
@@ -93,12 +94,12 @@ class Posterior:
     @property
     def graphs(self) -> np.ndarray:
         """(K, n, n) booleans, the most probable first. ``[k, i, j]`` means i → j."""
-        return self.model.graphs.numpy().copy()
+        return self._record.graphs[0].copy()
 
     @property
     def graph_probs(self) -> np.ndarray:
         """The probabilities of the K ``graphs``. Beyond five latents they sum to less than 1."""
-        return self.guide.graph_logits.exp().numpy()
+        return self._record.graphs[1].copy()
 
     @property
     def map_graph(self) -> np.ndarray:
@@ -108,12 +109,13 @@ class Posterior:
     @property
     def edge_probs(self) -> np.ndarray:
         """(n, n): the probability of each edge i → j, over all graphs that were weighed, listed or not."""
-        return self._record.program.edges.mean(0).numpy().clip(max=1)
+        return self._record.program.edges.mean(0).numpy().clip(max=1)[: self._record.n, : self._record.n]
 
     @property
     def target_probs(self) -> np.ndarray:
         """(environments, n): the probability that each environment intervenes on each latent."""
-        return (self.guide.target_logits.exp()[..., None] * self.model.targets).sum(1).numpy().clip(max=1)
+        probs = self.guide.target_logits.exp()[..., None] * self.model.targets[..., : self._record.n]
+        return probs.sum(1).numpy().clip(max=1)
 
     @property
     def latents(self) -> dict[Hashable, np.ndarray]:
@@ -162,7 +164,7 @@ class Posterior:
         cut = (
             np.zeros(1, bool)
             if place is None or self.interventions == "soft"
-            else self._record.best_targets[place]
+            else self._record.best_targets[place, : self._record.n]
         )
         with _reading(self._record.seed):
             return self._pairs(probability=self.edge_probs * ~cut, **influences(self._record, place))
@@ -207,7 +209,7 @@ class Posterior:
         rows = new_rows(x, self._record.columns)
         self._warn_of_unseen_mechanisms(stacklevel=3)
         with _reading(self._record.seed):
-            probabilities = attribute(self._record, rows)
+            probabilities = attribute(self._record, rows)[: self._record.n]
         names = pd.Index(self.latent_names, tupleize_cols=False, name="latent")
         return pd.Series(probabilities, names, name="probability")
 
@@ -246,7 +248,9 @@ class Posterior:
         ``env`` to take away any offsets that were found in its columns.
         """
         place = None if env is None else self._position(env)
-        return Fitted(self.model, self.guide).unmix(new_rows(x, self._record.columns), place)
+        return Fitted(self.model, self.guide).unmix(new_rows(x, self._record.columns), place)[
+            :, : self._record.n
+        ]
 
     def log_prob(self, x: Any, env: Hashable) -> np.ndarray:
         """Each row's log-density in the environment named ``env``, in the data's own units.
@@ -258,7 +262,7 @@ class Posterior:
             ValueError: if there is no noise and there are more columns than latents, as the rows then have no density.
         """
         place = self._position(env)
-        d, n = len(self._record.columns.fitted), len(self.latent_names)
+        d, n = len(self._record.columns.fitted), len(self._record.all_names)
         if d > n and not self.noise:
             raise ValueError(
                 f"With {d} columns and {n} latents the rows lie on a surface and have no density. "

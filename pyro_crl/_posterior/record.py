@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -27,6 +28,8 @@ KEPT_VALUES = 1 << 16
 
 @dataclass(frozen=True)
 class Record:
+    """The model's first n latents are those with names. Any others have no experiment, and count as background."""
+
     program: Program
     notes: Notes
     diagnostics: Diagnostics
@@ -54,11 +57,12 @@ class Record:
     ) -> "Record":
         data, result = request.data, fit.result
         best, sizes = Fitted(result.program.model, result.program.guide), [len(x) for x in data.values]
+        n = request.knowledge.n_latents or int(result.layout.targets.any(0).sum())
         outliers, latents = result.outliers.cpu().split(sizes), []
         for e in tqdm(
             range(len(sizes)), "estimating the latents", leave=False, unit="environment", disable=not progress
         ):
-            latents.append(_winsorised(best.unmix(data.measured(e), e), outliers[e].numpy()))
+            latents.append(_winsorised(best.unmix(data.measured(e), e)[:, :n], outliers[e].numpy()))
         reference = reference_rows(best, data)
         with tqdm(desc="checking the fit", bar_format="{desc}", leave=False, disable=not progress):
             diagnostics = Diagnostics.of(best, fit.rows)
@@ -69,13 +73,13 @@ class Record:
             environments=data.names,
             observational=data.observational,
             groups=request.knowledge.groups,
-            latent_names=latent_names(request.data, request.knowledge, result.layout),
+            latent_names=latent_names(request.data, request.knowledge, result.layout)[:n],
             columns=data.columns,
             latents=tuple(latents),
             perturbed=tuple(p.numpy() for p in result.perturbed.cpu().double().clamp(0, 1).split(sizes)),
             indices=data.indices,
             order=data.order,
-            loadings=loadings(best, reference),
+            loadings=loadings(best, reference)[:, :n],
             reliabilities=reliabilities(best.model, reference),
             effort=effort,
             seed=seed,
@@ -85,8 +89,29 @@ class Record:
         )
 
     @property
+    def n(self) -> int:
+        return len(self.latent_names)
+
+    @property
+    def all_names(self) -> list[Hashable]:
+        """Of all the model's latents."""
+        hidden = self.program.model.graphs.shape[-1] - self.n
+        return [*self.latent_names, *(f"background {k + 1}" for k in range(hidden))]
+
+    @cached_property
+    def graphs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The distinct graphs among the n latents; their probabilities; and the place of each of the model's."""
+        whole, probs = self.program.model.graphs.numpy(), self.program.guide.graph_logits.exp().numpy()
+        if whole.shape[-1] == self.n:
+            return whole, probs, np.arange(len(whole))
+        graphs, places = np.unique(whole[:, : self.n, : self.n], axis=0, return_inverse=True)
+        probs = np.bincount(places.ravel(), probs)
+        order = np.argsort(-probs, kind="stable")
+        return graphs[order], probs[order], order.argsort()[places.ravel()]
+
+    @property
     def best_targets(self) -> np.ndarray:
-        """(E, n) booleans, the most probable set of each environment."""
+        """Booleans over all the model's latents: the most probable set of each environment."""
         return self.program.model.targets[:, 0].numpy()
 
 

@@ -58,7 +58,7 @@ def sample(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each row has a graph of its own, drawn from the posterior, with that graph's mixing."""
     model, guide = record.program.model, record.program.guide
-    n, d = len(record.latent_names), len(record.columns.fitted)
+    n, d = len(record.all_names), len(record.columns.fitted)
     at_once = VALUES_AT_ONCE // max(d, 16 * n)
     graphs = Categorical(logits=guide.graph_logits).sample((rows,))
     x, z = (torch.empty(rows, size, dtype=torch.float64) for size in (d, n))
@@ -79,7 +79,7 @@ def sample(
         for part in (mixings == index).nonzero()[:, 0].split(at_once):
             own = None if perturbed is None else perturbed[part]
             x[part] = Fitted(model, guide, index).measure(z[part], environment, own)[:, :d]
-    return x.numpy(), z.numpy()
+    return x.numpy(), z[:, : record.n].numpy()
 
 
 def _latents(fitted: Fitted, rows: int, sources: list[int | None], held: dict[int, Tensor]) -> Tensor:

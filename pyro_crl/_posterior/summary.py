@@ -112,7 +112,7 @@ def _noise(record: Record) -> str:
         return f"{verdict}, as that of counts"
     if record.notes.noise_was_given:
         return f"{verdict}, as given"
-    if len(record.columns.fitted) == len(record.latent_names):
+    if len(record.columns.fitted) == len(record.all_names):
         return f"{verdict}, as it can't be seen without more columns than latents"
     return (
         f"{verdict}, as the data show {'little or none' if record.reliabilities is None else 'signs'} of it"
@@ -125,7 +125,7 @@ def _drift(record: Record) -> list[str]:
         return []
     lines, sizes = [], model._drift.scale * model._drift.factors
     if sizes.max() > SHOWN:
-        worst = record.latent_names[int(sizes.argmax())]
+        worst = record.all_names[int(sizes.argmax())]
         lines.append(
             f"Environments drift in ways that no graph explains, latent {worst} the most (by about {sizes.max():.2f} "
             "standard deviations). The probabilities allow for that."
@@ -152,7 +152,7 @@ def _columns(record: Record) -> list[str]:
 
 def _targets(record: Record) -> list[str]:
     model, probs = record.program.model, record.program.guide.target_logits.exp().numpy()
-    return target_lines(record.environments, record.latent_names, model.targets.numpy(), probs)
+    return target_lines(record.environments, record.all_names, model.targets.numpy(), probs)
 
 
 def _edges(edges: pd.DataFrame) -> list[str]:

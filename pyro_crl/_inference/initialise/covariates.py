@@ -7,6 +7,7 @@ from ..._environments.records import Environments
 
 WILD = 0.001  # the share of a column's values, at each end, that is winsorised for the regression
 COLUMNS_AT_ONCE = 256
+ROWS, VALUES, NEIGHBOURS, STEPS = 4000, 1 << 21, 8, 6  # budgets of the alignment
 
 
 def adjusted(data: Environments, device: torch.device) -> tuple[list[Tensor], Tensor | None]:
@@ -33,5 +34,25 @@ def adjusted(data: Environments, device: torch.device) -> tuple[list[Tensor], Te
             )
             moment = moment + (x - x.nanmean(0)).nan_to_num().T @ design
         effects.append((torch.linalg.pinv(gram, rtol=1e-9, hermitian=True) @ moment[..., None])[..., 0])
-    found = torch.cat(effects).T.contiguous()
+    found = _aligned(torch.cat(tables), torch.cat(designs), torch.cat(effects).T.contiguous())
     return [x - design @ found for x, design in zip(tables, designs, strict=True)], found.cpu()
+
+
+def _aligned(x: Tensor, design: Tensor, effects: Tensor) -> Tensor:
+    """Improve the effects by regressing the differences of neighbouring rows on those of their covariates.
+
+    Without noise the rows lie on a surface. The error of least squares would leave one sheet of it for each batch,
+    which would pass for further latents.
+    """
+    whole = x.isfinite().all(1).nonzero()[:, 0]
+    whole = whole[:: 1 + len(whole) // min(ROWS, VALUES // x.shape[1])]
+    x, design = x[whole], design[whole]
+    for _ in range(STEPS if len(x) > 2 * NEIGHBOURS else 0):
+        rest = x - design @ effects
+        standard = ((rest - rest.mean(0)) / rest.std(0)).nan_to_num().float()
+        near = torch.cdist(standard, standard).topk(1 + NEIGHBOURS, largest=False).indices[:, 1:]
+        inputs, outputs = ((each[near] - each[:, None]).flatten(0, 1) for each in (design, rest))
+        effects = (
+            effects + torch.linalg.pinv(inputs.T @ inputs, rtol=1e-9, hermitian=True) @ inputs.T @ outputs
+        )
+    return effects

@@ -46,7 +46,7 @@ def perfect_targets(moments: Moments, layout: Layout) -> Layout:
     if (layout.targets.sum(1) < 2).all():
         return layout
     empty = moments.scatter.new_zeros(0)
-    point = _match(moments, empty, empty, layout)
+    point = _match(moments, empty.new_zeros(layout.targets.shape), empty, layout)
     scatter = moments.after(point.residual[None]).scatter[0]
     scatter = scatter / (scatter[:, -1:, -1:] / TRUSTED_ROWS).clamp(min=1)
     within = (layout.candidates <= layout.targets[:, None]).all(-1)

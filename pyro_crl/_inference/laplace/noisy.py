@@ -23,6 +23,7 @@ from ..moments import Moments, nearest_plane
 from ..rows import Rows
 from ..training import Stage, counted
 from .approximation import Approximation
+from .escapes import with_escapes
 from .expansion import Laplace
 from .parameters import Parameters
 from .prior import Prior
@@ -104,6 +105,9 @@ def approximate_with_errors(
 
     modes = [climbed(replace(start, prior=_loosened(start.prior, means))) for means in looseness]
     mode = max(modes, key=lambda found: float(found.evidence.logsumexp(0)))
+    if escaping := with_escapes(replace(mode.laplace, prior=mode.best)):
+        bar.total += ROUNDS
+        mode = max(mode, climbed(escaping), key=lambda found: float(found.evidence.logsumexp(0)))
     possible = possible[possible.lasting | (possible.largest(mode.laplace.point.error_shares) < MOST_ERROR)]
     first = finished(mode)
     if (first.probable & (first.laplace.prior.curves == 0)).any():

@@ -17,6 +17,7 @@ from ..moments import Moments
 from ..rows import Rows
 from ..target_evidence import weigh_targets
 from .approximation import Approximation
+from .escapes import with_escapes
 from .expansion import STEPS, Laplace
 from .parameters import Parameters
 from .prior import Prior
@@ -47,6 +48,9 @@ def approximate(
     for left in range(rounds - 1, -1, -1):
         mode = without_cycles(laplace, layout.graph_prior.required).climbed()
         found = Approximation.of(with_candidates(mode, estimate.allowed))
+        if escaping := with_escapes(mode):
+            rival = Approximation.of(with_candidates(escaping.climbed(), estimate.allowed))
+            found = max(found, rival, key=lambda each: float(each.evidence.logsumexp(0)))
         wide, offsets = found.laplace, max(found.best.offsets, laplace.prior.offsets)
         tried = wide.model.terms.same(laplace.model.terms).any(1)
         if not left or ((tried >= found.probable).all() and offsets == laplace.prior.offsets):

@@ -63,7 +63,7 @@ def _first_point(screening: Screening, panel: Tensor, root: Tensor, curves: Tens
     """The codes are the latents' noise terms."""
     layout, n, back = screening.layout, screening.layout.n, screening.unmixing.inverse()
     linear, weights = (
-        back.diagonal()[:, None] * screening.unmixing,
+        back.diagonal()[:, None] * screening.unmixing * screening.ratios,
         (-back / back.diagonal()).fill_diagonal_(0),
     )
     interventions, escapes = root.new_zeros(len(panel), n, 2), root.new_zeros(len(panel), 1)

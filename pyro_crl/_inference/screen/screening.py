@@ -40,7 +40,8 @@ class Screening:
     controls: Tensor
     panel: Panel
     surface: Surface
-    unmixing: Tensor  # (n, n), a first map from the codes to the latents
+    unmixing: Tensor  # as :func:`fit_surface` gives it
+    ratios: Tensor  # likewise
 
     @classmethod
     def of(cls, survey: Survey, request: Request, stage: Stage) -> Self:
@@ -55,7 +56,7 @@ class Screening:
         panel = Panel.of(survey, layout, probs, controls)
         targets, means = layout.targets[panel.environments], columns.means[panel.environments]
         svi = Stages.of_screen(request.effort, stage)
-        surface, unmixing = fit_surface(estimated, panel.members, targets, means, columns.covariance, svi)
+        surface, *start = fit_surface(estimated, panel.members, targets, means, columns.covariance, svi)
         with announced("estimating the codes", stage):
             return cls(
                 table,
@@ -66,8 +67,13 @@ class Screening:
                 controls,
                 panel,
                 surface,
-                unmixing,
+                *start,
             )
+
+    @property
+    def has_background(self) -> bool:
+        """Whether there is a factor of which the latents explain less than half."""
+        return bool((torch.linalg.svdvals(self.surface.background).square() > 0.5).any())
 
     def measurements(self, e: int, unmix: Callable[[Tensor], Tensor], linear: Tensor) -> Measurements:
         """Of one environment, given the map from codes to latents and its (n, n) linear part."""

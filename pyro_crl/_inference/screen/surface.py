@@ -2,7 +2,8 @@
 
 The codes have a prior that needs no graph. A linear map takes them to the latents' noise terms, which are standard
 normal. A perturbed row keeps those, but for its target's, which is normal given the others. What the others don't
-predict of it is the latent. The surface is returned for codes that are those noise terms.
+predict of it is the latent. The surface is returned for codes that are those noise terms, each in
+units of its estimates' spread.
 """
 
 from dataclasses import dataclass
@@ -41,10 +42,10 @@ def fit_surface(
     means: Tensor,
     covariance: Tensor,
     stage: Stage,
-) -> tuple[Surface, Tensor]:
+) -> tuple[Surface, Tensor, Tensor]:
     """For P environments: the places of their rows, their (P, n) targets, and a linear fit's means and covariance.
 
-    Also returns the (n, n) map from the codes to the latents.
+    Also returns the (n, n) map from the noise terms to the latents, and the (n,) ratios of those terms to the codes.
     """
     values = torch.cat([estimated.factors, estimated.sizes[:, None]], 1)
     rows = Rows.split([values[places] for places in members])
@@ -62,9 +63,11 @@ def fit_surface(
             model, loss, lambda: -model.elbo(held_out.values, held_out.environment, noise).mean()[None], stage
         )
     with torch.no_grad():
-        return model.surface(
-            rows.batch(-(-STARTS // len(members))).flatten(0, 1)[:, :-1]
-        ), model.unmixing.double()
+        return (
+            model.surface(rows.batch(-(-STARTS // len(members))).flatten(0, 1)[:, :-1]),
+            model.unmixing.double(),
+            model.to_noise[0].norm(dim=1).double(),
+        )
 
 
 def _parameter(values: Tensor) -> nn.Parameter:
@@ -175,7 +178,8 @@ class _Model(nn.Module):
         root = torch.linalg.cholesky((shares * means.T) @ means + (shares @ (2 * log_scales).exp()) * eye)
         background, weights = torch.linalg.solve(self.whitening, self.axes[:, :k] * spreads), self.weights
         weights[:, self.n] += background @ centre
-        back, targets = self.to_noise[0].inverse(), self.targets
+        sizes, targets = self.to_noise[0].norm(dim=1), self.targets
+        back = self.to_noise[0].inverse() * sizes
         weights[:, : self.n] = weights[:, : self.n] @ back
         shifts = (self.means[0] * targets).square().sum(0) / targets.sum(0).clamp(min=1)
         return Surface(
@@ -186,6 +190,6 @@ class _Model(nn.Module):
             state_means=means @ root.inverse().T,
             state_scales=log_scales.exp(),
             state_root=root.inverse(),
-            spread=(1 + REACH * shifts).diag(),
-            starts=self._guess((starts / self.scale).clamp(-WILD, WILD))[0] @ self.to_noise[0].T,
+            spread=((1 + REACH * shifts) / sizes**2).diag(),
+            starts=self._guess((starts / self.scale).clamp(-WILD, WILD))[0] @ back.inverse().T,
         )

@@ -102,7 +102,7 @@ def from_contents(header: Header, tensors: Tensors, mechanisms: type[Mechanism] 
     places = range(len(header["environments"]))
     latents = tuple(tensors[f"latents.{e}"].numpy() for e in places)
     return Record(
-        program=_program(header, tensors, _kind(header, mechanisms)),
+        program=_program(header, tensors, _kind(header, tensors["edges"].shape[-1], mechanisms)),
         notes=Notes(**from_file(header["notes"], names.NOTES)),
         diagnostics=Diagnostics(**from_file(header["diagnostics"], names.DIAGNOSTICS)),
         environments=_names(header["environments"]),
@@ -132,14 +132,14 @@ def _columns(header: Header) -> Columns:
     return replace(Columns(**plain(header, names.COLUMNS)), covariates=covariates)
 
 
-def _kind(header: Header, given: type[Mechanism] | None) -> Kind:
+def _kind(header: Header, n: int, given: type[Mechanism] | None) -> Kind:
     name, own = header["mechanisms"], header["own_weights"]
     if given is None:
         return name if own is None else absent(name, own)
     if own is None:
         raise ValueError(f"This fit has the library's {name!r} mechanisms. Leave out mechanisms=.")
     check_kind(given)
-    shapes = Custom(given, len(header["latent_names"])).own if isinstance(given, type) else None
+    shapes = Custom(given, n).own if isinstance(given, type) else None
     if name_of(given) != name or shapes != {key: tuple(shape) for key, shape in own.items()}:
         raise ValueError(
             f"This fit has mechanisms of a class {name}, with the weights {own}. Pass that class."
