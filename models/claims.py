@@ -35,7 +35,7 @@ def claims(post: Posterior, truth: Simulation) -> Result:
     return {
         "edge_claims": np.column_stack(edges).tolist(),
         "target_claims": np.column_stack([inferred[:, order].ravel(), true.ravel()]).tolist(),
-        "false_edge": float(edges[0][~edges[1]].max()),
+        "false_edge": float(edges[0][~edges[1]].max(initial=0)),
     }
 
 

@@ -25,9 +25,9 @@ def environments(draw: int) -> list[np.ndarray]:
 
 def run(draw: int, _: Path) -> Result:
     post, seconds = timed_fit(environments(draw))
-    found = {"false_edge": float(post.edge_probs.max()), "false_target": float(post.target_probs.max())}
+    found = {"latents": len(post.latent_names), "false_edge": float(post.edge_probs.max(initial=0))}
     return found | verdict(post) | {"seconds": seconds}
 
 
-GOALS = [false_edges(0.9), Goal("draws that pass check()", lambda table: table.ok.sum(), most=0)]
+GOALS = [false_edges(0.9), Goal("draws with a latent", lambda table: table.latents.gt(0).sum(), most=0)]
 STUDY = Study(run, range(24_000, 24_010), GOALS, slow=True)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import pyro_crl
 from pyro_crl import infer, metrics, simulate
 
 EYE = np.eye(3, 2, dtype=bool)  # row 2 targets nothing
@@ -51,7 +52,7 @@ def test_interventions_on_the_variance_alone():
 def test_an_untargeted_latent_is_fitted_with_a_warning():
     truth = simulate(rows=1000, weights=EDGE, targets=EYE[[2, 0]], seed=10)
     with pytest.warns(UserWarning, match="No environment targets 'latent_1'.*nor the graph is identified"):
-        post = quick(truth.envs)
+        post = quick(truth.envs, n_latents=2)
     assert post.latent_names == [1, "latent_1"] and str(post).startswith("Failed (coverage)")
 
 
@@ -109,3 +110,47 @@ def test_a_curved_edge_is_found_and_no_other(mechanisms):
     weights[2, 0] = 1.2
     truth = simulate(3, rows=4000, weights=weights, mechanisms="location_scale", seed=13)
     assert_right(quick(truth.envs, mechanisms=mechanisms), truth, 0.95)
+
+
+@pytest.mark.slow
+def test_an_untargeted_mediator_is_background_and_leaves_the_link_undecided(tmp_path):
+    chain = [[0, 1, 0], [0, 0, 1], [0, 0, 0]]
+    truth = simulate(3, rows=2000, weights=chain, targets=[[0, 0, 0], [1, 0, 0], [0, 0, 1]], seed=1)
+    quick(truth.envs).save(tmp_path / "fit")
+    post = pyro_crl.load(tmp_path / "fit")
+    assert post.latent_names == [1, 2] and post.links().verdict.tolist() == ["undecided"]
+    assert np.tensordot(post.graph_probs, post.graphs, 1) == pytest.approx(post.edge_probs, abs=1e-4)
+    assert post.transform(truth.envs[1], 1).shape == post.latents[1].shape == (2000, 2)
+    assert [x.shape for x in post.sample(4, do={1: 0.5})] == [(4, 3), (4, 2)]
+    assert len(post.influence(1)) == len(post.attribute(truth.envs[1])) == 2
+    draws = post.to_arviz()["posterior"]
+    assert np.array_equal(post.graphs[draws["graph"].values], draws["edges"].values)
+    assert "no experiment targets" in str(post.check())
+    post.report(tmp_path / "report.html")
+
+
+@pytest.mark.slow
+def test_rows_escape_without_a_screen():
+    truth = simulate(rows=2000, escape=0.3, seed=1)
+    post = quick(truth.envs)
+    assert_right(post, truth, 0.98)
+    for e in (1, 2):
+        assert post.perturbed[e].mean() == pytest.approx(0.7, abs=0.07)
+        assert np.mean((post.perturbed[e] > 0.5) == truth.perturbed[e]) > 0.8
+
+
+@pytest.mark.slow
+def test_batches_and_gaps_in_clean_columns_add_no_latent():
+    truth = simulate(n_columns=6, rows=1500, batches=3, missing=0.05, seed=1)
+    frame = truth.to_frame()
+    post = quick(frame, env_column="environment", covariates=["batch"])
+    assert_right(post, truth, 0.95)
+    assert "Background" not in str(post)
+    assert post.transform(frame[:1500], 0) == pytest.approx(post.latents[0], abs=0.05)
+
+
+@pytest.mark.slow
+def test_soft_interventions_that_keep_their_weights_leave_a_strong_link_undecided():
+    post = quick(simulate(rows=1500, weights=EDGE, interventions="soft", seed=3).envs, interventions="soft")
+    assert post.links().verdict.tolist() == ["undecided"]
+    assert np.sort(post.target_probs.max(1)).round().tolist() == [0, 1, 1]

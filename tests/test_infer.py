@@ -90,8 +90,8 @@ def test_an_unrelated_column_is_reported(hasty, small, rng):
     envs = [np.column_stack([x, rng.normal(size=len(x))]) for x in small]
     with pytest.warns(UserWarning, match="unexplained.*false edges"):
         assert str(hasty(envs, n_latents=2, noise=False)).startswith("Failed (")
-    with pytest.warns(UserWarning, match="No environment targets 'latent_2'.*unrelated columns"):
-        assert str(hasty(envs)).startswith("Failed (")
+    post = hasty(envs)
+    assert len(post.latent_names) == 2 and "Background factors, which no experiment targets: 1" in str(post)
 
 
 def test_torchs_default_device_does_not_matter(hasty, small):

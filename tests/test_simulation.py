@@ -68,3 +68,21 @@ def test_the_seed_fixes_everything():
 def test_bad_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
         simulate(**arguments)
+
+
+def test_rows_that_escape_are_usual_and_soft_targets_keep_their_parents():
+    given = {"rows": 20_000, "weights": [[0, 1], [0, 0]], "targets": [[0, 0], [0, 1]], "intervened_means": 3}
+    truth = simulate(escape=0.3, interventions="soft", intervened_weights=0.5, **given)
+    z, reached = truth.latents[1], truth.perturbed[1]
+    assert reached.mean() == pytest.approx(0.7, abs=0.01) and not truth.perturbed[0].any()
+    assert np.polyfit(*z[reached].T, 1) == pytest.approx([0.5, 3], abs=0.05)
+    assert np.polyfit(*z[~reached].T, 1) == pytest.approx([1, 0], abs=0.05)
+
+
+def test_a_simulated_screen_has_its_depth_batches_and_gaps():
+    frame = simulate(n_columns=50, rows=1000, depth=500, batches=3, missing=0.1).to_frame()
+    genes = frame.filter(like="x")
+    assert sorted(set(frame.batch)) == [0, 1, 2] and genes.isna().mean(axis=None) == pytest.approx(
+        0.1, abs=0.01
+    )
+    assert genes.sum(axis=1).median() == pytest.approx(450, rel=0.1) and not (genes % 1).any(axis=None)

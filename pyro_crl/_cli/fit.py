@@ -78,13 +78,15 @@ def _names(text: str | None) -> list[str] | None:
 def _showing_targets() -> Iterator[None]:
     """The library logs them as soon as they are known. They go above the progress bars."""
     logger = logging.getLogger("pyro_crl")
-    level = logger.level
+    level, handler = logger.level, logging.StreamHandler()
+    logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
         with logging_redirect_tqdm([logger]):
             yield
     finally:
         logger.setLevel(level)
+        logger.removeHandler(handler)
 
 
 def _edges(given: list[list[str]]) -> dict[tuple[str, str], float]:

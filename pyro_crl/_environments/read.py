@@ -55,10 +55,9 @@ def read(
         }
     else:
         sheets, places = split(envs, env_column, needed, reading.layer)
-        _check_names(sheets, controls)
         usable = sum(len(sheet) >= MIN_ROWS for sheet in sheets.values())
         sheets = large_enough(sheets, max(MIN_ROWS, SPARE_ROWS + min(most_latents, usable)), controls)
-        controls = [name for name in controls if name in sheets]
+        controls = [name for name in controls if name in sheets or name not in places]
     _check_names(sheets, controls)
     for name, sheet in sheets.items():
         if len(sheet) < MIN_ROWS:
@@ -70,6 +69,7 @@ def read(
     known = [beside(sheet, others, where(name)) for name, sheet in sheets.items()]
     chosen = [name for name in (_shared(sheets, first) if wanted is None else wanted) if name not in others]
     remedy = "Give every environment the same columns, or choose among them with columns=."
+    remedy += " An AnnData's columns are its var_names." * isinstance(sheets[first], Matrix)
     sheets = {name: select(sheet, chosen, where(name), remedy) for name, sheet in sheets.items()}
     fitted, values, totals = _values(sheets, reading.counts, wanted is not None)
 

@@ -71,7 +71,7 @@ def test_the_numbers_are_read_however_they_are_written(text, decimal):
         ("a,b\nmV,mA\n1.5,2\n3,4\n", r"line 2 has text \('mV', 'mA'\)"),
         ("a,b\n1.5,2\nb,a\n3,4\n", "line 3 has text"),
         ("a,b\n1.5,2\n3,4\n\nExported by Reader 2\n", "line 5 has text"),
-        (",".join(["x"] * 20_000) + "\n1\n", "20,000 columns.*columns="),
+        (",".join(["x"] * 100_001) + "\n1\n", "100,001 columns.*columns="),
     ],
     ids=lambda value: value[:40],
 )

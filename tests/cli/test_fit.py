@@ -46,7 +46,7 @@ def test_fit_writes_the_result_of_the_python_call_and_show_prints_it(files, hast
     pd.testing.assert_frame_equal(pd.read_csv("out/latents.csv", index_col=0), post.to_frame())
     targets = pd.read_csv("out/targets.csv", index_col="environment")
     assert np.allclose(targets.loc[post.environments, post.latent_names], post.target_probs)
-    assert len(list((tmp_path / "out").iterdir())) == 6
+    assert len(list((tmp_path / "out").iterdir())) == 7
     assert "seed=3" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
 
     main(["show", "out"])
@@ -197,3 +197,27 @@ def test_help_imports_no_heavy_library():
     )
     words = set(shown.stdout.split())
     assert {"--env-column", "argparse"} <= words and not {"torch", "pandas", "numpy"} & words
+
+
+@pytest.mark.slow
+def test_a_screen_is_fitted_from_one_file_and_its_targets_come_first(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    targets = np.array([-1, -1, 0, 0])[:, None] == [0]
+    given = {"n_columns": 40, "rows": 150, "depth": 1000, "batches": 2, "escape": 0.3, "intervened_means": 4}
+    truth = pyro_crl.simulate(1, targets=targets, mixing="linear", **given)
+    truth.to_frame().replace({"environment": {0: "control"}}).to_csv("cells.csv", index=False)
+    fit(
+        ["cells.csv"],
+        "--env-column",
+        "environment",
+        "--observational",
+        "1",
+        "--covariates",
+        "batch",
+        "--counts",
+        "yes",
+    )
+    shown = capsys.readouterr()
+    assert "2: 2, 3" in shown.err and "Covariates: 'batch'" in shown.out
+    perturbed = pd.read_csv("out/perturbed.csv").perturbed
+    assert np.mean((perturbed > 0.5) == np.concatenate(list(truth.perturbed.values()))) > 0.95

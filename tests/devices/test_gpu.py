@@ -17,6 +17,7 @@ CASES = {
     "curved": ({"n_latents": 3, "n_columns": 10}, {}),
     "noisy": ({"n_columns": 10, "measurement_noise": 0.2}, {}),
     "nonlinear": ({"mechanisms": "location_scale"}, {"mechanisms": "location_scale"}),
+    "counts": ({"n_columns": 100, "depth": 2000, "background": 1, "escape": 0.3, "mixing": "linear"}, {}),
     "large": ({"n_latents": 6}, {}),
 }
 

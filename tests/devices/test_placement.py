@@ -34,6 +34,8 @@ CASES = {
     "noisy": ({"n_columns": 5, "measurement_noise": 0.3}, {"mechanisms": "linear", "noise": True}),
     "nonlinear": ({}, {"mechanisms": "flow", "targets": {1: "a", 2: "b"}, "edge_prior": {("a", "b"): 0.9}}),
     "paired": (PAIRED, {"mechanisms": "location_scale", "observational": None, "pairs": [(0, 2), (1, 3)]}),
+    "counts": ({"n_columns": 30, "depth": 2000, "background": 1, "missing": 0.05, "mixing": "linear"}, {}),
+    "escapes": ({"escape": 0.4, "intervened_means": 6, "mixing": "linear"}, {"interventions": "soft"}),
     "large": ({"n_latents": 6}, {"mechanisms": "linear"}),
     "large nonlinear": ({"n_latents": 6}, {"mechanisms": "location_scale"}),
 }

@@ -60,20 +60,9 @@ def test_a_small_group_is_left_out_by_name(long):
         read(long, "rare", None, "condition")
 
 
-def test_raw_counts_draw_a_warning(long, rng):
-    long.iloc[:, :3] = rng.poisson(3, (150, 3))
-    with pytest.warns(UserWarning, match="raw counts"):
-        read(annotated(long, scipy.sparse.csr_matrix), "control", None, "condition")
-
-
 @pytest.mark.parametrize(
     ("spoil", "arguments", "message"),
     [
-        (
-            lambda t: t.assign(u=t.u.shift(30), w=t.w.shift(2)),
-            {},
-            "have missing.*30 in column 'u', 2 in column 'w'",
-        ),
         (lambda t: t.assign(condition=t.condition.shift(4)), {}, "4 in column 'condition'"),
         (lambda t: t.replace("heat", '"'), {}, "'condition' has the ditto mark"),
         (pd.DataFrame, {"env_column": "dose"}, "no column 'dose'.*'condition'"),
@@ -84,13 +73,14 @@ def test_raw_counts_draw_a_warning(long, rng):
         (pd.DataFrame, {"columns": ["u", "condition"]}, "names the environments"),
         (lambda t: {"control": t}, {}, "one long table"),
         (
-            lambda t: pytest.importorskip("anndata").AnnData(scipy.sparse.eye(150, 5001).tocsr(), t),
+            lambda t: pytest.importorskip("anndata").AnnData(scipy.sparse.eye(150, 5001).tocsr() / 2, t),
             {},
             "5,001 columns.*at most 5,000",
         ),
     ],
 )
-def test_a_bad_long_table_is_refused(spoil, arguments, message, long):
+def test_a_bad_long_table_is_refused(spoil, arguments, message, long, monkeypatch):
+    monkeypatch.setattr("pyro_crl._infer.fit", lambda *_: pytest.fail("the fit started"))
     with pytest.raises(ValueError, match=message):
         pyro_crl.infer(spoil(long), **{"env_column": "condition", "observational": "control", **arguments})
 

@@ -104,9 +104,9 @@ def test_restarts_that_find_different_latents_fail(post):
 
 
 def test_one_data_set_split_at_random_shows_nothing(truth):
-    with pytest.warns(UserWarning, match="No environment targets"):
-        post = infer(np.split(truth.envs[0], 3), effort="quick", progress=False)
-    assert not post.check().ok and post.edge_probs.max() < 0.9
+    post = infer(np.split(truth.envs[0], 3), effort="quick", progress=False)
+    assert post.latent_names == [] and str(post).startswith("No latent was found")
+    assert post.sample(3)[0].shape == (3, 2) and not any(p.max() > 0.5 for p in post.perturbed.values())
 
 
 def test_dependence_on_correlated_latents_is_a_multiple_correlation(rng):

@@ -13,6 +13,7 @@ ROWS, STEPS = 6000, 40  # budgets of a first look, by EM
 WORTH_TRYING = 3.0  # nats that this must gain, before the whole model is fitted with escapes
 
 
+@torch.no_grad()
 def with_escapes(laplace: Laplace) -> Laplace | None:
     """A start for the model in which rows escape. None if it is that already, or if the latents show no sign of it."""
     point, targets = laplace.point, laplace.model.targets

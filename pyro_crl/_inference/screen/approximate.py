@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._model.flow import MarginalFlow, through
-from ..._model.residual import Residual, amplitude_scales, random_frequencies
+from ..._model.residual import FEATURES_A_LATENT, Residual, amplitude_scales, random_frequencies
 from ..._model.terms import Terms
 from ..experiments import Approximated, Experiments
 from ..laplace.expansion import Laplace
@@ -20,6 +20,7 @@ from .screening import Screening
 # Of the residual layer's prior, as a share of a latent's spread. It is for the surface's error alone. A wider layer
 # would bend the codes' errors too, which the model leaves straight.
 AMPLITUDE = 0.3
+MOST_WEIGHTS = 800  # of that layer; a budget
 
 
 def approximate_screen(screening: Screening, possible: Terms, restarts: int, stage: Stage) -> Approximated:
@@ -39,10 +40,14 @@ def approximate_screen(screening: Screening, possible: Terms, restarts: int, sta
     terms, curves = possible.within(layout.allowed).start()
     point = _first_point(screening, panel, root, curves)
     start = affine_laplace(rows, flow, point, terms, layout, torch.zeros_like(layout.movable))
-    spreads, each = spreads_of(start), []
+    spreads, cosines, each = (
+        spreads_of(start),
+        min(FEATURES_A_LATENT * layout.n, MOST_WEIGHTS // layout.n),
+        [],
+    )
     with counted("Laplace approximation", restarts * (ROUNDS + 1), "round", stage) as bar:
         for _ in range(restarts):
-            frequencies = random_frequencies(point.residual / spreads[:, None])
+            frequencies = random_frequencies(point.residual / spreads[:, None], cosines)
             bent = with_cosines(start, frequencies, amplitude_scales(AMPLITUDE * spreads, len(frequencies)))
             each += approximate_with_errors(bent, [1.0], layout, possible, lambda mode: mode, 1, bar)
 

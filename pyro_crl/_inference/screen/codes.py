@@ -24,7 +24,11 @@ STEPS = 3  # of Newton's method; a budget
 
 def estimated_factors(columns: Columns, table: Table) -> Estimated:
     free = columns.factors.free
-    factors, sizes, error = columns.modes[:, :free].clone(), torch.ones_like(table.known[:, 0]), 0.0
+    factors, sizes, error = (
+        columns.modes[:, :free].clone(),
+        torch.ones_like(table.known[:, 0]),
+        columns.modes.new_zeros(()),
+    )
     for chunk, mode, evidence in _evidence(columns, table):
         mode = mode[:, :free].double()
         step, errors = _step(evidence.along(mode, torch.eye(free).to(mode)))

@@ -81,7 +81,7 @@ class _Model(nn.Module):
     def __init__(self, u: Tensor, error: Tensor, targets: Tensor, means: Tensor, covariance: Tensor) -> None:
         super().__init__()
         h, n, eye = len(error), len(covariance), torch.eye(len(error)).to(u)
-        self.n, self.targets, self.scale = n, targets, u.square().mean(0).sqrt()
+        self.n, self.eye, self.targets, self.scale = n, eye, targets, u.square().mean(0).sqrt()
         self.whitening = torch.linalg.cholesky(error / self.scale.outer(self.scale)).inverse()
         self.frequencies = random_frequencies(
             eye.new_zeros(n, n + 1).fill_diagonal_(1), min(COSINES_A_LATENT * n, MOST_COSINES)
@@ -120,13 +120,13 @@ class _Model(nn.Module):
     @property
     def axes(self) -> Tensor:
         """Orthonormal, by Cayley's transform."""
-        skew, eye = (self.turn[0] - self.turn[0].T) / 4, torch.eye(len(self.scale)).to(self.scale)
+        skew, eye = (self.turn[0] - self.turn[0].T) / 4, self.eye
         return self.first_axes @ torch.linalg.solve_ex(eye + skew, eye - skew)[0]
 
     @property
     def unmixing(self) -> Tensor:
         """From the noise terms to the latents."""
-        eye = torch.eye(self.n).to(self.scale)
+        eye = self.eye[: self.n, : self.n]
         return eye - self.regressions[0] * (1 - eye)
 
     def _guess(self, u: Tensor) -> tuple[Tensor, Tensor]:
@@ -163,7 +163,7 @@ class _Model(nn.Module):
 
     def _log_dets(self) -> Tensor:
         """(P,), of each environment's map from noise terms to its own. They are 0 unless it has two targets."""
-        return self.unmixing.where(self.targets[..., None], torch.eye(self.n).to(self.scale)).slogdet()[1]
+        return self.unmixing.where(self.targets[..., None], self.eye[: self.n, : self.n]).slogdet()[1]
 
     def log_prior(self) -> Tensor:
         standard = self.cosines, self.escapes, self.states[0, 1], self.regressions, self.log_scales

@@ -95,7 +95,7 @@ class Survey:
         return False if spread or request.knowledge.n_latents else None
 
     def _spreads_otherwise(self, environment: int, control: int) -> bool:
-        """Whether the factors' covariances differ by more than chance, and BIC's cost of a new latent, would explain."""
+        """Whether the factors' covariances differ by more than chance and BIC's cost of a new latent."""
         own, usual = (self.columns.modes[self.table.rows_of(e)].double() for e in (environment, control))
         k, rows = own.shape[1], 1 / (1 / len(own) + 1 / len(usual))
         ratio = torch.linalg.solve(*(x.T.cov().reshape(k, k) for x in (usual, own))) if k else own[:0]
