@@ -24,6 +24,7 @@ NAMES = (
     *("five_edges", "light_tunnel_edge"),
     *("papalexi", "tapseq", "screen", "screen_weak", "screen_large", "soft", "noisy_missing"),
     *("split", "well_specified", "misspecified", "genericity", "effects"),
+    *("intervals", "next_experiment"),
 )
 STUDIES: dict[str, Study] = {name: import_module(f"models.{name}").STUDY for name in NAMES}
 QUICK = [name for name, study in STUDIES.items() if not study.slow]

@@ -6,6 +6,7 @@ import pandas as pd
 
 from pyro_crl import Posterior, metrics
 
+from .shifts import SIGN_GOAL, agreement
 from .study import Goal, Result, Study, median_seconds, timed_fit
 
 SENSORS = ["current", "ir_1", "ir_2", "ir_3", "vis_1", "vis_2", "vis_3", "angle_1", "angle_2"]
@@ -32,6 +33,7 @@ def fit(draw: int, tables: dict[str, pd.DataFrame]) -> tuple[Posterior, Result]:
         "polarisers": links.probability[polarisers].max(),
         "other_link": links.probability[~polarisers].max(),
         "distinct_targets": int((targets > 0.5).any(0).sum()),
+        **agreement(post, {name: table[SENSORS] for name, table in tables.items()}, "reference"),
         "seconds": seconds,
         "text": str(post),
     }
@@ -53,5 +55,6 @@ GOALS = [
     Goal("most probable other link", lambda table: table.other_link.max(), most=0.7),
     Goal("fewest distinct targets", lambda table: table.distinct_targets.min(), least=5),
     median_seconds(300),
+    SIGN_GOAL,
 ]
 STUDY = Study(run, range(11_000, 11_005), GOALS, data="light_tunnel", report=report)

@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pandas as pd
 
+from .shifts import SIGN_GOAL, agreement
 from .study import Goal, Result, Study, median_seconds, timed_fit, verdict
+from .supervised import log_normalised
 
 PATHWAY = ["IFNGR1", "IFNGR2", "JAK2", "STAT1"]
 INERT = ["ATF2", "CAV1", "CD86", "ETV7", "IRF7", "MARCH8", "PDCD1LG2", "STAT5A"]
@@ -17,16 +19,22 @@ def run(draw: int, folder: Path) -> Result:
     )
     probs = pd.DataFrame(post.target_probs, post.environments)
     shared = probs.loc[PATHWAY].sum().idxmax()
-    return verdict(post) | {
-        "latents": ", ".join(map(str, post.latent_names)),
-        "pathway": float(probs.loc[PATHWAY, shared].min()),
-        "smad4": float(probs.drop(columns=shared).loc["SMAD4"].max()),
-        "inert": int(probs.loc[INERT].sum(axis=1).gt(0.5).sum()),
-        "escape": float(1 - post.perturbed["IFNGR1"].mean()),
-        "link": max(post.links().probability, default=0.0),
-        "seconds": seconds,
-        "text": post.summary(),
-    }
+    genes = cells.drop(columns=["target", "replicate"])
+    normalised = pd.DataFrame(log_normalised(genes.to_numpy()), columns=genes.columns)
+    return (
+        verdict(post)
+        | agreement(post, dict(list(normalised.groupby(cells.target))), "NT")
+        | {
+            "latents": ", ".join(map(str, post.latent_names)),
+            "pathway": float(probs.loc[PATHWAY, shared].min()),
+            "smad4": float(probs.drop(columns=shared).loc["SMAD4"].max()),
+            "inert": int(probs.loc[INERT].sum(axis=1).gt(0.5).sum()),
+            "escape": float(1 - post.perturbed["IFNGR1"].mean()),
+            "link": max(post.links().probability, default=0.0),
+            "seconds": seconds,
+            "text": post.summary(),
+        }
+    )
 
 
 GOALS = [
@@ -36,5 +44,6 @@ GOALS = [
     Goal("least share of IFNGR1's cells that escape", lambda t: t.escape.min(), least=0.1),
     Goal("largest such share", lambda t: t.escape.max(), most=0.45),
     median_seconds(300),
+    SIGN_GOAL,
 ]
 STUDY = Study(run, range(1, 4), GOALS, data="screens", slow=True)

@@ -61,6 +61,7 @@ def goals(study: Study, table: pd.DataFrame) -> pd.DataFrame:
     rows = []
     for goal in study.goals:
         value = goal.measure(table)
-        bound = f">= {goal.least}" if np.isfinite(goal.least) else f"<= {goal.most}"
+        ends = {">=": goal.least, "<=": goal.most}
+        bound = ", ".join(f"{sign} {end:g}" for sign, end in ends.items() if np.isfinite(end))
         rows.append((goal.name, f"{value:.4g}", bound, goal.least <= value <= goal.most))
     return pd.DataFrame(rows, columns=["figure", "measured", "goal", "met"])

@@ -135,7 +135,12 @@ def fit_and_score(truth: Simulation, method: Method = "pearson", **arguments: An
 
 def verdict(post: Posterior) -> Result:
     failed = dict.fromkeys(finding.check for finding in post.check().findings if finding.failed)
-    return {"mechanisms": post.mechanisms, "ok": post.check().ok, "failed": ", ".join(failed)}
+    return {
+        "mechanisms": post.mechanisms,
+        "ok": post.check().ok,
+        "targets_ok": post.check().targets_ok,
+        "failed": ", ".join(failed),
+    }
 
 
 def mixing(draw: int) -> Literal["tanh", "warp"]:

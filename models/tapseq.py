@@ -7,6 +7,8 @@ import pandas as pd
 
 from .study import Goal, Result, Study, timed_fit, verdict
 
+OWN_GENES = {"HS2": "HBE1"}  # an enhancer
+
 
 def posing(draw: int, folder: Path) -> tuple[pd.DataFrame, list[str]]:
     cells = pd.read_csv(folder / "tapseq.csv.gz")
@@ -21,9 +23,12 @@ def run(draw: int, folder: Path) -> Result:
         cells, env_column="target", observational="control", covariates=["batch"], seed=draw
     )
     targeted = pd.Series(post.target_probs.sum(1), post.environments)
+    high = post.effects().set_index(["environment", "column"]).high
+    targets = set(post.environments) - {"control", *guides}
     return verdict(post) | {
         "latents": ", ".join(map(str, post.latent_names)),
         "targeted": int(targeted[guides].gt(0.5).sum()),
+        "lowered": int(sum(high[target, OWN_GENES.get(target, target)] < 0 for target in targets)),
         "likeliest": float(targeted[guides].max()),
         "link": max(post.links().probability, default=0.0),
         "seconds": seconds,
@@ -31,5 +36,8 @@ def run(draw: int, folder: Path) -> Result:
     }
 
 
-GOALS = [Goal("most posing guides with a target", lambda table: table.targeted.max(), most=1)]
+GOALS = [
+    Goal("most posing guides with a target", lambda table: table.targeted.max(), most=1),
+    Goal("fewest targets that lower their own gene", lambda table: table.lowered.min(), least=12),
+]
 STUDY = Study(run, range(10, 15), GOALS, data="screens", slow=True)

@@ -5,8 +5,8 @@ None calls ``show``.
 """
 
 from ._posterior.plots.diagrams import graph, graphs
-from ._posterior.plots.heat_maps import edges, loadings, targets
+from ._posterior.plots.heat_maps import edges, effects, loadings, targets
 from ._posterior.plots.spreads import influence, latents
 from ._posterior.plots.training import training
 
-__all__ = ["edges", "graph", "graphs", "influence", "latents", "loadings", "targets", "training"]
+__all__ = ["edges", "effects", "graph", "graphs", "influence", "latents", "loadings", "targets", "training"]

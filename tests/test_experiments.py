@@ -51,7 +51,9 @@ def test_interventions_on_the_variance_alone():
 
 def test_an_untargeted_latent_is_fitted_with_a_warning():
     truth = simulate(rows=1000, weights=EDGE, targets=EYE[[2, 0]], seed=10)
-    with pytest.warns(UserWarning, match="No environment targets 'latent_1'.*nor the graph is identified"):
+    with pytest.warns(
+        UserWarning, match="No experiment targets latent 'latent_1'.*nor the graph is identified"
+    ):
         post = quick(truth.envs, n_latents=2)
     assert post.latent_names == [1, "latent_1"] and str(post).startswith("Failed (coverage)")
 

@@ -79,6 +79,9 @@ def test_a_screen_without_a_latent_says_so_and_keeps_its_direct_effects(idle, ce
     assert idle.summary().startswith("No latent was found")
     assert f"6 ({cells.attrs[6]} -3." in idle.summary()
     assert idle.perturbed[6].mean() > 0.8
+    own = idle.effects().set_index(["environment", "column"]).loc[6, cells.attrs[6]]
+    assert own.low < np.log2(0.1) + 0.2 and own.high < -2.8
+    assert idle.suggest().empty
     assert idle.links().empty
     assert idle.edges().empty
     assert idle.influence().empty
@@ -167,7 +170,7 @@ def test_a_sparse_layer_with_size_factors_gives_the_same_targets(cells, truth, c
 def test_a_given_number_of_latents_keeps_an_untargeted_one(cells):
     post = pyro_crl.infer(cells[~cells.environment.isin([4, 5])], **GIVEN, n_latents=2, **QUICKLY)
     assert post.latent_names == [2, "latent_1"]
-    assert "No environment targets 'latent_1'" in str(post.check())
+    assert "No experiment targets latent 'latent_1'" in str(post.check())
 
 
 @pytest.mark.slow

@@ -7,14 +7,14 @@ import tempfile
 import uuid
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
 from .._posterior.posterior import Posterior
 
 POSTERIOR = "posterior.safetensors"
-FILES = ("edges.csv", "targets.csv", "latents.csv", "perturbed.csv", "summary.txt", "report.html", POSTERIOR)
+TABLES = ("targets", "effects", "loadings", "links", "edges", "latents", "perturbed")
+FILES = (*(f"{name}.csv" for name in TABLES), "summary.txt", "report.html", POSTERIOR)
 # What a spreadsheet would evaluate. A signed number is none.
 FORMULA = re.compile(r"(?![+-][\d.]+\Z)\s*[=+\-@]")
 
@@ -71,12 +71,13 @@ def _write_rest(post: Posterior, draft: Path) -> None:
     targets = pd.DataFrame(
         post.target_probs, pd.Index(post.environments, name="environment"), post.latent_names
     )
-    _write_table(post.edges(), draft / "edges.csv", index=False)
+    for name, table in {"effects": post.effects(), "links": post.links(), "edges": post.edges()}.items():
+        _write_table(table, draft / f"{name}.csv", index=False)
+    _write_table(post.loadings(), draft / "loadings.csv")
     _write_table(targets, draft / "targets.csv")
     rows = post.to_frame()
-    perturbed = np.concatenate(list(post.perturbed.values()))[post._record.order]
     _write_table(rows, draft / "latents.csv")
-    _write_table(rows.iloc[:, :1].assign(perturbed=perturbed), draft / "perturbed.csv")
+    _write_table(rows.iloc[:, :1].assign(perturbed=post._perturbed_in_order), draft / "perturbed.csv")
     (draft / "summary.txt").write_text(f"{post}\n", encoding="utf-8")
     post.report(draft / "report.html")
 

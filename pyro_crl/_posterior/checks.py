@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._environments.tables import listing
 from .record import Record
-from .text import PAPER, describe, headline, wrap
+from .text import PAPER, describe, headlines, named, wrap
 
 UNEXPLAINED = 0.05  # of a column's variance
 MISFIT = 0.2  # standard deviations
+UNEXPLAINED_SHARE = 0.4  # of an experiment's change in its target, or else of a standard deviation
 VARIATION = 0.1
 DEPENDENCE = 0.1
 AGREEMENT = 0.9  # between two restarts' versions of a latent, as a rank correlation within environments
@@ -44,38 +44,71 @@ class Verdict:
         """Whether no check failed."""
         return not any(finding.failed for finding in self.findings)
 
+    @property
+    def targets_ok(self) -> bool:
+        """Whether no check failed that bears on which experiment hit which latent."""
+        return not any(finding.failed and finding.check == "targets" for finding in self.findings)
+
+    @property
+    def graph_ok(self) -> bool:
+        """Whether no check failed that bears on the graph. It rests on the targets, so all do."""
+        return self.ok
+
     def __bool__(self) -> bool:
         return self.ok  # or `if post.check():` would pass a failure
 
     def __repr__(self) -> str:
-        return "\n".join(map(wrap, [headline(self.ok), *map(str, self.findings)]))
+        return "\n".join(map(wrap, [*headlines(self.targets_ok, self.graph_ok), *map(str, self.findings)]))
 
 
 def judge(record: Record) -> Verdict:
-    checks = _coverage, _fit, _invariance, _perfect_interventions, _stability, _genericity
-    if not record.latent_names:
-        return Verdict(list(_fit(record)))
-    return Verdict(sorted((found for check in checks for found in check(record)), key=lambda f: not f.failed))
+    checks = _targets, _fit, _coverage, _invariance, _perfect_interventions, _stability, _genericity
+    findings = (found for check in (checks if record.n else checks[:2]) for found in check(record))
+    return Verdict(sorted(findings, key=lambda found: not found.failed))
+
+
+def _targets(record: Record) -> Iterator[Finding]:
+    """A misfit that is small beside what an experiment does to its target leaves that target clear."""
+    found, restarts = record.diagnostics, record.program.restarts
+    left = np.maximum(found.misfit, np.max(np.array(found.variation)[:, : record.n], axis=1, initial=0))
+    own = np.sqrt(2 * np.sum(found.contrast, axis=1).clip(min=0))
+    if worst := _above("experiment", left - UNEXPLAINED_SHARE * own.clip(min=1), 0, record.environments):
+        yield Finding(
+            "targets",
+            True,
+            f"The targets leave much of what happened in {worst} unexplained.",
+            "Pass max_targets=2 or a larger n_latents; or leave out an experiment that was measured in another way.",
+        )
+    each = [
+        (guide.target_logits.exp()[..., None] * record.program.model.targets).sum(1).numpy()
+        for guide in restarts
+    ]
+    if worst := _above("experiment", np.ptp(each, axis=0).max(1, initial=0), QUARREL, record.environments):
+        yield Finding(
+            "targets",
+            True,
+            f"Restarts disagree about the target of {worst}.",
+            f"{_more(record)} may settle it.",
+        )
 
 
 def _fit(record: Record) -> Iterator[Finding]:
     shares, misfit = np.array(record.notes.unexplained), np.array(record.diagnostics.misfit)
-    if worst := _above(shares, UNEXPLAINED, record.columns.fitted):
+    if worst := _above("column", shares, UNEXPLAINED, record.columns.fitted):
         yield Finding(
             "fit",
             True,
-            f"The latents leave up to {min(shares.max(), 1):.0%} of a column unexplained (columns {worst}). This fit "
+            f"The latents leave up to {min(shares.max(), 1):.0%} of a column unexplained ({worst}). This fit "
             "has no measurement noise, and may turn it into false edges.",
             "Pass noise=True, leave out noisy or unrelated columns with columns=, or raise n_latents.",
         )
-    if worst := _above(misfit, MISFIT, record.environments):
+    if worst := _above("experiment", misfit, MISFIT, record.environments):
         yield Finding(
             "fit",
             True,
             f"Held-out rows of {worst} are unlike the model's, in the worst by at least a shift of "
             f"{misfit.max():.2f} standard deviations.",
-            "Try more latents or max_targets=2; or leave out an environment that was measured "
-            "in another way.",
+            "Try more latents or max_targets=2; or leave out an experiment that was measured in another way.",
         )
 
 
@@ -85,10 +118,10 @@ def _invariance(record: Record) -> Iterator[Finding]:
         yield Finding(
             "invariance",
             True,
-            f"A latent follows its parents differently where it is no target ({_places(record, sizes, VARIATION)}), "
+            f"A latent changed in an experiment that did not target it ({_places(record, sizes, VARIATION)}), "
             f"in the worst case by at least {sizes.max():.2f} standard deviations.",
             "If an experiment may hit two latents, pass max_targets=2. Otherwise look for a hidden common cause, "
-            "or for instruments that changed between environments.",
+            "or for instruments that changed between experiments.",
         )
 
 
@@ -106,16 +139,16 @@ def _perfect_interventions(record: Record) -> Iterator[Finding]:
 
 
 def _stability(record: Record) -> Iterator[Finding]:
-    remedy = "More rows" if record.effort == "thorough" else 'More rows or effort="thorough"'
+    remedy, names = _more(record), [f"latent {name!r}" for name in record.latent_names]
     agreement, spread = (
         np.array(record.notes.agreement)[: record.n],
         np.ptp(record.program.edges.numpy(), axis=0)[: record.n, : record.n],
     )
-    if worst := _above(-agreement, -AGREEMENT, record.latent_names):
-        message = f"Restarts find different latents for {worst}, with a correlation as low as {agreement.min():.2f}."
+    if worst := _above("latent", -agreement, -AGREEMENT, record.latent_names):
+        message = f"Restarts find different versions of {worst}, with a correlation as low as {agreement.min():.2f}."
         yield Finding("stability", True, message, f"{remedy} may settle it.")
     if spread.max() > DISPUTE:
-        message = f"Restarts disagree about {describe(spread > DISPUTE, record.latent_names)}."
+        message = f"Restarts disagree about the edges {describe(spread > DISPUTE, names)}."
         yield Finding("stability", bool(spread.max() > QUARREL), message, f"{remedy} may settle it.")
     if not record.notes.settled:
         yield Finding(
@@ -135,19 +168,19 @@ def _coverage(record: Record) -> Iterator[Finding]:
             "their effects, which leaves more of the graph undecided.",
             "To see it as latents, pass n_latents=; to identify it, add an experiment on it.",
         )
-    if missed := _above(np.where(targeted, 0, 1), 0, names):
+    if missed := _above("latent", np.where(targeted, 0, 1), 0, names):
         yield Finding(
             "coverage",
             True,
-            f"No environment targets {missed}. Neither such a latent nor the graph is identified, even between the "
+            f"No experiment targets {missed}. Neither such a latent nor the graph is identified, even between the "
             "other latents.",
             "Add an experiment on it; or, if it is only noise or from unrelated columns, pass a smaller n_latents.",
         )
     twins = (targets.T[:, None] == targets.T).all(-1).sum(0) * targeted
-    if together := _above(twins, 1, names):
-        message = f"The latents {together} are only ever targeted together, so they can't be told apart."
+    if together := _above("latent", twins, 1, names):
+        message = f"The {together} are only ever targeted together, so they can't be told apart."
         yield Finding("coverage", True, message, "Add an experiment on one of them alone.")
-    if weak := _above(np.where(targeted, -contrast.max(0), -np.inf), -CONTRAST, names):
+    if weak := _above("latent", np.where(targeted, -contrast.max(0), -np.inf), -CONTRAST, names):
         yield Finding(
             "coverage",
             True,
@@ -156,7 +189,7 @@ def _coverage(record: Record) -> Iterator[Finding]:
         )
     share = np.where(targets, flat, np.inf).min(0)
     share[~targeted] = 0
-    if worst := _above(share, FLAT, names):
+    if worst := _above("latent", share, FLAT, names):
         yield Finding(
             "coverage",
             False,
@@ -186,14 +219,19 @@ def _genericity(record: Record) -> Iterator[Finding]:
         )
 
 
-def _above(values: np.ndarray, limit: float, names: Sequence[Hashable]) -> str:
+def _more(record: Record) -> str:
+    return "More rows" if record.effort == "thorough" else 'More rows or effort="thorough"'
+
+
+def _above(kind: str, values: np.ndarray, limit: float, names: Sequence[Hashable]) -> str:
     """The names whose values pass the limit, the worst first; empty if none does."""
-    return listing(names[i] for i in np.argsort(-values, kind="stable") if values[i] > limit)
+    return named(kind, (names[i] for i in np.argsort(-values, kind="stable") if values[i] > limit))
 
 
 def _places(record: Record, sizes: np.ndarray, limit: float) -> str:
     """Of (E, n) sizes: the worst environment of each of the three worst latents that pass the limit."""
     worst = [j for j in np.argsort(-sizes.max(0))[:3] if sizes[:, j].max() > limit]
     return ", ".join(
-        f"{record.latent_names[j]!r} in {record.environments[sizes[:, j].argmax()]!r}" for j in worst
+        f"latent {record.latent_names[j]!r} in experiment {record.environments[sizes[:, j].argmax()]!r}"
+        for j in worst
     )

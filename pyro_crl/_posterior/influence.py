@@ -28,6 +28,17 @@ def influences(record: Record, environment: int | None) -> dict[str, np.ndarray]
     return {"mean": draws.mean(0), "low": low, "high": high}
 
 
+def mechanism_draws(record: Record) -> tuple[Tensor, Tensor]:
+    """(draws, n, n) edges, and their signed sizes in units of the two noise terms, with any curve counted in."""
+    draws = record.program.draws
+    if draws is None:
+        sizes = (2 * _from_guides(record, None)).expm1().sqrt()
+        return sizes > 0, sizes
+    scales = draws.noise_scale
+    weights = draws.weights * scales[..., None] / scales[..., None, :]
+    return draws.edges.flatten(0, 1), weights.hypot(draws.curvature).copysign(weights).flatten(0, 1).double()
+
+
 def _from_draws(record: Record, draws: MechanismDraws, environment: int | None) -> Tensor:
     targets, cuts = record.program.model.targets[:, 0], record.program.model._interventions.cuts
     weights, scales = draws.weights.flatten(0, 1).double(), draws.noise_scale.flatten(0, 1).double()

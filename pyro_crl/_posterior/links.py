@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from .._inference.program import Program
+from .influence import mechanism_draws
 from .record import Record
 
 LINKED = 0.9
@@ -16,7 +16,7 @@ def links(record: Record) -> pd.DataFrame:
     names, program = pd.Series(record.latent_names).to_numpy(), record.program
     first, second = pairs = np.triu_indices(len(names), 1)
     probability, strong = (
-        np.minimum(p + p.T, 1)[pairs] for p in (program.edges.mean(0).numpy(), _strong(program))
+        np.minimum(p + p.T, 1)[pairs] for p in (program.edges.mean(0).numpy(), _strong(record))
     )
     prior = program.prior_links.numpy()[pairs].clip(max=1)
     verdict = np.select(
@@ -35,10 +35,8 @@ def learned_nothing(table: pd.DataFrame) -> bool:
     return bool(len(open_)) and not (moved | open_.verdict.eq("unlinked")).any()
 
 
-def _strong(program: Program) -> np.ndarray:
+def _strong(record: Record) -> np.ndarray:
     """The probability of each edge being more than faint. Without draws of the weights, any edge counts as such."""
-    if program.draws is None:
-        return program.edges.mean(0).numpy()
-    scales = program.draws.noise_scale
-    weights = program.draws.weights * scales[..., None] / scales[..., None, :]
-    return (weights.hypot(program.draws.curvature) > FAINT).double().mean((0, 1)).numpy()
+    if record.program.draws is None:
+        return record.program.edges.mean(0).numpy()
+    return (mechanism_draws(record)[1].abs() > FAINT).double().mean(0).numpy()

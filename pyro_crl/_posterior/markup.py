@@ -2,34 +2,60 @@
 
 from collections.abc import Iterable, Sequence
 from html import escape
+from itertools import zip_longest
 from typing import TYPE_CHECKING
 
 from .links import learned_nothing
-from .text import NO_EDGE, NOTHING_LEARNED, SHOWN, headline, rounded, strongest
+from .text import NO_EDGE, NOTHING_LEARNED, SHOWN, headlines, rounded, some, strongest
 
 if TYPE_CHECKING:
     from .posterior import Posterior
 
 
+LONG = 30  # characters, beyond which a cell's text may wrap
+PLAIN = "tex2jax_ignore mathjax_ignore"  # MathJax, which notebooks run, leaves such text alone
+
+
 def tag(name: str, text: object, kind: str = "") -> str:
-    """``kind`` is a class. MathJax, which notebooks run, is told to leave the text alone."""
-    return f'<{name} class="{kind} tex2jax_ignore mathjax_ignore">{escape(str(text))}</{name}>'
+    """``kind`` is a class."""
+    return f'<{name} class="{kind} {PLAIN}">{escape(str(text))}</{name}>'
 
 
-def table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
-    head = "".join(tag("th", name) for name in header)
-    body = "".join(f"<tr>{''.join(tag('td', cell) for cell in row)}</tr>" for row in rows)
-    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+def table(
+    header: Sequence[str], rows: Iterable[Iterable[object]], sortable: bool = False, kinds: Iterable[str] = ()
+) -> str:
+    """``kinds`` are the rows' classes. Only the report has the script that sorts."""
+    head = "".join(f"<th>{escape(name)}</th>" for name in header)
+    body = "".join(
+        f'<tr class="{kind}">{"".join(map(_cell, map(str, row)))}</tr>'
+        for row, kind in zip_longest(rows, kinds, fillvalue="")
+    )
+    whole = f'<table class="{PLAIN}"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
+    return f'<div class="scroll{" sortable" * sortable}">{whole}</div>'
+
+
+def _cell(text: str) -> str:
+    return f'<td class="long">{escape(text)}</td>' if len(text) > LONG else f"<td>{escape(text)}</td>"
 
 
 def overview(post: "Posterior") -> str:
-    return f"<div>{verdict(post)}{links(post)}{latents(post)}{edges(post)}</div>"
+    warning = tag("p", NOTHING_LEARNED) * learned_nothing(post.links())
+    return f"<div>{verdict(post)}{warning}{links(post)}{latents(post)}{edges(post)}</div>"
+
+
+def headline(post: "Posterior", which: int) -> str:
+    """The verdict on the targets, or else on the graph."""
+    found = post.check()
+    passed = found.targets_ok, found.graph_ok
+    return tag("strong", headlines(*passed)[which], "passed" if passed[which] else "failed")
 
 
 def verdict(post: "Posterior") -> str:
-    found = post.check()
-    items = "".join(tag("li", finding) for finding in found.findings)
-    return f"<p>{tag('strong', headline(found.ok), 'passed' if found.ok else 'failed')}</p><ul>{items}</ul>"
+    items = "".join(tag("li", finding) for finding in post.check().findings)
+    return (
+        "".join(f"<div>{headline(post, k)}</div>" for k in range(1 + bool(post.latent_names)))
+        + f"<ul>{items}</ul>"
+    )
 
 
 def latents(post: "Posterior") -> str:
@@ -40,23 +66,23 @@ def latents(post: "Posterior") -> str:
         hits = [
             f"{env} ({rounded(p)})" for env, p in zip(post.environments, probs, strict=True) if p >= SHOWN
         ]
-        rows.append((name, ", ".join(hits) or "none", strongest(responses, list(loadings.index))))
+        rows.append((name, some(hits) or "none", strongest(responses, list(loadings.index))))
     return table(["latent", "targeted by (probability)", "columns that respond most"], rows)
 
 
-def links(post: "Posterior") -> str:
+def links(post: "Posterior", sortable: bool = False) -> str:
     found = post.links()
     rows = [
         (a, b, rounded(p), rounded(prior), verdict)
         for a, b, p, prior, verdict in found.itertuples(index=False)
     ]
-    return tag("p", NOTHING_LEARNED) * learned_nothing(found) + table(list(found.columns), rows) * bool(rows)
+    return table(list(found.columns), rows, sortable, found.verdict) * bool(rows)
 
 
-def edges(post: "Posterior") -> str:
+def edges(post: "Posterior", sortable: bool = False) -> str:
     rows = [
         (cause, effect, rounded(p)) for cause, effect, p in post.edges().itertuples(index=False) if p >= SHOWN
     ]
     if not rows:
         return tag("p", NO_EDGE)
-    return table(["cause", "effect", "probability"], rows)
+    return table(["cause", "effect", "probability"], rows, sortable)

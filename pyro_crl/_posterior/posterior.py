@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -17,17 +18,21 @@ from .._environments.tables import listing
 from .._isolation import exclusive
 from .._model.mechanisms import Mechanism, name_of
 from .._model.program import Guide, Model, log_density
+from .annotation import annotate
 from .attribution import attribute
 from .checks import Verdict, judge
+from .design import gains
 from .draws import to_arviz
 from .fitted import Fitted
 from .influence import influences
 from .links import links
 from .markup import overview
-from .record import Record
+from .record import Record, effects_of
 from .sampling import Interventions, sample
 from .saving import files
+from .shifts import Shifts
 from .summary import summarise
+from .text import named
 
 VALUES_AT_ONCE = 1 << 20
 
@@ -149,6 +154,45 @@ class Posterior:
         """
         return links(self._record)
 
+    def effects(self) -> pd.DataFrame:
+        """What each experiment did to each fitted column, on average over all of its rows.
+
+        The columns are ``environment``, ``column``, ``effect``, and a 90% interval from ``low`` to ``high``. An effect
+        is in the control's standard deviations or, for counts, a log₂ fold change. The controls have no rows.
+        """
+        places, columns = self._experiments, pd.Series(self._record.columns.fitted).to_numpy()
+        names = {
+            "environment": pd.Series(self.environments).to_numpy()[places].repeat(len(columns)),
+            "column": np.tile(columns, len(places)),
+        }
+        values = self._effects[:, places].reshape(3, -1).astype(float)
+        return pd.DataFrame(names | dict(zip(("effect", "low", "high"), values, strict=True)))
+
+    def suggest(self, rows: int | None = None) -> pd.DataFrame:
+        """Which latent to intervene on next, the best first.
+
+        Beside each ``latent`` is its ``gain``: the expected information about the edges, in nats, from one more perfect
+        intervention on it.
+
+        Args:
+            rows: the size of that experiment. None takes the median of those that were fitted.
+        """
+        if rows is not None and (not isinstance(rows, Integral) or rows < 1):
+            raise ValueError(f"rows={rows!r} can't be used. Pass a whole number from 1 up, or None.")
+        usual = np.median([len(self._record.latents[e]) for e in self._experiments] or [1])
+        with _reading(self._record.seed):
+            found = gains(self._record, int(rows or usual))
+        table = pd.DataFrame({"latent": pd.Series(self.latent_names), "gain": found})
+        return table.sort_values("gain", ascending=False, kind="stable", ignore_index=True)
+
+    def annotate(self, adata: Any) -> None:
+        """Write the result into the AnnData that was fitted, or into a part or a copy of it.
+
+        The latents go to ``.obsm["X_crl"]`` and to a column ``latent_NAME`` each in ``.obs``, beside ``perturbed``. The
+        loadings go to ``.varm["crl_loadings"]``, with 0 for columns that were not fitted.
+        """
+        annotate(adata, self.to_frame().iloc[:, 1:], self._perturbed_in_order, self.loadings())
+
     def influence(self, env: Hashable = None) -> pd.DataFrame:
         """Each latent's causal influence on each other, in nats (Definition 5.1 of von Kügelgen et al., 2023).
 
@@ -172,7 +216,8 @@ class Posterior:
     def check(self) -> Verdict:
         """Test the assumptions on the data that were fitted.
 
-        The result has ``ok`` and ``findings``. Each finding has the name of its ``check``, whether it ``failed`` or
+        The result has ``ok``, the separate verdicts ``targets_ok`` and ``graph_ok``, and ``findings``.
+        Each finding has the name of its ``check``, whether it ``failed`` or
         is only a note, a ``message`` and a ``remedy``.
         """
         return judge(self._record)
@@ -216,8 +261,8 @@ class Posterior:
     def loadings(self) -> pd.DataFrame:
         """How strongly each fitted column, a row of the table, responds to each latent.
 
-        An entry is the column's typical change, in its standard deviations, when that latent alone rises by 1 in an
-        observational row. Its sign is that of most such changes.
+        An entry is the column's change, in its observational standard deviations, for each unit by which that latent
+        alone rises. It is the slope over the range from the observational rows to those of the latent's experiments.
         """
         columns, latents = (
             pd.Index(names, tupleize_cols=False, name=name)
@@ -303,7 +348,7 @@ class Posterior:
         files.write(self._record, Path(path).expanduser())
 
     def report(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained HTML page: the checks, the graph, the targets, the latents and the settings."""
+        """Write one self-contained HTML page: what the experiments did, the graph, the checks and the settings."""
         from .report import page  # matplotlib is slow to import
 
         files.write_atomically(Path(path).expanduser(), page(self).encode())
@@ -313,6 +358,25 @@ class Posterior:
 
     def _repr_html_(self) -> str:
         return overview(self)
+
+    @property
+    def _experiments(self) -> list[int]:
+        return [e for e in range(len(self.environments)) if e not in self._record.controls]
+
+    @property
+    def _perturbed_in_order(self) -> np.ndarray:
+        return np.asarray(np.concatenate(self._record.perturbed)[self._record.order])
+
+    @cached_property
+    def _effects(self) -> np.ndarray:
+        """(3, E, d). A file of format 1 has neither effects nor rows, so the fit simulates those."""
+        record = self._record
+        if record.effects is not None:
+            return record.effects
+        with _reading(record.seed):
+            sizes = [len(z) for z in record.latents]
+            shifts = Shifts.simulated(Fitted(self.model, self.guide), sizes, record.observational)
+        return effects_of(record.program, shifts, record.latents, list(record.controls))
 
     def _position(self, env: Hashable) -> int:
         if not isinstance(env, Hashable) or env not in self.environments:
@@ -328,8 +392,8 @@ class Posterior:
     def _warn_of_unseen_mechanisms(self, stacklevel: int) -> None:
         if unseen := [self.latent_names[j] for j in np.flatnonzero(self._record.best_targets.all(0))]:
             warnings.warn(
-                f"Every environment intervenes on {listing(unseen)}, so its usual mechanism is only the prior's guess. "
-                "Fit with an environment that leaves it alone.",
+                f"Every environment intervenes on {named('latent', unseen)}, so its usual mechanism is only the "
+                "prior's guess. Fit with an environment that leaves it alone.",
                 stacklevel=stacklevel,
             )
 

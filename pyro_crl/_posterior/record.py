@@ -18,9 +18,11 @@ from .._inference.request import Notes, Request
 from .._inference.rows import Rows
 from .._inference.training import Curve
 from .diagnostics import Diagnostics
+from .effects import Line, effects
 from .fitted import Fitted
 from .provenance import Provenance
 from .responses import loadings, reference_rows, reliabilities
+from .shifts import Shifts
 
 KEPT_ROWS = 600  # held out, over all environments
 KEPT_VALUES = 1 << 16
@@ -49,6 +51,10 @@ class Record:
     provenance: Provenance  # only to be shown
     curves: list[Curve]
     held_out: np.ndarray  # (E, rows, ·): some that no flow was trained on, as the observation takes them
+    controls: tuple[int, ...] = ()  # the places of all environments that are known to have no intervention
+    effects: np.ndarray | None = (
+        None  # (3, E, d), as :func:`.effects.effects` gives them; None in a file of format 1
+    )
 
     @classmethod
     @torch.no_grad()
@@ -62,8 +68,15 @@ class Record:
         for e in tqdm(
             range(len(sizes)), "estimating the latents", leave=False, unit="environment", disable=not progress
         ):
-            latents.append(_winsorised(best.unmix(data.measured(e), e)[:, :n], outliers[e].numpy()))
-        reference = reference_rows(best, data)
+            latents.append(_winsorised(best.unmix(data.measured(e), e), outliers[e].numpy()))
+        reference, perturbed = (
+            reference_rows(best, data),
+            result.perturbed.cpu().double().clamp(0, 1).split(sizes),
+        )
+        with tqdm(desc="estimating the effects", bar_format="{desc}", leave=False, disable=not progress):
+            found = effects_of(
+                result.program, Shifts.of(best, data, outliers), tuple(latents), list(data.controls)
+            )
         with tqdm(desc="checking the fit", bar_format="{desc}", leave=False, disable=not progress):
             diagnostics = Diagnostics.of(best, fit.rows)
         return cls(
@@ -75,17 +88,19 @@ class Record:
             groups=request.knowledge.groups,
             latent_names=latent_names(request.data, request.knowledge, result.layout)[:n],
             columns=data.columns,
-            latents=tuple(latents),
-            perturbed=tuple(p.numpy() for p in result.perturbed.cpu().double().clamp(0, 1).split(sizes)),
+            latents=tuple(z[:, :n] for z in latents),
+            perturbed=tuple(p.numpy() for p in perturbed),
             indices=data.indices,
             order=data.order,
-            loadings=loadings(best, reference)[:, :n],
+            loadings=loadings(best, reference, latents, perturbed)[:, :n],
             reliabilities=reliabilities(best.model, reference),
             effort=effort,
             seed=seed,
             provenance=provenance,
             curves=fit.curves,
             held_out=_some_held_out(fit.rows),
+            controls=data.controls,
+            effects=found,
         )
 
     @property
@@ -113,6 +128,13 @@ class Record:
     def best_targets(self) -> np.ndarray:
         """Booleans over all the model's latents: the most probable set of each environment."""
         return self.program.model.targets[:, 0].numpy()
+
+
+def effects_of(
+    program: Program, shifts: Shifts, latents: tuple[np.ndarray, ...], controls: list[int]
+) -> np.ndarray:
+    candidates, probs = program.model.targets.numpy(), program.guide.target_logits.exp().numpy()
+    return effects(shifts, Line.each(candidates, probs, latents, controls), controls)
 
 
 def _winsorised(latents: np.ndarray, outliers: np.ndarray) -> np.ndarray:

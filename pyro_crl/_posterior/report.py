@@ -5,77 +5,169 @@ import warnings
 from base64 import b64encode
 from html import escape
 
+import numpy as np
+import pandas as pd
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from . import markup
+from .findings import Findings, unit
+from .links import learned_nothing
 from .markup import table, tag
+from .page import framed
 from .plots import canvas, diagrams, heat_maps, spreads, training
 from .posterior import Posterior
 from .summary import assumptions, outline
+from .text import NO_LATENT, NOTHING_LEARNED, rounded, some
 
-HEAD = """<!DOCTYPE html>
-<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>pyro_crl report</title>
-<style>
-html { color: #222; background: #fff }
-body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
-h2 { margin-top: 2.2rem; border-bottom: 1px solid #ddd }
-table { border-collapse: collapse; margin: 1rem 0; display: block; overflow-x: auto }
-th, td { text-align: left; vertical-align: top; padding: .2rem 1.2rem .2rem 0; border-bottom: 1px solid #eee }
-td, pre, li { overflow-wrap: anywhere }
-figure { margin: 1.2rem 0 } img { max-width: 100% } figcaption { color: #555; font-size: .9rem }
-pre { background: #f5f5f5; padding: .8rem; white-space: pre-wrap }
-.passed, .failed { display: block; padding: .7rem 1rem; border-left: 6px solid #0072b2; background: #e8f2f9 }
-.failed { border-color: #d55e00; background: #fdeee3 }
-</style></head><body>
-"""
 CHECKED = (
     "The checks ask whether the model fits held-out rows, untargeted mechanisms stay the same, targets are cut from "
     "their causes, restarts agree, and every latent has a strong enough experiment."
 )
 NAMING = (
-    "Each dot is a hidden variable, or latent. Unless it was given a name, it takes that of the first experiment that "
-    "targets it. It is signed so that this experiment raises it."
+    "Experiments that move the columns in the same way are taken to act on one hidden variable, or latent. Unless it "
+    "was given a name, it borrows that of one of them, and is signed so that this experiment raises it."
 )
 RIVAL = 0.01  # the least probability of a graph that is drawn
+# Budgets, which keep the page light.
+GROUP_COLUMNS, MOST_EFFECTS, MOST_COLUMNS = 8, 5000, 5000
 
 
 def page(post: Posterior) -> str:
-    """It evaluates no mechanism, so it also works where a user's class is absent."""
-    record = post._record
+    record, found = post._record, Findings.of(post)
     call = "".join(f"    {name}={value},\n" for name, value in record.provenance.arguments.items())
-    sizes = [(name, f"{len(z):,}") for name, z in zip(record.environments, record.latents, strict=True)]
     with canvas.detached():
         sections = {
+            "Findings": _findings(post, found),
+            "Graph": _graph(post) if record.n > 1 else [],
             "Checks": [markup.verdict(post), *(tag("p", line) for line in (CHECKED, *assumptions(record)))],
-            "Graph": [
-                tag("p", NAMING),
-                _picture(diagrams.graph(post), "Edges by probability, and the experiments on each latent."),
-                markup.links(post),
-                markup.edges(post),
-                _rivals(post),
-            ],
-            "Targets": [_picture(heat_maps.targets(post), "Which latent each environment intervenes on.")],
-            "Latents": [
-                markup.latents(post),
-                _picture(heat_maps.loadings(post), "How the columns respond when one latent rises by 1."),
-                _picture(spreads.latents(post), "Each latent in each environment."),
-            ],
-            "Repeating the fit": [
+            "Latents": _latents(post) if record.n else [],
+            "The fit": [
+                *(tag("div", line) for line in outline(record)),
                 tag("pre", f"pyro_crl.infer(\n    envs,\n{call})"),
-                table(["environment", "rows"], sizes),
                 table(["software", "version"], record.provenance.software.items()),
                 _picture(training.training(post), "The held-out loss in each stage of the fit."),
             ],
         }
-    top = "<h1>Hidden variables and their causal graph</h1>" + "".join(
-        tag("div", line) for line in outline(record)
+    body = "".join(f"<h2>{title}</h2>\n{''.join(parts)}\n" for title, parts in sections.items() if parts)
+    return framed(f"<h1>What the experiments did</h1>{tag('p', outline(record)[0])}{body}")
+
+
+def _findings(post: Posterior, found: Findings) -> list[str]:
+    def listed(experiments: list[int]) -> str:
+        return some([str(post.environments[e]) for e in experiments])
+
+    groups = [
+        tag("dt", f"Latent {name}")
+        + tag("dd", f"Experiments: {listed(own) or 'none'}")
+        + tag("dd", f"Columns: {found.changes(own, GROUP_COLUMNS) or 'none surely changed'}")
+        for name, own in zip(post.latent_names, found.groups, strict=True)
+    ]
+    if found.direct:
+        each = [f"{post.environments[e]}: {found.changes([e], 1)}" for e in found.direct]
+        groups.append(
+            tag("dt", f"Changed single columns, and no latent ({len(each)})") + tag("dd", some(each))
+        )
+    if found.idle:
+        groups.append(
+            tag("dt", f"Did nothing that can be seen ({len(found.idle)})") + tag("dd", listed(found.idle))
+        )
+    measure = f"Numbers are effects: the {unit(post.counts)}, on average over an experiment's rows."
+    parts = [tag("p", NAMING if post.latent_names else NO_LATENT), f"<dl>{''.join(groups)}</dl>"]
+    parts += [tag("p", measure, "aside"), markup.headline(post, 0)]
+    if found.certain.any():
+        parts.append(
+            _picture(
+                heat_maps.effects(post), "The strongest experiments, on the columns that they change most."
+            )
+        )
+    return [*parts, "<h3>Experiments</h3>", _experiments(post, found), *_effects(post, found)]
+
+
+def _experiments(post: Posterior, found: Findings) -> str:
+    probs, rows, record = post.target_probs, [], post._record
+    for e in dict.fromkeys([*(e for own in found.groups for e in own), *found.direct, *found.idle]):
+        hit = [j for j, own in enumerate(found.groups) if e in own]
+        rows.append(
+            (
+                record.environments[e],
+                " and ".join(str(record.latent_names[j]) for j in hit) or "none",
+                rounded(probs[e, hit].min() if hit else 1 - probs[e].sum()),
+                f"{len(record.latents[e]):,}",
+                f"{record.perturbed[e].mean():.0%}",
+                f"{np.count_nonzero(found.certain[e]):,}",
+                found.changes([e]),
+            )
+        )
+    header = [
+        "experiment",
+        "latent",
+        "probability",
+        "rows",
+        "perturbed",
+        "columns changed",
+        "largest effects",
+    ]
+    return table(header, rows, sortable=True)
+
+
+def _effects(post: Posterior, found: Findings) -> list[str]:
+    """Every experiment's largest come first, so that none is left out."""
+    places = np.argwhere(found.certain)
+    sizes = found.certain[*places.T]
+    ranks = pd.Series(-sizes).groupby(places[:, 0]).rank(method="first").to_numpy()
+    kept = np.argsort(ranks, kind="stable")[:MOST_EFFECTS]
+    names = post.environments
+    rows = [
+        (names[e], found.columns[j], *(f"{x:+.2f}" for x in found.effects[:, e, j]))
+        for e, j in places[kept[np.argsort(-sizes[kept])]].tolist()
+    ]
+    text = f"{len(places):,} effects have a 90% interval that excludes 0."
+    text += f" These are the largest {len(kept):,}; post.effects() has all." * (len(kept) < len(places))
+    header = ["experiment", "column", "effect", "low", "high"]
+    return ["<h3>Effects</h3>", tag("p", text), table(header, rows, sortable=True)] if rows else []
+
+
+def _graph(post: Posterior) -> list[str]:
+    links = post.links()
+    counts = ", ".join(
+        f"{links.verdict.eq(name).sum()} {name}" for name in ("linked", "unlinked", "undecided")
     )
-    body = "".join(f"<h2>{title}</h2>\n{''.join(parts)}\n" for title, parts in sections.items())
-    return f"{HEAD}{top}{body}</body></html>\n"
+    caption = "Links that the data decide are bold, and undecided ones faint. Numbers are the probabilities of edges."
+    return [
+        tag("p", f"Pairs of latents: {counts}. " + NOTHING_LEARNED * learned_nothing(links)),
+        markup.headline(post, 1),
+        _picture(diagrams.graph(post), caption),
+        markup.links(post, sortable=True),
+        *_next(post),
+        "<h3>Directions</h3>",
+        markup.edges(post, sortable=True),
+        _rivals(post),
+    ]
+
+
+def _next(post: Posterior) -> list[str]:
+    if post._record.program.draws is None or not post.links().verdict.eq("undecided").any():
+        return []
+    best = post.suggest().iloc[0]
+    return [tag("p", f"A further experiment on latent {best.latent} would tell most about the graph.")]
+
+
+def _latents(post: Posterior) -> list[str]:
+    loadings = post.loadings()
+    shown = loadings.iloc[np.argsort(-loadings.abs().max(axis=1).to_numpy(), kind="stable")[:MOST_COLUMNS]]
+    rows = [
+        (name, *(f"{x:+z.2f}" for x in row)) for name, row in zip(shown.index, shown.to_numpy(), strict=True)
+    ]
+    text = "A loading is a column's change, in its standard deviations, when one latent rises by 1."
+    text += f" These are the {len(shown):,} columns with the largest." * (len(shown) < len(loadings))
+    return [
+        _picture(spreads.latents(post), "Each latent in the control and in the strongest experiments."),
+        "<h3>Loadings</h3>",
+        tag("p", text),
+        table(["column", *map(str, post.latent_names)], rows, sortable=True),
+    ]
 
 
 def _rivals(post: Posterior) -> str:
@@ -96,4 +188,4 @@ def _picture(drawn: Axes | Figure, caption: str) -> str:
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(svg, format="svg", metadata={"Date": None})
     source = f"data:image/svg+xml;base64,{b64encode(svg.getvalue()).decode()}"
-    return f'<figure><img src="{source}" alt="{escape(caption)}">{tag("figcaption", caption)}</figure>'
+    return f'<figure><div><img src="{source}" alt="{escape(caption)}"></div>{tag("figcaption", caption)}</figure>'

@@ -10,7 +10,8 @@ from .._model.program import Model
 from .._model.screen import Screen
 from .fitted import Fitted
 
-ROWS, LEAST_ROWS, VALUES = 2000, 100, 1 << 22
+ROWS, LEAST_ROWS, VALUES = 2000, 100, 1 << 22  # budgets
+WILD = 0.005  # the share of the changes that is winsorised at each end, as a flow's inverse has wild tails
 
 
 def reference_rows(fitted: Fitted, data: Environments) -> Tensor:
@@ -24,20 +25,35 @@ def reference_rows(fitted: Fitted, data: Environments) -> Tensor:
 
 
 @torch.no_grad()
-def loadings(fitted: Fitted, x: Tensor) -> np.ndarray:
-    """(d, n): the root mean square change of each column, in its standard deviations, as one latent rises by 1.
+def loadings(
+    fitted: Fitted, x: Tensor, latents: list[np.ndarray], perturbed: tuple[Tensor, ...]
+) -> np.ndarray:
+    """(d, n): the slope of each column, in its standard deviations in the reference rows ``x``, on one latent.
 
-    Its sign is that of the median change. A column that does not vary in these rows gets zeros.
+    Each reference row is paired with a perturbed row of that latent's experiments, or else with another reference row.
+    The two swap that latent alone, and the slope is that of least squares over those changes.
     """
     observation, graph = fitted.model._observation, torch.tensor(fitted.index)
-    z = fitted.estimate(x)[None]
-    x, changes = x[:, : observation.n_columns], z.new_zeros(observation.n_columns, z.shape[-1])
-    for j, step in enumerate(torch.eye(z.shape[-1]).to(z) / 2):
-        change = (observation.mix(z + step, graph) - observation.mix(z - step, graph))[0]
-        typical = change.abs().minimum(change.abs().quantile(0.99, dim=0))  # a flow's inverse has wild tails
-        changes[:, j] = typical.square().mean(0).sqrt().copysign(change.median(0).values)
+    usual, x, targets = fitted.estimate(x), x[:, : observation.n_columns], fitted.model.targets[:, 0]
+    spread, slopes = (x - x.nanmean(0)).square().nanmean(0).sqrt(), x.new_zeros(x.shape[1], usual.shape[1])
     varies = x.nan_to_num(-torch.inf).amax(0) > x.nan_to_num(torch.inf).amin(0)
-    return (changes / (x - x.nanmean(0)).square().nanmean(0).sqrt().where(varies, torch.inf)[:, None]).numpy()
+    for j, own in enumerate(targets.T):
+        places = own.nonzero()[:, 0].tolist()
+        rows = torch.cat([torch.from_numpy(latents[e]) for e in places] or [usual])
+        weights = torch.cat([perturbed[e] for e in places] or [torch.ones(len(usual))])
+        before = torch.cat([usual, rows[torch.multinomial(weights + 1e-9, len(usual), replacement=True)]])
+        after = before.clone()
+        after[:, j] = before[:, j].roll(len(usual))
+        steps, (start, end) = (
+            (after - before)[:, j],
+            (observation.mix(z[None], graph)[0] for z in (before, after)),
+        )
+        products = (end - start).nan_to_num() * steps[:, None]
+        products = products.clamp(*products.quantile(products.new_tensor([WILD, 1 - WILD]), 0))
+        slopes[:, j] = (
+            products.sum(0) / steps.square().sum() / spread.where(varies, start.std(0)).clamp(min=1e-300)
+        )
+    return slopes.nan_to_num().numpy()
 
 
 @torch.no_grad()

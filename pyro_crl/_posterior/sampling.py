@@ -40,15 +40,16 @@ class Interventions:
                 borrowed[j] = record.environments.index(value)
                 if not record.best_targets[borrowed[j], j]:
                     warnings.warn(
-                        f"{value!r} does not intervene on {name!r}, which thus gets its usual mechanism.",
+                        f"Experiment {value!r} does not intervene on latent {name!r}, which thus gets its usual "
+                        "mechanism. Borrow from an experiment that does, or pass a quantile.",
                         stacklevel=3,
                     )
             elif isinstance(value, Real) and 0 < float(value) < 1:
                 held[j] = float(value)
             else:
                 raise ValueError(
-                    f"do gives {name!r} the value {value!r}. A latent has no scale of its own, so pass a quantile "
-                    f"between 0 and 1, or one of the environments {listing(record.environments)}."
+                    f"do gives latent {name!r} the value {value!r}. A latent has no scale of its own, so pass a "
+                    f"quantile between 0 and 1, or one of the environments {listing(record.environments)}."
                 )
         return cls(borrowed, held)
 

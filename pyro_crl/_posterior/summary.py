@@ -15,7 +15,7 @@ from .text import (
     NOTHING_LEARNED,
     SHOWN,
     describe,
-    headline,
+    headlines,
     rounded,
     strongest,
     target_lines,
@@ -28,19 +28,15 @@ LISTED = 10  # undecided pairs, and unlinked ones
 def summarise(record: Record, graphs: np.ndarray, probs: np.ndarray, edges: pd.DataFrame) -> str:
     names, verdict = record.latent_names, judge(record)
     failures = [str(found) for found in verdict.findings if found.failed]
-    notes = [headline(True)] * verdict.ok + [str(found) for found in verdict.findings if not found.failed]
+    notes = [str(found) for found in verdict.findings if not found.failed]
+    verdicts = headlines(verdict.targets_ok, verdict.graph_ok, bool(names))
     if not names:
-        parts = [
-            [NO_LATENT],
-            failures,
-            outline(record),
-            screens.direct_effects(record),
-            screens.escapes(record),
-            notes,
-        ]
-        return _joined(parts)
+        direct = screens.direct_effects(record)
+        return _joined(
+            [[NO_LATENT], outline(record), direct, screens.escapes(record), [*verdicts, *failures, *notes]]
+        )
     paragraphs = [
-        [*failures, headline(False)] if failures else [],
+        [*failures, *verdicts] if failures else [],
         _links(record),
         outline(record),
         _targets(record),
@@ -56,7 +52,7 @@ def summarise(record: Record, graphs: np.ndarray, probs: np.ndarray, edges: pd.D
             ),
         ],
         _edges(edges),
-        [*notes, *assumptions(record)],
+        [*[" ".join(verdicts)] * verdict.ok, *notes, *assumptions(record)],
     ]
     return _joined(paragraphs)
 

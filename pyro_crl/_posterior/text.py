@@ -1,9 +1,11 @@
 """How the summary, the report and the plots word what they all show."""
 
 import textwrap
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
+
+from .._environments.tables import listing
 
 WIDTH = 100
 SHOWN = 0.05  # the least probability of an edge, a target or a rival graph that is worth showing
@@ -29,8 +31,18 @@ def describe(graph: np.ndarray, names: Sequence[Hashable]) -> str:
     return ", ".join(f"{names[i]} -> {names[j]}" for i, j in np.argwhere(graph)) or "no edges"
 
 
-def headline(ok: bool) -> str:
-    return "No check failed." if ok else "A check failed, so don't trust the probabilities."
+def headlines(targets_ok: bool, graph_ok: bool, has_graph: bool = True) -> list[str]:
+    targets = "Targets: no check failed." if targets_ok else "Targets: a check failed, so don't trust them."
+    graph = (
+        "Graph: no check failed." if graph_ok else "Graph: a check failed, so don't trust its probabilities."
+    )
+    return [targets, graph][: 1 + has_graph]
+
+
+def named(kind: str, names: Iterable[Hashable]) -> str:
+    """Such as "latent 'a'" or "latents 'a', 'b'"; empty without names."""
+    names = list(names)
+    return f"{kind}{'s' * (len(names) > 1)} {listing(names)}" if names else ""
 
 
 def strongest(loadings: np.ndarray, columns: Sequence[Hashable]) -> str:

@@ -44,9 +44,12 @@ def test_fit_writes_the_result_of_the_python_call_and_show_prints_it(files, hast
     assert capsys.readouterr().out == f"{post}\n" == (tmp_path / "out/summary.txt").read_text()
     pd.testing.assert_frame_equal(pd.read_csv("out/edges.csv"), post.edges())
     pd.testing.assert_frame_equal(pd.read_csv("out/latents.csv", index_col=0), post.to_frame())
+    pd.testing.assert_frame_equal(pd.read_csv("out/effects.csv"), post.effects())
+    pd.testing.assert_frame_equal(pd.read_csv("out/links.csv"), post.links())
+    assert np.allclose(pd.read_csv("out/loadings.csv", index_col="column"), post.loadings())
     targets = pd.read_csv("out/targets.csv", index_col="environment")
     assert np.allclose(targets.loc[post.environments, post.latent_names], post.target_probs)
-    assert len(list((tmp_path / "out").iterdir())) == 7
+    assert len(list((tmp_path / "out").iterdir())) == 10
     assert "seed=3" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
 
     main(["show", "out"])

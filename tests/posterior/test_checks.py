@@ -25,7 +25,7 @@ def found(post, failed=True):
 @pytest.mark.parametrize("rows", [40, 3000])
 def test_a_sound_fit_passes(rows, exact):
     post = exact(system(rows=rows), EDGE, TARGETS)
-    assert post.check().ok and post.check() and "No check failed" in str(post)
+    assert post.check().ok and post.check() and "Graph: no check failed" in str(post)
 
 
 def test_a_small_violation_passes_however_significant(exact):
@@ -39,7 +39,12 @@ def test_a_mechanism_that_changes_without_being_a_target_fails_and_leads_the_sum
     latents[1][:, 1] = latents[1][:, 0] + 1.5 * (latents[1][:, 1] - latents[1][:, 0])
     post = exact(latents, EDGE, TARGETS)
     (finding,) = [each for each in post.check().findings if each.check == "invariance"]
-    assert not post.check().ok and not post.check() and "('b' in " in finding.message and finding.remedy
+    assert (
+        not post.check().ok
+        and not post.check()
+        and "(latent 'b' in experiment " in finding.message
+        and finding.remedy
+    )
     assert str(post).startswith("Failed (")
 
 
@@ -75,7 +80,7 @@ def test_rows_of_another_shape_fail_the_fit(exact, rng):
     latents = system()
     latents[2][:, 1] = rng.choice([-3, -1], 3000) + rng.normal(0, 0.1, 3000)
     post = exact(latents, EDGE, TARGETS)
-    assert found(post) == {"fit"} and "rows of 2 are" in post.check().findings[0].message
+    assert found(post) == {"fit"} and "rows of experiment 2 are" in post.check().findings[0].message
 
 
 def test_a_latent_without_a_real_experiment_fails_coverage(exact):
@@ -119,3 +124,11 @@ def test_dependence_on_correlated_latents_is_a_multiple_correlation(rng):
         explained = 1 - np.linalg.lstsq(x, y)[1][0] / (y @ y)
         assert dependence[j].square().sum().item() == pytest.approx(explained, rel=1e-3)
     assert not dependence[~others.T].any()
+
+
+def test_the_targets_have_a_verdict_of_their_own(post):
+    found = post._record.diagnostics
+    for size, sound in ((0.3, True), (3.0, False)):
+        verdict = Posterior(replace(post._record, diagnostics=replace(found, misfit=[size, 0, 0]))).check()
+        assert (verdict.targets_ok, verdict.graph_ok) == (sound, False)
+        assert all("experiment 'drug'" in finding.message for finding in verdict.findings if finding.failed)

@@ -152,7 +152,7 @@ def test_the_names_in_a_file_are_those_of_the_format(post, tmp_path):
     linear = "coefficients coefficients_scale_tril log_precision precision_shape"
     linear += " intervened_mean intervened_log_precision intervened_rows"
     groups = {
-        "": "edges prior_links order loadings held_out perturbed outliers tails",
+        "": "edges prior_links order effects loadings held_out perturbed outliers tails",
         "graphs.": "edges log_prior log_probs",
         "targets.": "candidates log_prior log_probs",
         "columns.": "mean scale",

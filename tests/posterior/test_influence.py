@@ -70,7 +70,7 @@ def test_draws_spread_as_fits_with_an_unknown_affine_map_do(exact, monkeypatch):
 def test_a_latent_that_is_never_left_alone_has_no_usual_mechanism(exact):
     latents, graph, targets = chain(500)
     post = exact(latents[1:2] * 2, graph, targets[[1, 1]], observational=None)
-    with pytest.warns(UserWarning, match="Every environment intervenes on 'a'"):
+    with pytest.warns(UserWarning, match="Every environment intervenes on latent 'a'"):
         assert np.isfinite(post.influence()["mean"]).all()
 
 

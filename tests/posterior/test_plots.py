@@ -22,7 +22,7 @@ def arrows(ax, n):
     return found
 
 
-@pytest.mark.parametrize("name", [name for name in plot.__all__ if name != "training"])
+@pytest.mark.parametrize("name", [name for name in plot.__all__ if name not in ("training", "effects")])
 def test_names_stay_text_and_nothing_is_shown(name, awkward, words, monkeypatch):
     monkeypatch.setattr(pyplot, "show", pytest.fail)
     figure = getattr(plot, name)(awkward).get_figure(root=True)
@@ -55,6 +55,22 @@ def test_each_panel_has_its_graph_and_probability(wide):
         assert float(ax.get_title().split()[-1].lstrip("<>")) == pytest.approx(p, abs=0.011)
     with pytest.raises(ValueError, match="count=0"):
         plot.graphs(post, 0)
+
+
+def test_the_effects_are_drawn_by_name(awkward, words):
+    ax = plot.effects(awkward)
+    rows, columns = (
+        [text.get_text() for text in labels] for labels in (ax.get_yticklabels(), ax.get_xticklabels())
+    )
+    table = awkward.effects().pivot(index="environment", columns="column", values="effect")
+    assert np.allclose(ax.images[0].get_array(), table.loc[rows, columns]) and words(ax.figure)
+
+
+def test_decided_links_are_bold_and_others_faint(post, wide):
+    assert [patch.get_alpha() for patch in arrows(plot.graph(post), 2).values()] == [1]
+    links = wide[1].edge_probs + wide[1].edge_probs.T
+    faint = {edge: patch.get_alpha() < 0.5 for edge, patch in arrows(plot.graph(wide[1]), 3).items()}
+    assert any(faint.values()) and all(is_faint == (links[edge] < 0.9) for edge, is_faint in faint.items())
 
 
 def test_heat_maps_hold_their_tables(post):

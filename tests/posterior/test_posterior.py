@@ -94,7 +94,7 @@ def test_changing_a_result_does_not_change_the_posterior(post):
 def test_summary(post, wide):
     cause, effect, _ = post.edges().iloc[0]
     assert f"Most probable graph (probability >0.99): {cause} -> {effect}" in post.summary()
-    assert str(post) == post.summary() and len(str(post).splitlines()) < 27
+    assert str(post) == post.summary() and len(str(post).splitlines()) < 28
     assert f"(probability {wide[1].graph_probs[0]:.2f})" in str(wide[1])
 
 

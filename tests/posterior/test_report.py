@@ -4,6 +4,7 @@ import shutil
 from dataclasses import replace
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 from matplotlib import pyplot
 
@@ -26,15 +27,21 @@ def test_in_a_browser_the_page_is_whole_and_names_are_text(awkward, browser, tmp
     page.goto(path.as_uri())
 
     text = page.inner_text("body")
-    expected = [*awkward.environments, *awkward.loadings().index, "No check failed.", "seed=7", "pyro-ppl"]
+    expected = [
+        *awkward.environments,
+        *awkward.loadings().index,
+        "Graph: no check failed.",
+        "seed=7",
+        "pyro-ppl",
+    ]
     assert [part for part in expected if part not in text] == []
-    assert not page.locator("b, script, img:not(figure img)").count()
+    assert not page.locator("b, img:not(figure img)").count() and page.title() == "pyro_crl report"
     assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
     widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
-    assert len(widths) == 5 and min(widths) > 0
+    assert len(widths) == 4 and min(widths) > 0
     assert page.evaluate("document.documentElement.scrollWidth") <= 400
 
-    graph = base64.b64decode(page.locator("img").first.get_attribute("src").split(",")[1])
+    graph = base64.b64decode(page.locator("img").nth(1).get_attribute("src").split(",")[1])
     assert set(awkward.latent_names) <= set(ElementTree.fromstring(graph).itertext())
 
 
@@ -46,11 +53,33 @@ def test_a_notebook_gets_tables_in_which_names_are_text(awkward):
     assert edges == [[*awkward.edges().iloc[0, :2], ">0.99"]]
 
 
-def test_a_failed_check_comes_before_any_picture(post, tmp_path):
+def test_findings_come_first_and_each_part_has_its_own_verdict(post, tmp_path):
     notes = replace(post._record.notes, agreement=[0.1, 0.1])
     Posterior(replace(post._record, notes=notes)).report(tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert re.search(r"A check failed.*Failed \(stability\)", page[: page.index("<img")], re.DOTALL)
+    order = r"Latent drug.*?Targets: no check failed.*?<h2>Graph.*?Graph: a check failed.*?<img.*?Failed \(stability\)"
+    assert re.search(order, page, re.DOTALL)
+
+
+def test_in_a_browser_tables_sort_by_number_and_filter_by_text(awkward, browser, tmp_path):
+    effects = np.array([[10, -2], [9, -11], [0, 0]]) + np.array([0, -1, 1])[:, None, None]
+    Posterior(replace(awkward._record, effects=effects, controls=(2,))).report(
+        path := tmp_path / "report.html"
+    )
+    page, errors = browser.new_page(offline=True), []
+    page.on("console", lambda message: errors.append(message.text))
+    page.goto(path.as_uri())
+    table = page.locator(".sortable").nth(1)
+
+    def shown():
+        return table.locator("tbody tr:visible td:nth-child(3)").all_inner_texts()
+
+    for expected in (["-11.00", "-2.00", "+9.00", "+10.00"], ["+10.00", "+9.00", "-2.00", "-11.00"]):
+        table.locator("th button").nth(2).click()
+        assert shown() == expected
+    page.locator("input").nth(1).fill("<B>bold <img")
+    assert shown() == ["-2.00"] and page.locator("output").nth(1).inner_text() == "1 of 4 rows"
+    assert not errors and not page.locator("b").count()
 
 
 def test_rival_graphs_are_drawn_only_if_they_have_a_chance(post, wide, tmp_path):

@@ -66,7 +66,7 @@ def test_bad_arguments_are_named(arguments, message, post):
 
 
 def test_borrowing_from_an_environment_that_leaves_the_latent_alone_warns(post):
-    with pytest.warns(UserWarning, match="'drug' does not intervene on 'heat'"):
+    with pytest.warns(UserWarning, match="'drug' does not intervene on latent 'heat'"):
         post.sample(5, do={"heat": "drug"})
 
 

@@ -104,11 +104,15 @@ def _drift_of_coefficients(laplace: Laplace) -> Tensor:
     """The scale of each one's drift.
 
     A code's error grows with the signal, and passes the shape of one latent's law on to the others. Both look like
-    terms, so these drift by the error's share of the variance of their latents' residuals as well.
+    terms, so these drift by the error's share of the variance of their latents' residuals as well. An error that
+    changes along a curved surface correlates two residuals by as much, so the weights drift by that.
     """
     terms = laplace.model.terms
-    weights = (WEIGHT_DRIFT / terms.units[1, :, None].abs() * (laplace.prior.edges > 0)).flatten()
-    shares = terms.largest(laplace.point.error_shares)
+    errors = laplace.point.error_shares
+    weights = (WEIGHT_DRIFT / terms.units[1, :, None].abs()).hypot(
+        laplace.prior.unevenness * errors.outer(errors).sqrt()
+    )
+    weights, shares = (weights * (laplace.prior.edges > 0)).flatten(), terms.largest(errors)
     return torch.cat([weights, terms.drift.hypot(shares[:, None]).flatten()])
 
 

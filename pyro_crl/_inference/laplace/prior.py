@@ -36,6 +36,7 @@ class Prior:
         movable: as in :class:`Mixing`.
         factors: each latent's drift, relative to ``drift``.
         excess: each entry's drift, relative to its latents'. It stands for the heavy tails of their prior.
+        unevenness: the spread of the logarithm of the codes' error variance, where the model leaves that out.
     """
 
     mean: Parameters
@@ -48,6 +49,7 @@ class Prior:
     excess: Tensor
     drift: float = 0.0
     offsets: float = 0.0
+    unevenness: float = 0.0
 
     @property
     def drift_scales(self) -> Tensor:

@@ -1,5 +1,7 @@
 """The Laplace approximation on a screen's panel."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -20,6 +22,9 @@ from .screening import Screening
 # Of the residual layer's prior, as a share of a latent's spread. It is for the surface's error alone. A wider layer
 # would bend the codes' errors too, which the model leaves straight.
 AMPLITUDE = 0.3
+SYSTEMATIC = (
+    0.5  # the share of the errors' change along the surface that is taken to lie between environments
+)
 MOST_WEIGHTS = 800  # of that layer; a budget
 
 
@@ -40,6 +45,8 @@ def approximate_screen(screening: Screening, possible: Terms, restarts: int, sta
     terms, curves = possible.within(layout.allowed).start()
     point = _first_point(screening, panel, root, curves)
     start = affine_laplace(rows, flow, point, terms, layout, torch.zeros_like(layout.movable))
+    unevenness = SYSTEMATIC * float(found.unevenness[places].std(0).mean())
+    start = replace(start, prior=replace(start.prior, unevenness=unevenness))
     spreads, cosines, each = (
         spreads_of(start),
         min(FEATURES_A_LATENT * layout.n, MOST_WEIGHTS // layout.n),

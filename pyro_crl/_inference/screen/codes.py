@@ -48,12 +48,14 @@ class Codes:
             They leave out the surface's slope at the row: that is a function of the estimate, so a density that was
             given it would see the estimate twice.
         expected: (N, n), the posterior modes under the prior of a lone row.
+        unevenness: (N, n), the logarithm of the factor by which that slope changes each variance.
         touched: for each environment, the (rows, J) values and usual signals of the columns that it acts on directly.
     """
 
     estimates: Tensor
     errors: Tensor
     expected: Tensor
+    unevenness: Tensor
     touched: list[tuple[Tensor, Tensor]]
 
     @classmethod
@@ -65,14 +67,15 @@ class Codes:
             code = surface.code(evidence)
             step, local = _step(evidence.along(surface(code), surface.slopes(code)))
             errors = _step(evidence.along(surface(code), plane))[1]
-            parts.append([x.to(mode) for x in (code + step, errors, code, local.sum(0)[None])])
+            parts.append([x.to(mode) for x in (code + step, errors, code, local)])
             direct = columns.direct[chunk.environment] != 0
             usual = factors.features(mode, chunk.known) @ factors.loadings[direct].T + chunk.known[:, -1:]
             touched[chunk.environment].append((chunk.x[:, direct], usual))
         estimates, errors, expected, local = (torch.cat(each) for each in zip(*parts, strict=True))
         size = torch.linalg.cholesky(local.sum(0)) @ torch.linalg.cholesky(errors.sum(0)).inverse()
+        errors = size @ errors @ size.T
         joined = [(torch.cat([x for x, _ in own]), torch.cat([s for _, s in own])) for own in touched]
-        return cls(estimates, size @ errors @ size.T, expected, joined)
+        return cls(estimates, errors, expected, (local / errors).diagonal(dim1=1, dim2=2).log(), joined)
 
 
 def _evidence(columns: Columns, table: Table) -> Iterator[tuple[Chunk, Tensor, Evidence]]:

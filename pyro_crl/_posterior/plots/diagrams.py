@@ -10,6 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch
 
 from ..._model.graphs import paths
+from ..links import LINKED
 from ..posterior import Posterior
 from ..text import SHOWN, rounded
 from .canvas import BLUE, GREY, ORANGE, PLAIN, new_axes, new_figure, of_latents, panels, room, short
@@ -27,7 +28,7 @@ MISSING = {"color": GREY, "linewidth": 1, "linestyle": ":", "alpha": 0.6}
 def graph(post: Posterior, *, ax: Axes | None = None) -> Axes:
     """The latents, the environments that target each, and each edge whose probability is at least 0.05.
 
-    A likelier edge is thicker, and one under 0.5 is dashed.
+    The edges of a ``linked`` pair are bold and blue, and the others faint and grey. A likelier edge is thicker.
     """
     names, probs, places = post.latent_names, post.edge_probs, _places(post)
     notes = [_experiments(post, j) for j in range(len(names))]
@@ -36,19 +37,19 @@ def graph(post: Posterior, *, ax: Axes | None = None) -> Axes:
     ax = ax or new_axes(core + 2 * margin, max(_height(len(names), core), 0.1 * lines * len(names)) + 0.6)
     _nodes(ax, places, short(names), 2 * margin / core, 10, notes)
     shown = np.argwhere(probs >= SHOWN)
+    linked = probs + probs.T >= LINKED
+    numbered = linked | (len(shown) <= NUMBERED)
     for i, j in shown:
-        _arrow(ax, places[i], places[j], **_style(probs[i, j]))
-        if len(shown) <= NUMBERED:
+        _arrow(ax, places[i], places[j], **_style(probs[i, j], linked[i, j]))
+        if numbered[i, j] and numbered[*shown.T].sum() <= 2 * NUMBERED:
             _write_on(ax, places[i], places[j], rounded(probs[i, j]))
-    if len(shown) > NUMBERED:
-        samples = [Line2D([], [], label=f"{p:g}", **_style(p)) for p in (0.1, 0.5, 1)]
+    if len(shown):
+        samples = [
+            Line2D([], [], label=name, **_style(p, p == 1))
+            for name, p in {"linked": 1, "not decided": 0.3}.items()
+        ]
         ax.legend(
-            handles=samples,
-            title="probability",
-            ncols=3,
-            frameon=False,
-            loc="upper center",
-            bbox_to_anchor=(0.5, 0),
+            handles=samples, ncols=2, frameon=False, loc="upper center", bbox_to_anchor=(0.5, 0), fontsize=9
         )
     return ax
 
@@ -122,12 +123,12 @@ def _nodes(
             ax.annotate(notes[j], (x, y), (np.sign(x) * size, -7), va="top", size=8, color=ORANGE, **beside)
 
 
-def _style(p: float) -> dict[str, Any]:
+def _style(p: float, linked: bool) -> dict[str, Any]:
     return {
-        "color": BLUE,
-        "linewidth": 0.5 + 2 * p,
-        "alpha": 0.4 + 0.6 * p,
-        "linestyle": "-" if p >= 0.5 else "--",
+        "color": BLUE if linked else GREY,
+        "linewidth": 0.5 + 2.5 * p,
+        "alpha": 1 if linked else 0.35,
+        "zorder": 1 + linked,
     }
 
 

@@ -5,9 +5,10 @@ from collections.abc import Hashable
 import numpy as np
 from matplotlib.axes import Axes
 
+from ..findings import MOST_ENVIRONMENTS, Findings, environments_shown, unit
 from ..posterior import Posterior
 from ..text import rounded
-from .canvas import LINE, label, new_axes, of_latents, room
+from .canvas import LINE, blank, label, new_axes, of_latents, room
 
 NUMBERED = 10  # columns, up to which each cell has its value written in it
 MOST_COLUMNS = 40  # of the data, among the loadings
@@ -24,9 +25,28 @@ def edges(post: Posterior, *, ax: Axes | None = None) -> Axes:
 
 @of_latents
 def targets(post: Posterior, *, ax: Axes | None = None) -> Axes:
-    """The probability that each environment intervenes on each latent."""
-    names = {"environment": post.environments, "latent": post.latent_names}
-    return _heat_map(ax, post.target_probs, names, "probability of being a target")
+    """The probability that each environment intervenes on each latent. Of more than 40, it shows the strongest."""
+    shown = environments_shown(post)
+    names = {"environment": [post.environments[e] for e in shown], "latent": post.latent_names}
+    return _heat_map(ax, post.target_probs[shown], names, "probability of being a target")
+
+
+def effects(post: Posterior, *, ax: Axes | None = None) -> Axes:
+    """:meth:`Posterior.effects` of up to 40 experiments, grouped by latent, on the columns that they change most."""
+    found = Findings.of(post)
+    if not (shown := found.examples(MOST_ENVIRONMENTS)) or not found.certain.any():
+        return blank("No experiment surely changed a column.", ax)
+    groups = [own for own in ([e for e in group if e in shown] for group in found.groups) if own]
+    direct = [j for e in shown if e in found.direct for j in found.strongest([e], 1)]
+    share = max(1, (MOST_COLUMNS - min(len(direct), MOST_COLUMNS // 2)) // max(len(groups), 1))
+    columns = list(dict.fromkeys([*(j for own in groups for j in found.strongest(own, share)), *direct]))[
+        :MOST_COLUMNS
+    ]
+    names = {
+        "experiment": [post.environments[e] for e in shown],
+        "column": [found.columns[j] for j in columns],
+    }
+    return _heat_map(ax, found.effects[0][np.ix_(shown, columns)], names, unit(post.counts), signed=True)
 
 
 @of_latents

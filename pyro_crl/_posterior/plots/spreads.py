@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.ndimage import gaussian_filter1d
 
+from ..findings import environments_shown
 from ..posterior import Posterior
 from ..text import NO_EDGE, SHOWN, rounded
 from .canvas import (
@@ -32,11 +33,16 @@ MOST_EDGES = 50
 
 @of_latents
 def latents(post: Posterior, *, figure: Figure | None = None) -> Figure:
-    """A panel for each latent, with its distribution in each environment. Those that target it are starred."""
-    names, values, targeted = short(post.latent_names), list(post.latents.values()), post.target_probs > 0.5
+    """A panel for each latent, with its distribution in each environment. Those that target it are starred.
+
+    Of more than 40 environments, it shows a control and the strongest.
+    """
+    shown, names = environments_shown(post), short(post.latent_names)
+    values, environments = [post._record.latents[e] for e in shown], [post.environments[e] for e in shown]
+    targeted = post.target_probs[shown] > 0.5
     columns = min(len(names), ACROSS)
     height = -(-len(names) // columns) * (max(1.5, (LINE if len(values) > 8 else 0.35) * len(values)) + 0.8)
-    figure = figure or new_figure(max(2.1 * columns, 5) + room(post.environments) + 0.3, height)
+    figure = figure or new_figure(max(2.1 * columns, 5) + room(environments) + 0.3, height)
     for j, ax in enumerate(panels(figure, len(names), columns)):
         ranges = np.array([np.quantile(z[:, j], [0.005, 0.5, 0.995]) for z in values])
         for e, (z, (low, middle, high)) in enumerate(zip(values, ranges, strict=True)):
@@ -50,7 +56,7 @@ def latents(post: Posterior, *, figure: Figure | None = None) -> Figure:
             ax.plot(middle, e, "*" if targeted[e, j] else "|", color="black")
         ax.axvline(0, color=GREY, linewidth=0.5, zorder=0)
         ax.set_title(textwrap.fill(names[j], 22), size=10, **PLAIN)
-        label(ax.yaxis, post.environments, size=9)
+        label(ax.yaxis, environments, size=9)
         ax.tick_params(labelleft=j % columns == 0)
         ax.set_ylim(len(values) - 0.4, -0.6)
     figure.supxlabel("value, in the latent's standard deviations (★ a target)", size=10)

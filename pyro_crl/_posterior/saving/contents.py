@@ -63,6 +63,7 @@ def to_contents(record: Record) -> tuple[Header, Tensors]:
         "loadings": torch.from_numpy(record.loadings),
         "held_out": torch.from_numpy(record.held_out),
     }
+    tensors |= {} if record.effects is None else {"effects": torch.from_numpy(record.effects)}
     tensors |= to_file(vars(program.draws), names.DRAWS) if program.draws else {}
     # Restarts that share their mixing share their mechanisms too.
     for r, guide in enumerate(dict.fromkeys(restart._mechanisms for restart in program.restarts)):
@@ -78,6 +79,7 @@ def to_contents(record: Record) -> tuple[Header, Tensors]:
     header = {
         "environments": record.environments,
         "observational": record.observational,
+        "controls": record.controls,
         "groups": record.groups,
         "latent_names": record.latent_names,
         **to_file(vars(record.columns), names.COLUMNS),
@@ -121,6 +123,8 @@ def from_contents(header: Header, tensors: Tensors, mechanisms: type[Mechanism] 
         provenance=Provenance(**from_file(header["provenance"], names.PROVENANCE)),
         curves=[Curve(**from_file(curve, names.CURVE)) for curve in header["curves"]],
         held_out=tensors["held_out"].numpy(),
+        controls=tuple(header["controls"]),
+        effects=tensors["effects"].numpy() if "effects" in tensors else None,
     )
 
 

@@ -59,7 +59,8 @@ def upgrade(header: Header, old: Tensors) -> tuple[Header, Tensors]:
     new["perturbed"] = (
         (1 - idle).clamp(min=0).mul(new["targets.candidates"].any((1, 2))).repeat_interleave(sizes)
     )
-    return header | {"covariates": [], "interventions": "perfect"}, new
+    controls = [] if header["observational"] is None else [header["observational"]]
+    return header | {"controls": controls, "covariates": [], "interventions": "perfect"}, new
 
 
 def _prior_links(header: Header) -> Tensor:

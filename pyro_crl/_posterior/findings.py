@@ -1,0 +1,75 @@
+"""What the experiments did, as the report's tables and its first picture show it."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from .text import TOP
+
+if TYPE_CHECKING:
+    from .posterior import Posterior
+
+LIKELY = 0.5
+MOST_ENVIRONMENTS = 40  # in a picture
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Of all E environments.
+
+    Attributes:
+        effects: (3, E, d), the means and the ends of the intervals.
+        certain: (E, d), how far each interval is from 0.
+        groups: for each latent, the experiments that more likely than not target it, the strongest first.
+        direct: those without a target that change some column; and ``idle``, those that change none.
+    """
+
+    effects: np.ndarray
+    certain: np.ndarray
+    columns: tuple[Hashable, ...]
+    groups: list[list[int]]
+    direct: list[int]
+    idle: list[int]
+
+    @classmethod
+    def of(cls, post: "Posterior") -> Self:
+        effects, targeted = post._effects, post.target_probs > LIKELY
+        certain = np.maximum(effects[1], -effects[2]).clip(min=0)
+        order = sorted(post._experiments, key=lambda e: -np.linalg.norm(certain[e]))
+        rest = [e for e in order if not targeted[e].any()]
+        return cls(
+            effects,
+            certain,
+            post._record.columns.fitted,
+            [[e for e in order if own[e]] for own in targeted.T],
+            [e for e in rest if certain[e].any()],
+            [e for e in rest if not certain[e].any()],
+        )
+
+    def strongest(self, experiments: list[int], count: int) -> list[int]:
+        """The columns that these surely change by the most, on average."""
+        sizes = self.certain[experiments].sum(0)
+        return [j for j in np.argsort(-sizes, kind="stable")[:count].tolist() if sizes[j] > 0]
+
+    def changes(self, experiments: list[int], count: int = TOP) -> str:
+        shown = self.strongest(experiments, count)
+        return ", ".join(f"{self.columns[j]} ({self.effects[0, experiments, j].mean():+.2f})" for j in shown)
+
+    def examples(self, most: int) -> list[int]:
+        """Up to so many experiments that did something, shared evenly among the latents and grouped by them."""
+        lists = [*self.groups, self.direct]
+        ranked = sorted((rank, k, e) for k, own in enumerate(lists) for rank, e in enumerate(own))[:most]
+        return list(dict.fromkeys(e for _, _, e in sorted(ranked, key=lambda each: each[1])))
+
+
+def environments_shown(post: "Posterior") -> list[int]:
+    """All; or of too many, a control and the strongest experiments."""
+    if len(post.environments) <= MOST_ENVIRONMENTS:
+        return list(range(len(post.environments)))
+    return [*post._record.controls[:1], *Findings.of(post).examples(MOST_ENVIRONMENTS - 1)]
+
+
+def unit(counts: bool) -> str:
+    return "log₂ fold change" if counts else "change in the control's standard deviations"

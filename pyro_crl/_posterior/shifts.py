@@ -1,0 +1,136 @@
+"""How far each environment's mean of each column lies from the control's, before any model of the experiments."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._environments.records import Environments
+from .._model.screen import Screen
+from .fitted import Fitted
+
+SIMULATED = 10_000  # rows an environment, where the fit has to stand in for them; a budget
+VALUES_AT_ONCE = 1 << 20
+
+Parts = Iterable[
+    tuple[Tensor, Tensor]
+]  # (rows, d) values, and what the covariates and the sizes alone would give
+
+
+@dataclass(frozen=True)
+class Shifts:
+    """Each attribute is (E, d), or (d,) for the pooled controls.
+
+    Attributes:
+        means: in the control's standard deviations; for counts, the ratio to the control's at equal sizes.
+        variances: of those means. For counts it is that of the logarithm, were the ratio 1. Without values it is inf.
+        unit_variances, unit_covariances: of the relative error in the control's standard deviation, and of that with
+            the error in its mean. They are 0 for counts.
+    """
+
+    means: np.ndarray
+    variances: np.ndarray
+    control_variances: np.ndarray
+    unit_variances: np.ndarray
+    unit_covariances: np.ndarray
+    counts: bool
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, fitted: Fitted, data: Environments, outliers: Iterable[Tensor]) -> Self:
+        """Without a control, rows that the fit simulates stand in for one of the median size."""
+
+        def parts(e: int, wild: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+            start = 0
+            for x, known in data.measured(e):
+                kept, start = ~wild[start : start + len(x)], start + len(x)
+                yield _adjusted(fitted, torch.from_numpy(x)[kept], torch.from_numpy(known)[kept])
+
+        sums = np.stack([_sums(parts(e, wild)) for e, wild in enumerate(outliers)], 1)
+        rows = float(np.median([len(x) for x in data.values]))
+        control = sums[:, list(data.controls)].sum(1) if data.controls else _simulated(fitted, None, rows)
+        return cls._between(sums, control, data.columns.counts)
+
+    @classmethod
+    @torch.no_grad()
+    def simulated(cls, fitted: Fitted, sizes: list[int], control: int | None) -> Self:
+        """For a fit of continuous columns whose rows are not at hand."""
+        sums = np.stack([_simulated(fitted, e, rows) for e, rows in enumerate(sizes)], 1)
+        usual = _simulated(fitted, None, float(np.median(sizes))) if control is None else sums[:, control]
+        return cls._between(sums, usual, False)
+
+    @classmethod
+    def _between(cls, sums: np.ndarray, control: np.ndarray, counts: bool) -> Self:
+        (rows, total, expected, squares), (_, usual_total, usual_expected) = sums[:4], control[:3]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            if counts:
+                # One more row with Poisson's variance keeps the dispersion of a column of zeros at 1.
+                level = (usual_total + 0.5) / usual_expected
+                dispersion, own = (squares + 1) / (total + 1), (control[3] + 1) / (usual_total + 1)
+                means, variances = total / expected / level, np.maximum(dispersion, 1) / expected / level
+                usual = np.maximum(own, 1) / (usual_total + 0.5)
+            else:
+                spread = np.sqrt(control[3] / control[0])
+                spread = np.where(spread > 0, spread, np.sqrt(squares.sum(0) / rows.sum(0)))
+                means = (total / rows - usual_total / control[0]) / spread
+                variances, usual = squares / rows / (rows - 1) / spread**2, 1 / control[0]
+            skewness, kurtosis = (
+                control[k + 1] / control[0] / (control[3] / control[0]) ** (k / 2) for k in (3, 4)
+            )
+            units = np.nan_to_num([(kurtosis - 1) / 4, skewness / 2] / control[0], posinf=0, neginf=0) * (
+                not counts
+            )
+        known = np.isfinite(means + variances + usual)
+        return cls(
+            np.where(known, means, counts),
+            np.where(known, variances + 1e-12, np.inf),
+            np.nan_to_num(usual, posinf=1),
+            units[0].clip(min=0),
+            units[1],
+            counts,
+        )
+
+
+def _adjusted(fitted: Fitted, x: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
+    """Counts with their expectation in an average control; or continuous values less the covariates' part, with 1."""
+    observation = fitted.model._observation
+    if not isinstance(observation, Screen):
+        return observation.prepared(x, known), torch.ones_like(x)
+    readout = observation.reduction
+    usual = readout.readings(
+        readout.signal(x.new_zeros(len(x), len(readout.surface.weights)), known, 0.0)
+    ).mean
+    return (x, usual) if readout.law.counts else (x - usual, torch.ones_like(x))
+
+
+def _sums(parts: Parts) -> np.ndarray:
+    """(6, d): the number of values, their total, that of their expectations, and powers 2 to 4 of their residuals.
+
+    The residuals are from the expectations, scaled to the total.
+    """
+    sums, origin = torch.zeros((), dtype=torch.float64), None
+    for x, expected in parts:
+        if len(x):
+            expected, seen = expected * ~x.isnan(), ~x.isnan()
+            origin = (x.nansum(0) / expected.sum(0)).nan_to_num() if origin is None else origin
+            x = (x - origin * expected).nan_to_num()
+            each = seen, x, expected, x * x, x * expected, expected * expected, x**3, x**4
+            sums = sums + torch.stack([values.sum(0) for values in each])
+    assert origin is not None
+    rows, total, expected, squares, products, weights, *higher = sums
+    level = (total / expected).nan_to_num()
+    residuals = (squares - 2 * level * products + level**2 * weights).clamp(min=0)
+    return torch.stack([rows, total + origin * expected, expected, residuals, *higher]).numpy()
+
+
+def _simulated(fitted: Fitted, environment: int | None, rows: float) -> np.ndarray:
+    """As many rows would give, with less chance in them."""
+    d = fitted.model._observation.n_columns
+    count = min(SIMULATED, 16 * VALUES_AT_ONCE // d)
+    latents = fitted.draw(count, environment).split(VALUES_AT_ONCE // d)
+    x = torch.cat([fitted.measure(z, environment) for z in latents])
+    x = x.clamp(*x.nanquantile(x.new_tensor([0.001, 0.999]), 0))  # a flow's inverse has wild tails
+    return _sums([(x, torch.ones_like(x))]) * rows / count
