@@ -11,9 +11,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from scipy.special import expit, ndtr, softmax
+from scipy.special import expit, logit, ndtr, softmax
 
-from .._model.factors import DIRECT_SCALE
 from .shifts import Shifts
 
 INTERVAL = (0.05, 0.95)
@@ -26,10 +25,15 @@ DEPARTURES = (
     0.5,
     1.0,
 )  # from the line, as a share of the effect; all equally likely
+LEAST_DEPARTURE = 0.25  # in standard errors, so that a weak experiment need not follow its line
 RESPONSE_SCALE = (
     2.0  # of a response's prior, in root mean square responses. It is wider for a column that stands out
 )
-MOST_DIRECT = 0.01  # the prior probability of a direct effect is 1 / d, up to this
+DIRECT_SCALE = 0.5  # of a direct effect's prior. It is wider for one that stands out
+OWN_COLUMN = (
+    0.5  # the prior probability that an experiment acts on a column of its own name, as a guide on its gene
+)
+MOST_DIRECT = 0.01  # that of any other direct effect is 1 / d, up to this
 POSSIBLE = 0.02  # the probability of a target under which an experiment is left off its line
 ALONG_THE_LINE = 0.7  # the largest share of a shift's error that is taken to be one of strength
 INFORMED = 0.1  # the variance of a shift under which it is near enough to normal to show how guides differ
@@ -62,17 +66,27 @@ class Line:
         return found
 
 
-def effects(shifts: Shifts, lines: list[Line], controls: list[int]) -> np.ndarray:
-    """(3, E, d): the mean and the ends of the interval, in standard deviations or as log₂ fold changes."""
+def effects(shifts: Shifts, lines: list[Line], controls: list[int], namesakes: np.ndarray) -> np.ndarray:
+    """(3, E, d): the mean and the ends of the interval, in standard deviations or as log₂ fold changes.
+
+    ``namesakes`` has the place of the column that shares each experiment's name, or −1.
+    """
     idle = np.setdiff1d(
         np.arange(len(shifts.means)), [*controls, *(e for line in lines for e in line.members)]
     )
     shifts, found = _with_design_effect(shifts, idle), np.zeros((3, *shifts.means.shape), np.float32)
+    d = shifts.means.shape[1]
+
+    def log_odds(rows: np.ndarray | list[int]) -> np.ndarray:
+        return np.asarray(
+            logit(np.where(namesakes[rows, None] == np.arange(d), OWN_COLUMN, min(MOST_DIRECT, 1 / d)))
+        )
+
     for e in idle:
-        direct, factor = _direct(shifts, [e]), _direct_odds(shifts, [e], 0.0, 0.0)
+        direct, factor = _direct(shifts, [e]), log_odds([e]) + _direct_evidence(shifts, [e], 0.0, 0.0)
         found[:, [e]] = _summary(shifts, [(expit(factor), *direct)])
     for line in lines:
-        found[:, line.members] = _summary(shifts, _on_line(shifts, line))
+        found[:, line.members] = _summary(shifts, _on_line(shifts, line, log_odds(line.members)))
     return found / (math.log(2) if shifts.counts else 1)
 
 
@@ -102,7 +116,7 @@ def _log_likelihood(shifts: Shifts, rows: np.ndarray | list[int], at: np.ndarray
 
 
 def _direct(shifts: Shifts, rows: np.ndarray | list[int]) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and the variance of each effect, were it a direct one. Its prior widens to hold a huge one."""
+    """The mean and the variance of each effect, were it a direct one."""
     means, variances = shifts.means[rows], shifts.variances[rows].clip(max=1e6)
     values, variances = _normal(
         shifts, rows, np.log((means + variances / 2) / (1 + variances / 2)) if shifts.counts else 0.0
@@ -111,18 +125,18 @@ def _direct(shifts: Shifts, rows: np.ndarray | list[int]) -> tuple[np.ndarray, n
     return values * prior / (prior + variances), variances * prior / (prior + variances)
 
 
-def _direct_odds(
+def _direct_evidence(
     shifts: Shifts, rows: np.ndarray | list[int], mean: np.ndarray | float, variance: np.ndarray | float
 ) -> np.ndarray:
-    """The log-odds of a direct effect, against an effect that is normal with this mean and variance."""
+    """The log Bayes factor of a direct effect, against an effect that is normal with this mean and variance."""
     (own, doubt), errors = _direct(shifts, rows), _normal(shifts, rows, mean)[1].clip(max=1e6)
     share = errors / (errors + variance + shifts.control_variances)
     gain = (_log_likelihood(shifts, rows, own) - _log_likelihood(shifts, rows, mean)) * share
     volume = np.log(doubt / (DIRECT_SCALE**2 + own**2) / share) / 2
-    return gain + volume + math.log(min(MOST_DIRECT, 1 / shifts.means.shape[1]))
+    return gain + volume
 
 
-def _on_line(shifts: Shifts, line: Line) -> list[Part]:
+def _on_line(shifts: Shifts, line: Line, log_odds: np.ndarray) -> list[Part]:
     rows, a, targeted = line.members, line.strengths[:, None], line.probs[:, None]
     mean, direct = np.zeros_like(shifts.means[rows]), np.zeros_like(shifts.means[rows])
     response, doubt = np.zeros(mean.shape[1]), np.full(mean.shape[1], np.inf)
@@ -138,14 +152,20 @@ def _on_line(shifts: Shifts, line: Line) -> list[Part]:
         prior = RESPONSE_SCALE**2 * (typical + response**2 * expit(response**2 / (doubt + typical) - 4))
         fits = [
             _Response.of(
-                values, errors - along, share**2 * a**2 * (response**2 + typical), weights, a, prior, shifts
+                values,
+                errors - along,
+                share**2 * a**2 * (response**2 + typical) + LEAST_DEPARTURE**2 * errors,
+                weights,
+                a,
+                prior,
+                shifts,
             )
             for share in DEPARTURES
         ]
         fit = _Response.averaged(fits)
         response, doubt, mean = fit.response, fit.doubt, fit.mean.clip(-20, 20) if shifts.counts else fit.mean
-        direct = expit(_direct_odds(shifts, rows, *fit.predicted))
-    alone = expit(_direct_odds(shifts, rows, 0.0, 0.0))
+        direct = expit(log_odds + _direct_evidence(shifts, rows, *fit.predicted))
+    alone = expit(log_odds + _direct_evidence(shifts, rows, 0.0, 0.0))
     return [
         (targeted * (1 - direct), fit.mean, fit.variance + along),
         (targeted * direct + (1 - targeted) * alone, *_direct(shifts, rows)),

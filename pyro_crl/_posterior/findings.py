@@ -49,8 +49,15 @@ class Findings:
         )
 
     def strongest(self, experiments: list[int], count: int) -> list[int]:
-        """The columns that these surely change by the most, on average."""
-        sizes = self.certain[experiments].sum(0)
+        """The columns that these surely change by the most. On a latent, those that they probably change follow."""
+        mean, low, high = self.effects[:, experiments]
+        likely = (
+            abs(mean)
+            / (high - low + 1e-12)
+            * (high > low)
+            * any(experiments[0] in own for own in self.groups if experiments)
+        )
+        sizes = (self.certain[experiments] + 1e-6 * likely).sum(0)
         return [j for j in np.argsort(-sizes, kind="stable")[:count].tolist() if sizes[j] > 0]
 
     def changes(self, experiments: list[int], count: int = TOP) -> str:

@@ -29,7 +29,8 @@ output { margin-left: .8rem }
 p, pre, li, dt, dd { overflow-wrap: anywhere }
 dt { font-weight: bold; margin-top: .8rem } dd { margin-left: 1rem }
 .linked, .unlinked { font-weight: bold } .undecided { color: #767676 }
-figure { margin: 1.2rem 0 } figure div { overflow-x: auto } img { max-width: max(100%, 38rem) }
+figure { margin: 1.2rem 0 } figure div { overflow-x: auto } img { max-width: 100% }
+.wide { max-width: max(100%, 36rem) }
 pre { background: #f5f5f5; padding: .8rem; white-space: pre-wrap }
 .passed, .failed { display: block; margin: .3rem 0; padding: .4rem 1rem; border-left: 6px solid }
 .passed { border-color: #0072b2; background: #e8f2f9 }

@@ -376,7 +376,7 @@ class Posterior:
         with _reading(record.seed):
             sizes = [len(z) for z in record.latents]
             shifts = Shifts.simulated(Fitted(self.model, self.guide), sizes, record.observational)
-        return effects_of(record.program, shifts, record.latents, list(record.controls))
+        return effects_of(record.program, shifts, record.latents, record, record.environments)
 
     def _position(self, env: Hashable) -> int:
         if not isinstance(env, Hashable) or env not in self.environments:

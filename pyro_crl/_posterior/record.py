@@ -75,7 +75,7 @@ class Record:
         )
         with tqdm(desc="estimating the effects", bar_format="{desc}", leave=False, disable=not progress):
             found = effects_of(
-                result.program, Shifts.of(best, data, outliers), tuple(latents), list(data.controls)
+                result.program, Shifts.of(best, data, outliers), tuple(latents), data, data.names
             )
         with tqdm(desc="checking the fit", bar_format="{desc}", leave=False, disable=not progress):
             diagnostics = Diagnostics.of(best, fit.rows)
@@ -92,7 +92,7 @@ class Record:
             perturbed=tuple(p.numpy() for p in perturbed),
             indices=data.indices,
             order=data.order,
-            loadings=loadings(best, reference, latents, perturbed)[:, :n],
+            loadings=loadings(best, reference, latents, perturbed, found[0])[:, :n],
             reliabilities=reliabilities(best.model, reference),
             effort=effort,
             seed=seed,
@@ -131,10 +131,20 @@ class Record:
 
 
 def effects_of(
-    program: Program, shifts: Shifts, latents: tuple[np.ndarray, ...], controls: list[int]
+    program: Program,
+    shifts: Shifts,
+    latents: tuple[np.ndarray, ...],
+    named: "Record | Environments",
+    names: tuple[Hashable, ...],
 ) -> np.ndarray:
+    """``named`` has the controls and the columns, and ``names`` are the environments'."""
     candidates, probs = program.model.targets.numpy(), program.guide.target_logits.exp().numpy()
-    return effects(shifts, Line.each(candidates, probs, latents, controls), controls)
+    places, controls = (
+        {name: j for j, name in enumerate(named.columns.fitted) if isinstance(name, str)},
+        list(named.controls),
+    )
+    namesakes = np.array([places.get(str(name), -1) for name in names])
+    return effects(shifts, Line.each(candidates, probs, latents, controls), controls, namesakes)
 
 
 def _winsorised(latents: np.ndarray, outliers: np.ndarray) -> np.ndarray:

@@ -134,11 +134,13 @@ def _graph(post: Posterior) -> list[str]:
     counts = ", ".join(
         f"{links.verdict.eq(name).sum()} {name}" for name in ("linked", "unlinked", "undecided")
     )
-    caption = "Links that the data decide are bold, and undecided ones faint. Numbers are the probabilities of edges."
+    caption = (
+        "Links that the data decide are bold, and undecided ones faint. Numbers are edges' probabilities."
+    )
     return [
         tag("p", f"Pairs of latents: {counts}. " + NOTHING_LEARNED * learned_nothing(links)),
         markup.headline(post, 1),
-        _picture(diagrams.graph(post), caption),
+        _picture(diagrams.graph(post), caption, "whole"),
         markup.links(post, sortable=True),
         *_next(post),
         "<h3>Directions</h3>",
@@ -180,12 +182,13 @@ def _rivals(post: Posterior) -> str:
     return _picture(diagrams.graphs(post, count), caption)
 
 
-def _picture(drawn: Axes | Figure, caption: str) -> str:
-    """Text stays text in the SVG, so the browser's fonts show any script."""
+def _picture(drawn: Axes | Figure, caption: str, kind: str = "wide") -> str:
+    """Text stays text in the SVG, so the browser's fonts show any script. On a narrow page a wide one scrolls."""
     figure, svg = drawn.get_figure(root=True), io.BytesIO()
     assert figure is not None
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "pyro_crl"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(svg, format="svg", metadata={"Date": None})
     source = f"data:image/svg+xml;base64,{b64encode(svg.getvalue()).decode()}"
-    return f'<figure><div><img src="{source}" alt="{escape(caption)}"></div>{tag("figcaption", caption)}</figure>'
+    image = f'<img class="{kind}" src="{source}" alt="{escape(caption)}">'
+    return f"<figure><div>{image}</div>{tag('figcaption', caption)}</figure>"

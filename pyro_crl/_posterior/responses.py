@@ -11,6 +11,7 @@ from .._model.screen import Screen
 from .fitted import Fitted
 
 ROWS, LEAST_ROWS, VALUES = 2000, 100, 1 << 22  # budgets
+SMALL_SHIFT = 0.25  # of a latent, at which its experiments' effects and the mixing's slope count alike
 WILD = 0.005  # the share of the changes that is winsorised at each end, as a flow's inverse has wild tails
 
 
@@ -24,8 +25,40 @@ def reference_rows(fitted: Fitted, data: Environments) -> Tensor:
     return x if data.columns.counts else x.clamp((low - margin).nan_to_num(), (high + margin).nan_to_num())
 
 
+def _at_one_size(fitted: Fitted, x: Tensor) -> Tensor:
+    """The measurements, with counts scaled to an average row's size."""
+    observation = fitted.model._observation
+    if isinstance(observation, Screen):
+        x = x * (observation.reduction.examples[:, -1].mean() - x[:, -1:]).exp()
+    return x[:, : observation.n_columns]
+
+
 @torch.no_grad()
 def loadings(
+    fitted: Fitted, x: Tensor, latents: list[np.ndarray], perturbed: tuple[Tensor, ...], effects: np.ndarray
+) -> np.ndarray:
+    """(d, n): the slopes of the plane that takes each experiment's shift of the latents to its (E, d) effects.
+
+    They are in standard deviations of the reference rows ``x``. In directions in which no experiment moves a mean,
+    they are the mixing's.
+    """
+    slopes, targets = (
+        mixing_slopes(fitted, x, latents, perturbed),
+        fitted.model.targets[:, 0].double().numpy(),
+    )
+    observation = fitted.model._observation
+    if isinstance(observation, Screen) and observation.reduction.law.counts:
+        counts = _at_one_size(fitted, x).numpy()
+        mean, floor = np.nanmean(counts, 0), 1 / len(counts)
+        effects = np.nan_to_num((2.0**effects - 1) * mean / np.sqrt(np.nanvar(counts, 0) + floor))
+    moved = np.stack([z.mean(0) for z in latents]) - fitted.estimate(x).mean(0).numpy()
+    weighted = moved * (targets / targets.sum(0).clip(min=1)).sum(1, keepdims=True)
+    gram = weighted.T @ moved + SMALL_SHIFT**2 * np.eye(moved.shape[1])
+    return np.asarray(slopes + np.linalg.solve(gram, weighted.T @ (effects - moved @ slopes.T)).T)
+
+
+@torch.no_grad()
+def mixing_slopes(
     fitted: Fitted, x: Tensor, latents: list[np.ndarray], perturbed: tuple[Tensor, ...]
 ) -> np.ndarray:
     """(d, n): the slope of each column, in its standard deviations in the reference rows ``x``, on one latent.
@@ -34,7 +67,8 @@ def loadings(
     The two swap that latent alone, and the slope is that of least squares over those changes.
     """
     observation, graph = fitted.model._observation, torch.tensor(fitted.index)
-    usual, x, targets = fitted.estimate(x), x[:, : observation.n_columns], fitted.model.targets[:, 0]
+    usual, targets = fitted.estimate(x), fitted.model.targets[:, 0]
+    x = _at_one_size(fitted, x)
     spread, slopes = (x - x.nanmean(0)).square().nanmean(0).sqrt(), x.new_zeros(x.shape[1], usual.shape[1])
     varies = x.nan_to_num(-torch.inf).amax(0) > x.nan_to_num(torch.inf).amin(0)
     for j, own in enumerate(targets.T):

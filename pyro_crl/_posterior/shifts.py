@@ -70,7 +70,10 @@ class Shifts:
                 # One more row with Poisson's variance keeps the dispersion of a column of zeros at 1.
                 level = (usual_total + 0.5) / usual_expected
                 dispersion, own = (squares + 1) / (total + 1), (control[3] + 1) / (usual_total + 1)
-                means, variances = total / expected / level, np.maximum(dispersion, 1) / expected / level
+                means, variances = (
+                    total / expected / level,
+                    np.maximum(dispersion, own).clip(min=1) / expected / level,
+                )
                 usual = np.maximum(own, 1) / (usual_total + 0.5)
             else:
                 spread = np.sqrt(control[3] / control[0])

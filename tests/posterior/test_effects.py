@@ -10,7 +10,7 @@ import torch
 from pyro_crl import Posterior
 from pyro_crl._posterior.effects import Line, effects
 from pyro_crl._posterior.fitted import Fitted
-from pyro_crl._posterior.responses import loadings
+from pyro_crl._posterior.responses import loadings, mixing_slopes
 from pyro_crl._posterior.shifts import Shifts
 
 
@@ -22,7 +22,7 @@ def screen_of_shifts(rng, d=400):
     observed = true + rng.normal(0, 0.1, true.shape) + rng.normal(0, 0.05, d)
     shifts = Shifts(observed, np.full(true.shape, 0.01), np.full(d, 0.0025), np.zeros(d), np.zeros(d), False)
     line = Line(np.arange(1, 5), np.ones(4), strengths[1:5], np.zeros(4))
-    return true, observed, effects(shifts, [line], [0])
+    return true, observed, effects(shifts, [line], [0], np.full(25, -1))
 
 
 def test_guides_on_one_latent_share_strength_and_their_intervals_cover(rng):
@@ -56,8 +56,9 @@ def test_a_loading_has_the_sign_of_the_experiments_range(exact, rng):
     latents = [rng.normal(size=(2000, 1)), rng.normal(5, 1, (2000, 1))]
     post = exact(latents, np.zeros((1, 1), bool), [[False], [True]])
     post.model._observation.mix = lambda z, _: z - 0.5 * z.clamp(min=0) ** 2
-    slope = loadings(Fitted(post.model, post.guide), torch.tensor(latents[0]), latents, torch.ones(2, 2000))
-    assert slope[0, 0] == pytest.approx(-1.55, abs=0.15)
+    given = Fitted(post.model, post.guide), torch.tensor(latents[0]), latents, torch.ones(2, 2000)
+    assert mixing_slopes(*given)[0, 0] == pytest.approx(-1.55, abs=0.15)
+    assert loadings(*given, np.array([[0], [-8.0]]))[0, 0] == pytest.approx(-8 / 5, abs=0.03)
 
 
 def with_draws(post, edges, weights):
