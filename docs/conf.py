@@ -24,4 +24,4 @@ suppress_warnings = ["myst-nb.lexer"]  # a tutorial that is not run has no kerne
 if "PYRO_CRL_DATA" in os.environ:  # a tutorial runs in its own folder
     os.environ["PYRO_CRL_DATA"] = str(Path(os.environ["PWD"], os.environ["PYRO_CRL_DATA"]))
 else:
-    nb_execution_excludepatterns = ["*light_tunnel*"]
+    nb_execution_excludepatterns = ["*light_tunnel*", "*crispr*"]

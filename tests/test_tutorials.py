@@ -63,3 +63,16 @@ def test_your_own_mechanism(run):
     found = run(5)
     assert found["post"].edge_probs[0, 1] > 0.9
     assert found["scores"].loc["log-likelihood a row"].idxmax() == "Saturating"
+
+
+@pytest.mark.skipif("PYRO_CRL_DATA" not in os.environ, reason="PYRO_CRL_DATA is not set")
+def test_a_crispr_screen(run):
+    pytest.importorskip("scanpy")
+    found = run(6)
+    targets, effects, verdict = found["targets"], found["effects"], found["post"].check()
+    assert targets.loc[["IFNGR1", "IFNGR2", "JAK2", "STAT1"], found["pathway"]].min() > 0.9
+    assert targets.loc["SMAD4"].drop(found["pathway"]).max() > 0.9
+    assert effects.high["IFNGR1"][["JAK2", "STAT1"]].max() < -0.5
+    assert effects.high["IRF1", "JAK2"] < -0.5 and abs(effects.effect["IRF1", "STAT1"]) < 0.25
+    assert found["receptor"].obs.kind.value_counts()["IFNGR1, escaped"] / 1341 == pytest.approx(0.27, abs=0.1)
+    assert verdict.targets_ok and not verdict.graph_ok
