@@ -28,7 +28,7 @@ def run(draw: int, folder: Path) -> Result:
     return verdict(post) | {
         "latents": ", ".join(map(str, post.latent_names)),
         "targeted": int(targeted[guides].gt(0.5).sum()),
-        "lowered": int(sum(high[target, OWN_GENES.get(target, target)] < 0 for target in targets)),
+        "lowered": int(sum(high[target, OWN_GENES.get(str(target), target)] < 0 for target in targets)),
         "likeliest": float(targeted[guides].max()),
         "link": max(post.links().probability, default=0.0),
         "seconds": seconds,
