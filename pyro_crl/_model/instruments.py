@@ -81,7 +81,7 @@ class Readings(TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         free = self.clamps.isnan()
-        if value.isnan().any():
+        if not value.is_cpu or value.isnan().any():  # a GPU would wait for the answer
             free, value = free & ~value.isnan(), value.nan_to_num()
         free = free.to(value)
         stretched = (value - self.signal) * (self.tails * free) / self.scale

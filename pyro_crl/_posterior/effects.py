@@ -264,5 +264,5 @@ def _summary(shifts: Shifts, parts: list[Part]) -> np.ndarray:
             middle = (low + high) / 2
             short = (weights * ndtr((middle - means) / scales)).sum(0) + zero * (middle >= 0) < share
             low, high = np.where(short, middle, low), np.where(short, high, middle)
-        found[k, live] = np.where((below <= share) & (share <= below + zero), 0, (low + high) / 2)
+        found[k, live] = np.select([share < below, share > below + zero], [low, high])
     return found

@@ -65,7 +65,7 @@ def _findings(post: Posterior, found: Findings) -> list[str]:
         for name, own in zip(post.latent_names, found.groups, strict=True)
     ]
     if found.direct:
-        each = [f"{post.environments[e]}: {found.changes([e], 1)}" for e in found.direct]
+        each = [f"{post.environments[e]} → {found.changes([e], 1)}" for e in found.direct]
         groups.append(
             tag("dt", f"Changed single columns, and no latent ({len(each)})") + tag("dd", some(each))
         )

@@ -49,7 +49,7 @@ def graph(post: Posterior, *, ax: Axes | None = None) -> Axes:
             for name, p in {"linked": 1, "not decided": 0.3}.items()
         ]
         ax.legend(
-            handles=samples, ncols=2, frameon=False, loc="upper center", bbox_to_anchor=(0.5, 0), fontsize=9
+            handles=samples, ncols=2, frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), fontsize=9
         )
     return ax
 
