@@ -72,11 +72,11 @@ def run(draw: int, _: Path) -> Result:
 
 
 GOALS = [
-    n_found(5),
+    n_found(10),
     Goal("median MCC short of supervision", lambda t: (t.supervised - t.mcc).median(), most=0.04),
     Goal("share of guides placed", lambda t: t.placed.mean(), least=0.95),
     Goal("mean AUROC of perturbed cells", lambda t: t.auroc.mean(), least=0.9),
     Goal("share of edges above 0.9", lambda t: t.edges_found.sum() / t.links.sum(), least=2 / 3),
     false_edges(0.8),
 ]
-STUDY = Study(run, range(80_000, 80_005), GOALS)
+STUDY = Study(run, range(80_000, 80_010), GOALS)

@@ -44,7 +44,7 @@ class Codes:
 
     Attributes:
         estimates: (N, n).
-        errors: (N, n, n), their covariances. They are right on average, and differ by what each row's columns hold.
+        errors: (N, n, n), their covariances. They are right on average in each environment, and differ by what each row's columns hold.
             They leave out the surface's slope at the row: that is a function of the estimate, so a density that was
             given it would see the estimate twice.
         expected: (N, n), the posterior modes under the prior of a lone row.
@@ -72,8 +72,9 @@ class Codes:
             usual = factors.features(mode, chunk.known) @ factors.loadings[direct].T + chunk.known[:, -1:]
             touched[chunk.environment].append((chunk.x[:, direct], usual))
         estimates, errors, expected, local = (torch.cat(each) for each in zip(*parts, strict=True))
-        size = torch.linalg.cholesky(local.sum(0)) @ torch.linalg.cholesky(errors.sum(0)).inverse()
-        errors = size @ errors @ size.T
+        right, found = (torch.linalg.cholesky(table.by_environment(x)) for x in (local, errors))
+        size = (right @ found.inverse())[table.environment]
+        errors = size @ errors @ size.mT
         joined = [(torch.cat([x for x, _ in own]), torch.cat([s for _, s in own])) for own in touched]
         return cls(estimates, errors, expected, (local / errors).diagonal(dim1=1, dim2=2).log(), joined)
 
