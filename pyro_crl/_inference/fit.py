@@ -123,7 +123,7 @@ def _attempt(request: Request, noise: bool | Literal["auto"], rows: Rows, count:
     reduction = start.coding.reduction
     lost = unexplained(reduction, rows[rows.held_out]) if isinstance(reduction, Reduction) else []
     found = _approximated(start, rows, request)
-    request.on_targets(found.layout, pool(found.targets).exp())
+    request.on_targets(found.layout, pool(found.targets).detach().exp())
     result = _weighed(found, request, base)
     if not result.program.is_finite():
         raise Diverged("a fitted parameter was not finite")
