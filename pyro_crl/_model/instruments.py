@@ -89,7 +89,7 @@ class Readings(TorchDistribution):
         normal = (stretched.abs() + root).log().copysign(stretched) / self.tails  # asinh, which is far slower
         each = torch.addcmul((root * self.scale).log(), normal, normal, value=0.5) + math.log(2 * math.pi) / 2
 
-        eye = torch.eye(self.shared.shape[1]).to(value)
+        eye = value.new_ones(self.shared.shape[1]).diag()
         among = (free @ (self.shared[:, :, None] * self.shared[:, None]).flatten(1)).unflatten(-1, eye.shape)
         factor = torch.linalg.cholesky_ex(among + eye)[0]
         explained = (
