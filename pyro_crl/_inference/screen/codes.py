@@ -44,9 +44,9 @@ class Codes:
 
     Attributes:
         estimates: (N, n).
-        errors: (N, n, n), their covariances. They are right on average in each environment, and differ by what each row's columns hold.
-            They leave out the surface's slope at the row: that is a function of the estimate, so a density that was
-            given it would see the estimate twice.
+        errors: (N, n, n), their covariances. They are right on average in each environment, and differ by what each
+            row's columns hold. They leave out the surface's slope at the row: that is a function of the estimate, so
+            a density that was given it would see the estimate twice.
         expected: (N, n), the posterior modes under the prior of a lone row.
         unevenness: (N, n), the logarithm of the factor by which that slope changes each variance.
         touched: for each environment, the (rows, J) values and usual signals of the columns that it acts on directly.
