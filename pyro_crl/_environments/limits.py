@@ -9,7 +9,6 @@ from .read import SPARE_ROWS, where
 from .records import Environments
 from .tables import bridged, glance, listing
 
-MAX_ENVIRONMENTS = 2000
 FLAT = 1e-6  # singular value, relative to the largest, that rounding explains
 GLANCED_COLUMNS = 100
 
@@ -18,11 +17,6 @@ def check_limits(data: Environments, knowledge: Knowledge, most: int) -> int:
     """Refuse what the model does not cover. Return the most latents that the environments leave room for."""
     columns = data.columns.fitted
     least = knowledge.n_latents or max(1, len(knowledge.names))
-    if len(data.names) > MAX_ENVIRONMENTS:
-        raise ValueError(
-            f"There are {len(data.names):,} environments. Pass at most {MAX_ENVIRONMENTS:,}: join replicates, or "
-            "leave some out."
-        )
     if least > most:
         raise ValueError(f"{least} latents are asked for. Pass n_latents and targets for at most {most}.")
     if len(columns) < least:

@@ -19,7 +19,7 @@ from .records import Columns, Environments
 from .sheets import Sheet, as_sheet, beside, select
 from .tables import MAX_COUNTED, as_numbers, bridged, is_annotated, listing, plain_name, refuse_width
 
-MIN_ROWS = 20
+MIN_ROWS, MAX_ENVIRONMENTS = 20, 2000
 SPARE_ROWS = 10  # in each environment, beyond the number of latents
 DENSE_VALUES = 1 << 24  # a matrix with more stays as it came, as counts do whatever their number
 
@@ -116,6 +116,11 @@ def _check_names(sheets: dict[Hashable, Sheet], controls: list[Hashable]) -> Non
         raise ValueError(
             f"envs holds {f'only environment {next(iter(sheets))!r}' if sheets else 'no environment'}. "
             "Pass an observational environment and one for each intervention."
+        )
+    if len(sheets) > MAX_ENVIRONMENTS:
+        raise ValueError(
+            f"There are {len(sheets):,} environments. Pass at most {MAX_ENVIRONMENTS:,}: join replicates, or leave "
+            "some out."
         )
     if unknown := [name for name in controls if name not in sheets]:
         raise ValueError(

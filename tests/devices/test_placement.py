@@ -41,9 +41,8 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(
-    "case", ["square", *(pytest.param(case, marks=pytest.mark.slow) for case in [*CASES][1:])]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
 def test_a_fit_stays_on_the_device_and_only_pyro_reads_from_it_in_a_step(case, token, device, monkeypatch):
     step, marks = Soap.step, []
 
