@@ -7,13 +7,13 @@ from torch import Tensor
 from .._inference.program import MechanismDraws
 from .._model.linear import LinearGaussian, LinearSCM
 from .doubt import Doubt
+from .effects import INTERVAL
 from .fitted import Fitted
 from .record import Record
 
 DRAWS = 1000  # a restart
 LOTS = 200  # in which they are dealt to graphs
 COSTLY_LOTS = 20  # likewise, where an influence has no closed form
-INTERVAL = (0.05, 0.95)
 
 
 def influences(record: Record, environment: int | None) -> dict[str, np.ndarray]:

@@ -25,9 +25,7 @@ def with_escapes(laplace: Laplace) -> Laplace | None:
             residuals = z - z @ point.weights.T
             if point.curves.any():
                 residuals = laplace.model.terms.to_noise(residuals, z, point.curves, targets[e] & False)[0]
-            linear = point.residual[:, : len(point.weights)]
-            errors = ((linear - point.weights @ linear) @ point.noise).square().sum(1)
-            usual = _normal(residuals, 0, 1 + errors)[:, targets[e]].sum(1)
+            usual = _normal(residuals, 0, 1 + point.error_variances)[:, targets[e]].sum(1)
             own, escapes[e], interventions[e, targets[e]] = _mixture(z[:, targets[e]], usual)
             gain += own
     if gain < WORTH_TRYING:

@@ -53,10 +53,15 @@ class Parameters:
         return type(self)(*(getattr(self, f.name).lerp(getattr(other, f.name), share) for f in fields(self)))
 
     @property
+    def error_variances(self) -> Tensor:
+        """(n,): what the codes' error adds to each usual residual's variance of 1."""
+        linear = self.residual[:, : len(self.weights)]
+        return ((linear - self.weights @ linear) @ self.noise).square().sum(1)
+
+    @property
     def error_shares(self) -> Tensor:
         """(n,): the share of each usual residual's variance that is the codes' error."""
-        linear = self.residual[:, : len(self.weights)]
-        errors = ((linear - self.weights @ linear) @ self.noise).square().sum(1)
+        errors = self.error_variances
         return errors / (1 + errors)
 
     def noise_maps(self, targets: Tensor, uneven: bool = False) -> Tensor:
