@@ -44,7 +44,7 @@ def placed(post: Posterior, truth: Simulation) -> float:
     order = by_environments(post, truth)
     found, true = (
         np.pad(x[CONTROLS:], ((0, 0), (0, len(order) - x.shape[1])))
-        for x in (post.model.targets[:, 0].numpy(), truth.targets)
+        for x in (post.model.targets[:, 0, : len(post.latent_names)].numpy(), truth.targets)
     )
     return float((found[:, order] == true).all(1).mean())
 

@@ -21,12 +21,11 @@ def values(record: Record) -> list[str]:
     lines = [f"Values: counts, negative binomial with {sizes}" if columns.counts else "Values: continuous"]
     if columns.covariates:
         lines.append(f"Covariates: {listing(covariate.name for covariate in columns.covariates)}")
-    if hidden := len(record.all_names) - record.n:
-        lines.append(f"Background factors, which no experiment targets: {hidden}")
+    hidden = len(record.all_names) - record.n
     if isinstance(observation, Screen):
-        lines.append(
-            f"Background factors, which no experiment targets: {len(observation.reduction.surface.state_root)}"
-        )
+        hidden += len(observation.reduction.surface.state_root)
+    if hidden or isinstance(observation, Screen):
+        lines.append(f"Background factors, which no experiment targets: {hidden}")
     return lines
 
 

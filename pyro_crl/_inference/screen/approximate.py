@@ -73,11 +73,10 @@ def approximate_screen(screening: Screening, possible: Terms, restarts: int, sta
 
 def _first_point(screening: Screening, panel: Tensor, root: Tensor, curves: Tensor) -> Parameters:
     """The codes are the latents' noise terms."""
-    layout, n, back = screening.layout, screening.layout.n, screening.unmixing.inverse()
-    linear, weights = (
-        back.diagonal()[:, None] * screening.unmixing * screening.ratios,
-        (-back / back.diagonal()).fill_diagonal_(0),
-    )
+    layout, n, fitted = screening.layout, screening.layout.n, screening.fitted
+    back = fitted.unmixing.inverse()
+    linear = back.diagonal()[:, None] * fitted.unmixing * fitted.ratios
+    weights = (-back / back.diagonal()).fill_diagonal_(0)
     interventions, escapes = root.new_zeros(len(panel), n, 2), root.new_zeros(len(panel), 1)
     for place, e in enumerate(panel.tolist()):
         own = screening.measurements(e, lambda codes: codes.double() @ linear.T, linear)

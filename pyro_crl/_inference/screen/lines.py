@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from ..._environments.knowledge import Knowledge
+from ..._model.priors import subsets
 from .gibbs import NONE, Chain, Draw
 from .line_evidence import DEPARTURES
 from .shifts import Shifts
@@ -33,6 +34,13 @@ class Lines:
     probs: Tensor
     means: Tensor
     directions: Tensor
+
+    def widened(self, n: int, max_targets: int) -> "Lines":
+        """With n latents, of which the new ones have no experiment."""
+        former = torch.as_tensor(~subsets(n, max_targets)[:, len(self.directions) :].any(1))
+        probs = self.probs.new_zeros(len(self.probs), len(former)).masked_scatter(former, self.probs)
+        new = n - len(self.directions)
+        return Lines(probs, pad(self.means, (0, new)), pad(self.directions, (0, 0, 0, new)))
 
 
 def find_lines(shifts: Shifts, knowledge: Knowledge, room: int, advance: Callable[[], object]) -> Lines:

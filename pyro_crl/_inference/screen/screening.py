@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ..._model.screen import Readout
-from ..._model.surface import Surface
 from ..effort import Stages
 from ..experiments import Experiments
 from ..layout import Layout
@@ -20,11 +19,12 @@ from .codes import Codes, estimated_factors
 from .columns import Columns
 from .panel import Panel
 from .perturbed import Intervention, Measurements
-from .surface import fit_surface
+from .surface import FittedSurface, fit_surface
 from .survey import Survey
 from .table import Table
 
 WORTH_FITTING = 0.02  # the probability under which a target has no part in which rows are perturbed
+MOST_UNTARGETED = 2  # latents; a budget
 EXAMPLES = 512  # rows whose covariates and sizes are kept
 
 
@@ -39,9 +39,7 @@ class Screening:
     probs: Tensor
     controls: Tensor
     panel: Panel
-    surface: Surface
-    unmixing: Tensor  # as :func:`fit_surface` gives it
-    ratios: Tensor  # likewise
+    fitted: FittedSurface
 
     @classmethod
     def of(cls, survey: Survey, request: Request, stage: Stage) -> Self:
@@ -56,24 +54,18 @@ class Screening:
         panel = Panel.of(survey, layout, probs, controls)
         targets, means = layout.targets[panel.environments], columns.means[panel.environments]
         svi = Stages.of_screen(request.effort, stage)
-        surface, *start = fit_surface(estimated, panel.members, targets, means, columns.covariance, svi)
+        spare = min(MOST_UNTARGETED, (request.knowledge.n_latents or request.room) - layout.n, layout.n)
+        fitted = fit_surface(estimated, panel.members, targets, means, columns.covariance, spare, svi)
+        wider = survey.lines.widened(fitted.surface.n, request.knowledge.max_targets)
+        layout, probs, _ = replace(survey, lines=wider).layout(request)
         with announced("estimating the codes", stage):
-            return cls(
-                table,
-                columns,
-                Codes.of(columns, table, surface),
-                layout,
-                probs,
-                controls,
-                panel,
-                surface,
-                *start,
-            )
+            codes = Codes.of(columns, table, fitted.surface)
+        return cls(table, columns, codes, layout, probs, controls, panel, fitted)
 
     @property
     def has_background(self) -> bool:
         """Whether there is a factor of which the latents explain less than half."""
-        return bool((torch.linalg.svdvals(self.surface.background).square() > 0.5).any())
+        return bool((torch.linalg.svdvals(self.fitted.surface.background).square() > 0.5).any())
 
     def measurements(self, e: int, unmix: Callable[[Tensor], Tensor], linear: Tensor) -> Measurements:
         """Of one environment, given the map from codes to latents and its (n, n) linear part."""
@@ -127,7 +119,7 @@ class Screening:
         return Readout(
             columns.factors.law.counts,
             columns.factors.relative,
-            self.surface,
+            self.fitted.surface,
             mean=table.centre,
             scale=table.scale,
             loadings=columns.factors.loadings,

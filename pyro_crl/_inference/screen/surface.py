@@ -4,9 +4,12 @@ The codes have a prior that needs no graph. A linear map takes them to the laten
 normal. A perturbed row keeps those, but for its target's, which is normal given the others. What the others don't
 predict of it is the latent. The surface is returned for codes that are those noise terms, each in
 units of its estimates' spread.
+
+The background is straight, and causes no latent. A factor of which that is untrue would draw the codes towards itself,
+and fake edges. It is a latent without an experiment, and gets a code of its own.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +19,7 @@ from ..._model.escapes import log_odds_of
 from ..._model.perceptron import WIDTH, Perceptron
 from ..._model.residual import amplitude_scales, random_frequencies
 from ..._model.surface import Surface, features
+from ..moments import nearest_plane
 from ..rows import Rows
 from ..training import Stage, train
 
@@ -23,6 +27,7 @@ COSINES_A_LATENT, MOST_COSINES, STATES, STARTS, BATCH = 16, 128, 16, 256, 384  #
 AMPLITUDE = 1.0  # of the prior on the surface's curve, in standard deviations of a factor
 STATE_SCALE = 0.3  # of the first means of the states, likewise
 REACH = 0.2  # the share of its experiments' squared shift that a lone row's prior adds to a code's variance
+CODE_COST = 0.08  # nats a row, by which fits differ by chance. A further code must gain more
 WILD = 10.0  # standard deviations at which an estimate is clipped
 
 
@@ -35,39 +40,75 @@ class Estimated:
     error: Tensor
 
 
+@dataclass(frozen=True)
+class FittedSurface:
+    """With what the graph's first estimate needs.
+
+    Attributes:
+        unmixing: (n, n), from the noise terms to the latents.
+        ratios: (n,), of those terms to the codes.
+    """
+
+    surface: Surface
+    unmixing: Tensor
+    ratios: Tensor
+
+
 def fit_surface(
     estimated: Estimated,
     members: list[Tensor],
     targets: Tensor,
     means: Tensor,
     covariance: Tensor,
+    spare: int,
     stage: Stage,
-) -> tuple[Surface, Tensor, Tensor]:
+) -> FittedSurface:
     """For P environments: the places of their rows, their (P, n) targets, and a linear fit's means and covariance.
 
-    Also returns the (n, n) map from the noise terms to the latents, and the (n,) ratios of those terms to the codes.
+    Up to ``spare`` further codes are added, for as long as each raises the held-out ELBO.
     """
     values = torch.cat([estimated.factors, estimated.sizes[:, None]], 1)
-    rows = Rows.split([values[places] for places in members])
+    rows, turn = (
+        Rows.split([values[places] for places in members]),
+        torch.eye(len(estimated.error)).to(values),
+    )
     model = _Model(rows.values[:, :-1], estimated.error, targets, means, covariance)
+    loss = _train(model, rows, stage)
+    for added in range(1, 1 + min(spare, len(turn) - model.n)):
+        wider = turn @ model.attraction(rows.values[:, :-1] @ turn)
+        turned = replace(rows, values=rows.values @ torch.block_diag(wider, wider.new_ones(1)))
+        rival = _Model(
+            turned.values[:, :-1],
+            wider.T @ estimated.error @ wider,
+            pad(targets, (0, added)),
+            pad(means, (0, added)),
+            torch.block_diag(covariance, torch.eye(added).to(covariance)),
+        )
+        own = _train(rival, turned, stage.named("SVI with a further latent"))
+        if own > loss - CODE_COST:
+            break
+        model, loss, turn = rival, own, wider
+    with torch.no_grad():
+        starts = rows.batch(-(-STARTS // len(members))).flatten(0, 1)[:, :-1] @ turn
+        return FittedSurface(
+            model.surface(starts, turn), model.unmixing.double(), model.to_noise[0].norm(dim=1).double()
+        )
+
+
+def _train(model: "_Model", rows: Rows, stage: Stage) -> float:
+    """Returns the held-out loss."""
     fitted, held_out = rows[~rows.held_out], rows[rows.held_out]
-    noise = torch.randn(len(held_out.values), len(covariance)).to(values)
+    noise = torch.randn(len(held_out.values), model.n).to(rows.values)
 
     def loss() -> Tensor:
-        places = torch.randint(len(fitted.values), (BATCH,), device=values.device)
+        places = torch.randint(len(fitted.values), (BATCH,), device=noise.device)
         elbo = model.elbo(fitted.values[places], fitted.environment[places])
         return -elbo.mean() - model.log_prior() / len(fitted.values)
 
-    if len(estimated.error):
-        train(
-            model, loss, lambda: -model.elbo(held_out.values, held_out.environment, noise).mean()[None], stage
-        )
-    with torch.no_grad():
-        return (
-            model.surface(rows.batch(-(-STARTS // len(members))).flatten(0, 1)[:, :-1]),
-            model.unmixing.double(),
-            model.to_noise[0].norm(dim=1).double(),
-        )
+    def held_out_loss() -> Tensor:
+        return -model.elbo(held_out.values, held_out.environment, noise).mean()[None]
+
+    return train(model, loss, held_out_loss, stage).item() if len(model.eye) else 0.0
 
 
 def _parameter(values: Tensor) -> nn.Parameter:
@@ -141,7 +182,7 @@ class _Model(nn.Module):
         u, errors = (values[:, :-1] / self.scale).clamp(-WILD, WILD), values[:, -1:] * self.log_error[0].exp()
         (mean, log_scale), root = self._guess(u), self.guide_root[0].tril()
         code = mean + log_scale.exp() * ((torch.randn_like(mean) if noise is None else noise) @ root.T)
-        entropy = log_scale.sum(1) + root.diagonal().abs().log().sum()
+        entropy = log_scale.sum(1) + root.diagonal().abs().log().sum() + self.n / 2
 
         left = (u - features(code, self.frequencies) @ self.weights.T) @ (self.whitening.T @ self.axes)
         (logits, log_scales), spreads = self.states[0], self.log_spreads[0].exp()
@@ -169,8 +210,15 @@ class _Model(nn.Module):
         standard = self.cosines, self.escapes, self.states[0, 1], self.regressions, self.log_scales
         return -torch.stack([each.square().sum() for each in standard]).sum() / 2
 
-    def surface(self, starts: Tensor) -> Surface:
-        """``starts`` are some rows' factors."""
+    @torch.no_grad()
+    def attraction(self, factors: Tensor) -> Tensor:
+        """(h, h): a rotation of the background's factors, whose first is then the one that most enters the codes."""
+        terms = self._guess((factors / self.scale).clamp(-WILD, WILD))[0] @ self.to_noise[0].T
+        slopes = nearest_plane(factors.double(), terms.double())[0][:, self.n :]
+        return torch.block_diag(self.eye[: self.n, : self.n], torch.linalg.svd(slopes).Vh.T.to(factors))
+
+    def surface(self, starts: Tensor, turn: Tensor) -> Surface:
+        """``starts`` are some rows' factors. ``turn`` takes the factors that were fitted to the screen's."""
         (logits, log_scales), spreads = self.states[0], self.log_spreads[0].exp()
         shares, k = logits.softmax(0), spreads.shape[1]
         centre = shares @ self.state_means[0]
@@ -183,9 +231,9 @@ class _Model(nn.Module):
         weights[:, : self.n] = weights[:, : self.n] @ back
         shifts = (self.means[0] * targets).square().sum(0) / targets.sum(0).clamp(min=1)
         return Surface(
-            weights=self.scale[:, None] * weights,
+            weights=turn * self.scale @ weights,
             frequencies=torch.cat([self.frequencies[:, :-1] @ back, self.frequencies[:, -1:]], 1),
-            background=self.scale[:, None] * background @ root,
+            background=turn * self.scale @ background @ root,
             state_logits=logits,
             state_means=means @ root.inverse().T,
             state_scales=log_scales.exp(),
