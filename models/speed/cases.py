@@ -43,6 +43,7 @@ CASES = {
     "bivariate_quick": _file("bivariate", effort="quick"),
     "mlp_mixing": _file("mlp_mixing"),
     "paper": Case(lambda draw, _: paper.system(SEED + draw, 200_000), 3),
+    "linear": Case(lambda draw, _: simulate(5, n_columns=20, mixing="linear", seed=SEED + draw), 3),
     "base": _grown(),
     "rows": _grown(rows=10 * ROWS),
     "columns": _grown(columns=10 * COLUMNS),

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .posterior import Posterior
 
 LIKELY = 0.5
+SLIGHT = 0.05  # an effect under this share of an experiment's largest is not named beside it
 MOST_ENVIRONMENTS = 40  # in a picture
 
 
@@ -61,8 +62,9 @@ class Findings:
         return [j for j in np.argsort(-sizes, kind="stable")[:count].tolist() if sizes[j] > 0]
 
     def changes(self, experiments: list[int], count: int = TOP) -> str:
-        shown = self.strongest(experiments, count)
-        return ", ".join(f"{self.columns[j]} ({self.effects[0, experiments, j].mean():+.2f})" for j in shown)
+        shown = {self.columns[j]: self.effects[0, experiments, j].mean() for j in self.strongest(experiments, count)}
+        least = SLIGHT * max(map(abs, shown.values()), default=0)
+        return ", ".join(f"{name} ({effect:+.2f})" for name, effect in shown.items() if abs(effect) >= least)
 
     def examples(self, most: int) -> list[int]:
         """Up to so many experiments that did something, shared evenly among the latents and grouped by them."""

@@ -1,6 +1,7 @@
 """Tables as shaded cells."""
 
 from collections.abc import Hashable
+from textwrap import fill
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -71,7 +72,7 @@ def _heat_map(
     )
     top = np.abs(values).max() if signed else 1
     image = ax.imshow(values, "RdBu_r" if signed else "Blues", aspect="auto", vmin=-top * signed, vmax=top)
-    ax.figure.colorbar(image, ax=ax, label=meaning, aspect=max(20, len(rows)))
+    ax.figure.colorbar(image, ax=ax, label=fill(meaning, 26), aspect=max(20, len(rows)))
     label(ax.yaxis, rows, size=9)
     label(
         ax.xaxis,
