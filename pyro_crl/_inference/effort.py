@@ -7,8 +7,8 @@ from .._model.graphs import MAX_LISTED
 from .rows import Rows
 from .training import Stage
 
-PROBE_STEPS = 800
-MANY_ROWS = 20_000  # fewer rows determine a flow less exactly, so it gets fewer steps
+PROBE_STEPS = 400
+USUAL_ROWS = 30_000  # for which the steps are given. More rows determine a flow more exactly, so it gets more
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,14 @@ class Effort:
         if n <= MAX_LISTED:
             return self
         restarts = max(2, self.restarts - 1)
-        return replace(self, starts=restarts, restarts=restarts, warm_up_steps=2 * self.warm_up_steps)
+        return replace(self, starts=restarts, restarts=restarts, warm_up_steps=self.warm_up_steps * n // MAX_LISTED)
 
 
 EFFORTS = {
-    "quick": Effort(3, 2, 1, 800, warm_up_steps=600, refine_steps=250, opening_steps=100, tolerance=4e-3),
-    "default": Effort(4, 2, 2, 2500, warm_up_steps=1500, refine_steps=600, opening_steps=200, tolerance=1e-3),
+    "quick": Effort(3, 2, 1, 800, warm_up_steps=300, refine_steps=150, opening_steps=100, tolerance=4e-3),
+    "default": Effort(4, 2, 2, 2500, warm_up_steps=500, refine_steps=300, opening_steps=200, tolerance=1e-3),
     "thorough": Effort(
-        6, 4, 3, 6000, warm_up_steps=4000, refine_steps=1500, opening_steps=533, tolerance=3e-4
+        6, 4, 3, 6000, warm_up_steps=2000, refine_steps=1000, opening_steps=533, tolerance=3e-4
     ),
 }
 
@@ -61,7 +61,7 @@ class Stages:
         worth = len(rows.values)
         usual = effort.tolerance + 2 / worth
         patient = max(4, worth * n // 50_000)  # with more to learn, gains come more slowly than the noise
-        share = min(1, max(0.4, (len(rows.values) / MANY_ROWS) ** 0.5))
+        share = max(0.6, (len(rows.values) / USUAL_ROWS) ** 0.25)
 
         def stage(
             name: str, steps: float, pace: int = 1, tolerance: float = usual, patience: int = 4
@@ -72,19 +72,19 @@ class Stages:
             )
 
         return cls(
-            probe=stage("probing columns", min(effort.reduction_steps, PROBE_STEPS), tolerance=0.02),
-            reduction=stage("reducing columns", effort.reduction_steps, tolerance=5 * usual),
+            probe=stage("probing columns", min(effort.reduction_steps, PROBE_STEPS), pace=3, tolerance=0.02),
+            reduction=stage("reducing columns", share * effort.reduction_steps / 3, pace=3, tolerance=5 * usual),
             opening=stage("starting instruments", effort.opening_steps),
             instruments=stage("fitting instruments", effort.reduction_steps, tolerance=5 * usual, patience=8),
             noise=stage("fitting noise", effort.reduction_steps // 3, pace=2, patience=8),
-            warm_up=stage("warming up", share * effort.warm_up_steps, pace=4, patience=patient),
-            ordered=stage("warming up in order", share * effort.warm_up_steps, pace=4, patience=2 * patient),
-            svi=stage("SVI", share * effort.refine_steps, patience=patient),
-            curved=stage("SVI", share * effort.refine_steps * max(1, n / 3), pace=3, patience=patient),
+            warm_up=stage("warming up", share * effort.warm_up_steps, pace=9, patience=patient),
+            ordered=stage("warming up in order", 2 * share * effort.warm_up_steps, pace=6, patience=2 * patient),
+            svi=stage("SVI", share * effort.refine_steps, pace=2, patience=patient),
+            curved=stage("SVI", share * effort.refine_steps * max(1, n / 3), pace=4, patience=patient),
         )
 
     @staticmethod
     def of_screen(effort: Effort, base: Stage) -> Stage:
         """The SVI of its surface."""
-        steps = effort.warm_up_steps
-        return replace(base, name="SVI", rate=3 * base.rate, max_steps=steps, tolerance=5 * effort.tolerance)
+        steps = 2 * effort.warm_up_steps
+        return replace(base, name="SVI", rate=4 * base.rate, max_steps=steps, tolerance=5 * effort.tolerance)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from .._model.drift import DRIFT_SCALES
 from .._model.linear import WEIGHT_SCALES
 from .._model.mixing import OFFSET_SCALES
 from .._model.terms import Terms
@@ -27,7 +28,8 @@ def refined(start: Start, possible: Terms) -> "State":
     """SVI and the Laplace approximation in turn, until the latter calls for no change."""
 
     def first_round(start: Start) -> State:
-        return State.of(start.estimate(possible), start).trained(start, 1)
+        state = State.of(start.estimate(possible), start)
+        return state if state.settled and not state.drifts else state.trained(start, 1)
 
     state = first_round(start)
     if not state.estimate.layout.targets.any(0).all() and (covering := start.covering()):
@@ -132,6 +134,11 @@ class State:
     @property
     def offset_scale(self) -> float:
         return self.approximations[0].best.offsets
+
+    @property
+    def drifts(self) -> bool:
+        """Whether the first restart leaves more drift than the least, which the flow's error may be the cause of."""
+        return self.approximations[0].largest_drift > min(DRIFT_SCALES)
 
     @property
     def misfits(self) -> bool:

@@ -12,9 +12,9 @@ from tqdm.auto import tqdm
 from .optimiser import Soap
 from .rows import Rows
 
-RAMP = 50  # steps over which the learning rate rises
+RAMP = 20  # steps over which the learning rate rises
 CHECK_EVERY = 50
-COOLING = 0.4  # the share of a stage over which the learning rate falls to zero
+COOLING = 0.7  # the share of a stage over which the learning rate falls to zero
 BLOW_UP = 1.0  # how far a copy's held-out loss may rise above its lowest
 ROW_LIMIT = 20.0  # nats by which one held-out row may fall short of the median
 
@@ -65,11 +65,11 @@ def train(
     check = torch.no_grad()(held_out_loss)
     losses, sound = check(), [p.detach().clone() for p in parameters]
     lowest, record, stale = losses, torch.inf, 0
-    step, end, history = 0, stage.max_steps, {0: losses}
+    step, end, cooling, history = 0, stage.max_steps, COOLING * stage.max_steps, {0: losses}
     with counted(stage.name, end, "step", stage) as bar:
         while step < end:
             loss().backward()
-            optimiser.step(rate * min(1, (optimiser.steps + 1) / RAMP, (end - step) / (COOLING * end)))
+            optimiser.step(rate * min(1, (optimiser.steps + 1) / RAMP, (end - step) / cooling))
             step += 1
             bar.update()
             if step % CHECK_EVERY and step < end:
@@ -85,8 +85,9 @@ def train(
             history[step] = losses
             lowest, mean = lowest.minimum(losses), losses.mean().item()
             record, stale = (mean, 0) if mean < record - stage.tolerance else (record, stale + 1)
-            if stale == stage.patience:
-                end = bar.total = min(end, int(step / (1 - COOLING)))
+            if stale == stage.patience and 1.5 * step < end:
+                level, end = min(1, (end - step) / cooling), int(1.5 * step)
+                cooling, bar.total = (end - step) / level, end
     if not losses.isfinite().all():
         raise Diverged(f"the loss was not finite after {stage.name}")
     lines = torch.stack(list(history.values()), -1).view(-1, len(history)).tolist()

@@ -10,7 +10,6 @@ from .layers import Affine, Coupling, Layer, QuantileSpline, Spline, Whitening
 from .maps import Map
 
 BLOCKS = 4
-SHALLOW = 5  # latents, beyond which there are twice as many blocks
 ROWS_AT_ONCE = 1 << 16  # summed over copies; bounds the memory of a pass over a whole data set
 VALUES_AT_ONCE = 1 << 22  # likewise, of its output
 
@@ -21,9 +20,9 @@ class Flow(nn.Module):
     Values are (C, n, rows), and ``copy`` holds the C indices of the copies to apply.
     """
 
-    def __init__(self, copies: int, n: int) -> None:
+    def __init__(self, copies: int, n: int, blocks: int = BLOCKS) -> None:
         super().__init__()
-        self.copies, self.n, self.blocks = copies, n, BLOCKS if n <= SHALLOW else 2 * BLOCKS
+        self.copies, self.n, self.blocks = copies, n, blocks
         self.columns, self.whitening = QuantileSpline(copies, n), Whitening(copies, n)
         self.affine, self.spline = Affine(copies, self.blocks, n), Spline(copies, self.blocks, n)
         if n > 1:
@@ -65,7 +64,7 @@ class Flow(nn.Module):
     def select(self, copy: Tensor) -> Self:
         """A new batch made of the given copies, which may repeat."""
         state = {name: value[copy] for name, value in self.state_dict().items()}
-        selected = type(self)(len(copy), self.n).to(next(iter(state.values())))
+        selected = type(self)(len(copy), self.n, self.blocks).to(next(iter(state.values())))
         selected.load_state_dict(state)
         return selected
 
@@ -81,13 +80,13 @@ class MarginalFlow(Flow):
     It gives latents with any marginal laws a normal one, so that the instruments need not bend for that.
     """
 
-    def __init__(self, copies: int, n: int) -> None:
+    def __init__(self, copies: int, n: int, blocks: int = 1) -> None:
         nn.Module.__init__(self)
-        self.copies, self.n, self.blocks = copies, n, 1
-        self.affine, self.spline = Affine(copies, 1, n), Spline(copies, 1, n, length=1.0)
+        self.copies, self.n, self.blocks = copies, n, blocks
+        self.affine, self.spline = Affine(copies, blocks, n), Spline(copies, blocks, n, length=1.0)
 
     def _maps(self, copy: Tensor) -> list[Map]:
-        return [*self.affine.maps(copy), *self.spline.maps(copy)]
+        return list(chain(*zip(self.affine.maps(copy), self.spline.maps(copy), strict=True)))
 
 
 def through(flow: Flow, codes: Tensor) -> tuple[Tensor, Tensor]:

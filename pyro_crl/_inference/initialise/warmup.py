@@ -1,12 +1,13 @@
 """Train flows without a hypothesis, so that each environment follows some linear SCM with t errors."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from ..._model.drift import freedom_of
 from ..._model.flow import Flow
@@ -17,10 +18,14 @@ from ..workers import groups, joined, spread
 from .pairs import contrast
 
 BATCH = 256  # rows an environment
-LEAST = 96  # likewise, on few rows
-BUDGET = 1536  # rows over all environments, unless their covariances need more
+LEAST = 64  # likewise, on few rows
+BUDGET = 900  # rows over all environments, unless their covariances need more
 CONTRAST = 20.0  # the weight of telling pairs apart, which is right for any mechanisms
-REWEIGHTINGS = 2  # steps of EM in each batch
+# The loss is the same for any affine map of a flow's output. This weight on its divergence from a standard normal keeps
+# it from wandering off to a scale at which later steps lose their precision.
+STANDARD = 0.004
+WILD = 10.0  # at which a value is clipped in that divergence
+FIRST_LOOK = 50  # steps, in which a mixing that is not all but linear shows it
 
 
 def warm_up(
@@ -28,16 +33,22 @@ def warm_up(
 ) -> tuple[Flow, Tensor]:
     """Train independent flows and keep the best, with the (keep, E, n) offsets of the ``movable`` environments.
 
-    Each holds the latents up to an affine map, roughly.
+    Each holds the latents up to an affine map, roughly. The first flow starts as a linear map, for which the
+    regressions are the whole fit. If a few steps find nothing better, no more are taken.
     """
     flow = Flow(starts, rows.values.shape[1]).to(rows.values)
     sample = rows[~rows.held_out].batch(16 * _batch_size(rows)).flatten(0, 1).T
     flow.adapt(sample, torch.linspace(0, 0.6, starts).to(rows.values))
+    linear = flow.select(pairs.new_zeros(keep))
+    look = replace(stage, name="trying a linear mixing", max_steps=min(FIRST_LOOK, stage.max_steps))
+    _, offsets, losses = _train(flow, rows, movable, pairs, look)
+    if not movable.any() and losses.min() > stage.curves[-starts].losses[0] - stage.tolerance:
+        return linear, offsets[:keep]
     tasks = [partial(_train, flow.select(group), rows, movable, pairs) for group in groups(flow, starts)]
-    trained, offsets, losses = zip(*spread(tasks, stage, rows.values.device), strict=True)
+    trained, shifts, ends = zip(*spread(tasks, stage, rows.values.device), strict=True)
     flow.load_state_dict(joined(trained))
-    best = torch.cat(losses).argsort()[:keep]
-    return flow.select(best), torch.cat(offsets)[best]
+    best = torch.cat(ends).argsort()[:keep]
+    return flow.select(best), torch.cat(shifts)[best]
 
 
 def _batch_size(rows: Rows) -> int:
@@ -56,8 +67,16 @@ class Regressions:
     shift: Tensor
 
     @classmethod
+    def plain(cls, y: Tensor) -> Self:
+        """By least squares."""
+        centred = y - (mean := y.mean(-1, keepdim=True))
+        root = torch.linalg.cholesky_ex(centred @ centred.mT / y.shape[-1])[0]
+        linear = torch.linalg.inv_ex(root)[0]
+        return cls(linear, -linear @ mean)
+
+    @classmethod
     def weighted(cls, y: Tensor, weights: Tensor) -> Self:
-        """By least squares, with each coordinate's own weights."""
+        """Likewise, with each coordinate's own weights."""
         weights = (weights / weights.sum(-1, keepdim=True))[..., None, :]
         means = y[:, :, None] @ weights.mT
         centred = y[:, :, None] - means
@@ -78,6 +97,13 @@ class Regressions:
         constant = (((wide + 1) / 2).lgamma() - (wide / 2).lgamma() - (math.pi * wide).log() / 2).to(freedom)
         slopes = self.linear.diagonal(dim1=-2, dim2=-1)[..., None]
         return (constant + slopes.log() - (freedom + 1) / 2 * (squares / freedom).log1p()).sum(2)
+
+
+def _from_standard(y: Tensor) -> Tensor:
+    """(C,): the divergence from a standard normal of a normal with the moments of (C, E, n, rows) values."""
+    u = pad(y.transpose(1, 2).flatten(2).clamp(-WILD, WILD), (0, 0, 0, 1), value=1.0)
+    second = u @ u.mT / u.shape[-1]
+    return (second.diagonal(dim1=1, dim2=2).sum(1) - torch.linalg.slogdet(second)[1]) / 2
 
 
 def _train(
@@ -106,15 +132,12 @@ def _train(
         return with_outliers(base.log_prob(squares, freedom_of(tails)[:, None]) + log_det, x, outliers)
 
     def reweighted(y: Tensor, log_det: Tensor, x: Tensor) -> tuple[Regressions, Tensor, Tensor, Tensor]:
-        """By EM: the regressions, the rows' weights in them, their chances of being no outlier, and their density."""
+        """By a step of EM: the regressions, the rows' weights, their chances of being no outlier, and their density."""
         y, log_det, freedom = y.detach(), log_det.detach(), freedom_of(tails.detach())[:, None]
-        weights = torch.ones_like(y)
-        for _ in range(REWEIGHTINGS):
-            base = Regressions.weighted(y, weights)
-            squares = base.squares(y)
-            ordinary, outlying = terms(base, squares, log_det, x)
-            shares = (ordinary - outlying).detach().sigmoid().clamp(min=1e-6)
-            weights = shares[:, :, None] * (freedom + 1) / (freedom + squares)
+        squares = (base := Regressions.plain(y)).squares(y)
+        ordinary, outlying = terms(base, squares, log_det, x)
+        shares = (ordinary - outlying).detach().sigmoid().clamp(min=1e-6)
+        weights = shares[:, :, None] * (freedom + 1) / (freedom + squares)
         return Regressions.weighted(y, weights), weights, shares, ordinary.logaddexp(outlying)
 
     def loss() -> Tensor:
@@ -128,7 +151,7 @@ def _train(
         volumes = ordinary * (log_volume - log_det)
         each = (volumes - log_density).mean(-1)
         penalty = flow.penalty() + offsets.square().sum((1, 2)) / 2
-        return (each @ shares + confusion + penalty / total).sum()
+        return (each @ shares + confusion + penalty / total + STANDARD * _from_standard(y)).sum()
 
     def held_out_loss() -> Tensor:
         y, log_det = unmix(probe)

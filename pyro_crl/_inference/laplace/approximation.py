@@ -1,6 +1,5 @@
 """The Laplace approximation of the saturated model, for each value of the scales of drift and offsets."""
 
-import itertools
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -24,6 +23,7 @@ from .mixture import TermPosterior
 from .prior import Prior, log_prob_of_factors
 from .secant import with_secants
 
+HOPELESS = 20.0  # nats by which a scale must trail a smaller one, for no larger one to be tried
 FACTOR_STEPS, FACTOR_DRAWS = 6, 100  # budgets of the search for the drift's factors
 
 
@@ -48,12 +48,20 @@ class Approximation:
 
     @classmethod
     def _over_scales(cls, laplace: Laplace, factors: Prior) -> Self:
-        scales = itertools.product(DRIFT_SCALES, OFFSET_SCALES if factors.movable.any() else [0.0])
-        priors = [replace(factors, drift=drift, offsets=offsets) for drift, offsets in scales]
-        blur = _drift_of_coefficients(laplace)
-        stack = Quadratic.stack([_blurred(laplace.marginal(prior).likelihood, blur) for prior in priors])
-        log_probs = stack.constant.new_tensor([prior.log_prob_of_scales for prior in priors])
-        return cls(laplace, priors, replace(stack, constant=stack.constant + log_probs))
+        """The evidence has one peak in each scale, and a sparser graph moves that down."""
+        blur, priors, likelihoods, evidence = _drift_of_coefficients(laplace), [], [], list[float]()
+        for drift in DRIFT_SCALES:
+            first = len(evidence)
+            for offsets in OFFSET_SCALES if factors.movable.any() else [0.0]:
+                priors.append(prior := replace(factors, drift=drift, offsets=offsets))
+                own = _blurred(laplace.marginal(prior).likelihood, blur)
+                likelihoods.append(own := replace(own, constant=own.constant + prior.log_prob_of_scales))
+                evidence.append(float(own.constant + weights_of(own, laplace.prior).log_integral))
+                if evidence[-1] < max(evidence[first:]) - HOPELESS:
+                    break
+            if max(evidence[first:]) < max(evidence) - HOPELESS:
+                break
+        return cls(laplace, priors, Quadratic.stack(likelihoods))
 
     @cached_property
     def evidence(self) -> Tensor:

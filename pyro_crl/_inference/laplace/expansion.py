@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
+from torch.nn.functional import pad
+
 from ..._model.linear import WEIGHT_SCALES
 from .gaussian import Block, Expansion, Marginal, Quadratic
 from .parameters import Parameters
@@ -12,7 +14,8 @@ from .saturated import Saturated
 
 # Budgets and tolerances of the search for the mode. The approximation itself makes up for what is left.
 STEPS, HALVINGS = 6, 5
-TOLERANCE, ROW_TOLERANCE = 2.0, 1e-4  # nats
+DAMPING = 10.0  # times the prior's precision
+TOLERANCE, ROW_TOLERANCE = 2.0, 5e-4  # nats
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,16 @@ class Laplace:
         )
         return prior.point(*marginal.complete(weights, draws > 0))
 
+    def _damped(self) -> Self:
+        """With the cosines held near their present weights, as by Levenberg and Marquardt.
+
+        Some mixes of them act only on rows in the tails, of which a sample holds too few to show their curvature.
+        """
+        information, scales = self.local.among_shared.clone(), self.prior.cosines
+        damping = pad(DAMPING / scales.square().clamp(min=1e-12), (len(scales) + 1, 0)).flatten()
+        information.diagonal()[: len(damping)] += damping
+        return replace(self, _local=[replace(self.local, among_shared=information)])
+
     def climbed(self, steps: int = STEPS) -> Self:
         """Gauss-Newton steps towards the mode."""
         fit, enough = self, max(TOLERANCE, ROW_TOLERANCE * len(self.model.codes.values))
@@ -72,7 +85,7 @@ class Laplace:
             edges = (min(WEIGHT_SCALES) ** 2 + fit.point.weights.square()).sqrt() * (self.prior.edges > 0)
             curves = (min(WEIGHT_SCALES) ** 2 + fit.point.curves.square().mean(1)).sqrt()
             prior = replace(self.prior, edges=edges, curves=curves.minimum(self.prior.curves))
-            goal, height = fit.mean(prior), fit.value + prior.log_prob(fit.point)
+            goal, height = fit._damped().mean(prior), fit.value + prior.log_prob(fit.point)
             step = (to - now for to, now in zip(goal.flat(), fit.point.flat(), strict=True))
             expected = float(fit.local.moved(*step).value) + prior.log_prob(goal) - height
             best, most = fit.point, 0.0

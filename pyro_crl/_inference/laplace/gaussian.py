@@ -14,6 +14,23 @@ import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
+BLOCK = 384  # columns of a symmetric product that are formed at once
+
+
+def add_gram(total: Tensor, rows: Tensor, factor: float = 1.0) -> None:
+    """Add factor · rowsᵀ rows to the lower triangle. Torch has no product that saves the other half of the work."""
+    for start in range(0, len(total), BLOCK):
+        own = slice(start, start + BLOCK)
+        total[own, : own.stop].addmm_(rows[:, own].T, rows[:, : own.stop], alpha=factor)
+
+
+def mirrored(lower: Tensor) -> Tensor:
+    """Fill in the upper triangle, in place."""
+    for start in range(0, len(lower), BLOCK):
+        own = slice(start, start + BLOCK)
+        lower[:start, own] = lower[own, :start].T
+    return lower
+
 
 @dataclass(frozen=True)
 class Quadratic:
@@ -55,11 +72,12 @@ class Block:
 
     def leaving(self, rest: Quadratic) -> Quadratic:
         """The log-likelihood of the rest, with these parameters integrated out: a Schur complement."""
-        coupling = self.coupling.flatten(0, -2)
+        coupling, precision = self.coupling.flatten(0, -2), rest.precision.clone()
+        add_gram(precision, coupling, -1)
         return Quadratic(
             rest.constant + self.log_integral.sum(),
             rest.slope - self.slope.flatten() @ coupling,
-            rest.precision - coupling.T @ coupling,
+            mirrored(precision),
         )
 
     def given(self, rest: Tensor, random: bool) -> Tensor:
@@ -73,16 +91,21 @@ class Block:
 
 @dataclass(frozen=True)
 class Marginal:
-    """The likelihood of the weights alone, and the posterior of all else given them."""
+    """The likelihood of the weights alone, and the posterior of all else given them.
+
+    ``own`` has only those of an environment's L parameters that are ``free`` in some environment.
+    """
 
     likelihood: Quadratic
     shared: Block
     own: Block
+    free: Tensor
 
     def complete(self, weights: Tensor, random: bool) -> tuple[Tensor, Tensor]:
         """All shared parameters and each environment's own, for (draws, m) weights."""
         shared = torch.cat([self.shared.given(weights, random), weights], 1)
-        return shared, self.own.given(shared, random)
+        own = self.own.given(shared, random)
+        return shared, own.new_zeros(*own.shape[:-1], len(self.free)).masked_scatter(self.free, own)
 
 
 @dataclass(frozen=True)
@@ -107,9 +130,11 @@ class Expansion:
 
     def marginal(self, shared_scales: Tensor, own_scales: Tensor) -> Marginal:
         """Integrate out each environment's own parameters, and as many of the shared ones as have a scale."""
-        own = Block.of(self.own, self.among_own, own_scales, self.between)
+        free = own_scales.any(0)
+        own = Block.of(
+            self.own[:, free], self.among_own[:, free][..., free], own_scales[:, free], self.between[:, free]
+        )
         left, k = own.leaving(Quadratic(self.value, self.shared, self.among_shared)), len(shared_scales)
         shared = Block.of(left.slope[:k], left.precision[:k, :k], shared_scales, left.precision[:k, k:])
-        return Marginal(
-            shared.leaving(Quadratic(left.constant, left.slope[k:], left.precision[k:, k:])), shared, own
-        )
+        weights = shared.leaving(Quadratic(left.constant, left.slope[k:], left.precision[k:, k:]))
+        return Marginal(weights, shared, own, free)

@@ -17,13 +17,12 @@ from ..._model.flow import Flow, through
 from ..._model.terms import Terms
 from ..rows import Rows
 from .batch import Batch, Unmixed
-from .gaussian import Expansion
+from .gaussian import Expansion, add_gram, mirrored
 from .parameters import Parameters
 
 VALUES_AT_ONCE = 1 << 21  # bounds the memory of the rows' scores
 INFORMATION_ROWS = 24_000  # a budget: enough for ten times the most parameters. The gradient takes all rows
 LEAST_ROWS = 500  # of an environment in a sample, if it has as many
-BLOCK = 256  # columns under which a symmetric product is not worth splitting
 ROUNDING = 1e-4  # added to the diagonal of a sum in single precision, to keep it positive definite
 
 
@@ -81,7 +80,8 @@ class Saturated:
         # Then come those in the shared parameters that act on the rows directly.
         direct = torch.cat([x.flatten() for x in (index.residual, index.tails, index.outliers, index.curves)])
         value, gradient = own.new_zeros(()), torch.zeros_like(shared)
-        among, among_direct, each = own.new_zeros(len(shared), len(shared)), own.new_zeros(()), []
+        among, each = own.new_zeros(len(shared), len(shared)), []
+        among_direct = own.new_zeros(len(direct), len(direct), dtype=torch.float32 if rough else own.dtype)
         budget = INFORMATION_ROWS // (1 + rough)
         for e, size in enumerate(self.codes.sizes.tolist()):
             total, sample = own.new_zeros(local + len(direct)), []
@@ -93,14 +93,15 @@ class Saturated:
             rows = torch.cat(sample)
             for scores in (rows, total[None]):
                 self._in_residual(at, scores[:, local : local + at.residual.numel()])
-            information = _gram(rows if rough else rows.double()).double() * (size / len(rows))
+            rows, weight = rows.to(among_direct), size / len(rows)
+            add_gram(among_direct, rows[:, local:], weight)
+            information = weight * (rows[:, :local].T @ rows).double()
             information.diagonal().mul_(1 + ROUNDING * rough)
 
             places, by_shared, by_own = _chain(at, e, self.targets, self.uneven)
-            with_shared = own.new_zeros(local, len(shared)).index_copy(1, direct, information[:local, local:])
-            among_direct = among_direct + information[local:, local:]
+            with_shared = own.new_zeros(local, len(shared)).index_copy(1, direct, information[:, local:])
             among[places] += by_shared.T @ with_shared
-            with_shared[:, places] += information[:local, :local] @ by_shared
+            with_shared[:, places] += information[:, :local] @ by_shared
             among[:, places] += with_shared.T @ by_shared
             gradient[direct] += total[local:]
             gradient[places] += total[:local] @ by_shared
@@ -108,10 +109,11 @@ class Saturated:
                 (
                     total[:local] @ by_own,
                     by_own.T @ with_shared,
-                    by_own.T @ information[:local, :local] @ by_own,
+                    by_own.T @ information[:, :local] @ by_own,
                 )
             )
-        among[direct[:, None], direct] += among_direct
+        among_direct.diagonal().mul_(1 + ROUNDING * rough)
+        among[direct[:, None], direct] += mirrored(among_direct)
         # Tails and outliers act through an exponential, whose curvature the outer products miss where it is near 0.
         exponents = slice(at.residual.numel(), at.residual.numel() + n + 1)
         among.diagonal()[exponents] += 3 * gradient[exponents].abs()
@@ -175,15 +177,6 @@ class Saturated:
         for start in range(0, len(unmixed.y), size):
             rows = slice(start, start + size)
             yield Batch(at, self.frequencies, self.terms, self.targets[e], maps, at.escapes[e], unmixed, rows)
-
-
-def _gram(rows: Tensor) -> Tensor:
-    """rowsᵀ rows. Torch has no product that uses its symmetry, which saves up to half of the work."""
-    if rows.shape[1] <= BLOCK:
-        return rows.T @ rows
-    left, right = rows.chunk(2, 1)
-    between = left.T @ right
-    return torch.cat([torch.cat([_gram(left), between], 1), torch.cat([between.T, _gram(right)], 1)])
 
 
 @torch.enable_grad()

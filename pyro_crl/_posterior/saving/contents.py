@@ -199,7 +199,8 @@ def _observation(header: Header, tensors: Tensors) -> Observation:
         reduction = Variational(environments, d, n) if kind is Variational else kind(d, n)
     if not n:
         return behind(reduction, Observation(0))
-    flow = (Flow if "flow.whitening" in tensors else MarginalFlow)(len(tensors["flow.affine"]), n)
+    copies, blocks = tensors["flow.affine"].shape[:2]
+    flow = (Flow if "flow.whitening" in tensors else MarginalFlow)(copies, n, blocks)
     mixing: Observation
     if "graphs.flow" in tensors:
         mixing = FlowMixing(flow, tensors["graphs.flow"])
