@@ -46,6 +46,9 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=Path("results"), help="where results are kept")
     parser.add_argument("--cases", nargs="+", choices=speed.PARTS, help="for speed; by default all")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="for speed")
+    parser.add_argument(
+        "--against", default=speed.RELEASED, help="for speed: the commit to compare with, or '' for none"
+    )
     args = parser.parse_args()
     if args.jobs < 1 or (args.draws is not None and args.draws < 1):
         parser.error("--jobs and --draws must be 1 or more")
@@ -55,7 +58,7 @@ def main() -> None:
         names = args.cases or [name for name in speed.PARTS if folder or name not in measured]
         if measured.intersection(names) and not Path(folder or "", "published").is_dir():
             parser.error("Some cases need data. Pass the folder that holds published/, or set PYRO_CRL_DATA.")
-        return speed.run(names, Path(folder or ""), args.draws, args.device)
+        return speed.run(names, Path(folder or ""), args.draws, args.device, args.against)
 
     tasks = []
     for name in QUICK if args.name == "regress" else [args.name]:

@@ -23,9 +23,7 @@ from pyro_crl._model.flow import Flow
 matplotlib.use("agg")
 
 NAMES = ["drug", "control", "heat"]
-HASTY = Effort(
-    2, 2, 1, reduction_steps=60, warm_up_steps=60, refine_steps=20, opening_steps=6, tolerance=0.01
-)
+HASTY = Effort(2, 2, 1, length=0.07)
 
 
 def settings():

@@ -198,3 +198,28 @@ def test_continuous_columns_have_background_direct_effects_and_gaps_too():
     assert not post.counts
     assert np.abs(post.target_probs - np.delete(TARGETS, 1, 0)).max() < 0.05
     assert post.perturbed[2].mean() == pytest.approx(0.7, abs=0.1)
+
+
+@pytest.mark.slow
+def test_a_common_cause_that_no_guide_targets_is_background_and_fakes_no_link():
+    targets = np.array([-1, -1, 0, 0, 0, 1, 1, 1])[:, None] == np.arange(3)
+    truth = pyro_crl.simulate(
+        3,
+        targets=targets,
+        weights=[[0, 0, 0], [0, 0, 0], [1.0, -1.0, 0]],
+        intervened_means=2.5,
+        **{
+            "n_columns": 150,
+            "rows": 400,
+            "depth": 3000,
+            "escape": 0.3,
+            "batches": 2,
+            "mixing": "warp",
+            "seed": 1,
+        },
+    )
+    post = pyro_crl.infer(truth.to_frame(), **GIVEN, progress=False, device="cpu")
+    assert post.latent_names == [2, 5] and post.model.graphs.shape[-1] > 2
+    assert metrics.mcc(post.latents, {e: z[:, :2] for e, z in truth.latents.items()}) > 0.95
+    assert post.links().probability[0] < 0.5
+    assert post.transform(truth.to_frame()[:5]).shape == (5, 2) and len(post.effects()) == 6 * 150

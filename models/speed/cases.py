@@ -9,8 +9,8 @@ import numpy as np
 
 from pyro_crl import Simulation, simulate
 
-from .. import paper
-from ..study import published
+from .. import light_tunnel, paper
+from ..study import Method, mixing, published
 
 SEED = 30_000
 LATENTS, COLUMNS, ROWS, ENVIRONMENTS = 2, 10, 10_000, 3  # of the case from which the others grow
@@ -22,6 +22,7 @@ class Case:
     draws: int = 1
     arguments: dict[str, Any] = field(default_factory=dict)
     needs_data: bool = False
+    method: Method = "pearson"
 
 
 def _file(stem: str, **arguments: Any) -> Case:
@@ -38,17 +39,35 @@ def _grown(
     return Case(lambda draw, _: simulate(n, n_columns=columns, rows=rows, targets=targets, seed=SEED + draw))
 
 
+def _simulated(n: int, draws: int, method: Method = "pearson", **arguments: Any) -> Case:
+    return Case(
+        lambda draw, _: simulate(n, seed=SEED + draw, **{"mixing": mixing(draw)} | arguments),
+        draws,
+        method=method,
+    )
+
+
+def _tunnel(_: int, folder: Path) -> Simulation:
+    tables = light_tunnel.read(folder / "light_tunnel", light_tunnel.FILES).values()
+    envs, latents = (
+        dict(enumerate(table[columns].to_numpy(float) for table in tables))
+        for columns in (light_tunnel.SENSORS, light_tunnel.LATENTS)
+    )
+    return Simulation(envs, latents, np.zeros((5, 5)), np.eye(6, 5, -1, dtype=bool))
+
+
 CASES = {
     "bivariate": _file("bivariate"),
-    "bivariate_quick": _file("bivariate", effort="quick"),
     "mlp_mixing": _file("mlp_mixing"),
+    "ten_latents": _simulated(10, 2),
+    "nonlinear": _simulated(3, 3, "spearman", mechanisms="location_scale"),
+    "light_tunnel": Case(_tunnel, 1, {"n_latents": 5}, needs_data=True),
     "paper": Case(lambda draw, _: paper.system(SEED + draw, 200_000), 3),
-    "linear": Case(lambda draw, _: simulate(5, n_columns=20, mixing="linear", seed=SEED + draw), 3),
+    "linear": _simulated(5, 3, n_columns=20, mixing="linear"),
+    "twenty_latents": _simulated(20, 1),
+    "million": _grown(4, 20, 200_000, 5),
     "base": _grown(),
     "rows": _grown(rows=10 * ROWS),
     "columns": _grown(columns=10 * COLUMNS),
     "environments": _grown(environments=10 * ENVIRONMENTS),
-    "million": _grown(4, 20, 200_000, 5),
-    "ten_latents": _grown(10, 10, ROWS, 11),
-    "latents": _grown(10 * LATENTS, 10 * LATENTS, ROWS, 10 * LATENTS + 1),
 }

@@ -1,102 +1,111 @@
-"""The benchmark: each fit alone on the machine, in a fresh process."""
+"""The benchmark: today's code beside the released one, with each fit alone on the machine in a fresh process."""
 
-import multiprocessing
+import os
 import pickle
+import shutil
+import subprocess
+import sys
 import tempfile
-import warnings
+import time
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import psutil
 import torch
 
-from ..study import Result, gigabytes, score, timed_fit
-from . import baseline, flows
-from .cases import CASES
-from .sampler import sampling
+from pyro_crl import Simulation, metrics
 
-LOOK = 1.0  # seconds between looks at the memory of workers
+from ..study import Result
+from . import baseline, flows
+from .cases import CASES, Case
+
+ROOT = Path(__file__).parents[2]
+RELEASED = "2ac2d4c44647fb9e6b5f0c9dee7c8a0141e84cfd"
+LOOK = 0.25  # seconds between looks at the memory
 PARTS = (*CASES, "flows")
 
 
-def run(names: Sequence[str], folder: Path, draws: int | None, device: str) -> None:
+def run(names: Sequence[str], folder: Path, draws: int | None, device: str, against: str | None) -> None:
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, on {device}")
-    if fits := [name for name in names if name in CASES]:
-        _fits(fits, folder, draws, device)
-    if "flows" in names:
-        print(f"\nForward and backward passes of the flows alone\n{flows.table(device).round(1)}")
-
-
-def _fits(names: Sequence[str], folder: Path, draws: int | None, device: str) -> None:
-    rows = []
-    for name in names:
-        for draw in range(draws or CASES[name].draws):
-            result = _in_a_fresh_process(name, draw, folder, device)
-            stages = pd.DataFrame(result.pop("stages")).fillna(0)
-            print(
-                f"\n{name} {draw}: {result['seconds']:.0f} s, {result['gigabytes']:.2f} GB, MCC {result['mcc']:.4f}"
-            )
-            print(f"{stages.eval('a_second = steps / seconds').round(1)}", flush=True)
-            rows.append({"case": name, **result})
-    table = pd.DataFrame(rows).fillna(0).groupby("case", sort=False).median()
-    print(f"\nMedians; the last columns are shares of the time\n{table.round(4).to_string()}")
-    if "base" in table.index:
-        grown = table.loc[
-            table.index.isin(["rows", "columns", "environments", "latents"]), ["seconds", "gigabytes"]
-        ]
+    with tempfile.TemporaryDirectory() as scratch:
+        versions = {"today": ROOT} | ({"before": checked_out(against, Path(scratch))} if against else {})
+        rows = []
+        for name in (name for name in names if name in CASES):
+            for draw in range(draws or CASES[name].draws):
+                truth = CASES[name].system(draw, folder)
+                for version, source in versions.items():
+                    result = measured(CASES[name], truth, source, device)
+                    rows.append({"case": name, "version": version, **result})
+                    print(
+                        name,
+                        draw,
+                        version,
+                        {key: round(value, 4) for key, value in result.items()},
+                        flush=True,
+                    )
+    if rows:
         print(
-            f"\nTen times as many, relative to base\n{(grown / table.loc['base', grown.columns]).round(1)}\n"
+            f"\nMedians, and the share of fits that are right\n{(table := summary(rows)).round(3).to_string()}"
         )
     if "paper" in names:
         seconds = baseline.paper_seconds(
             np.stack(list(CASES["paper"].system(0, folder).envs.values())), device
         )
-        ratio = seconds / table.seconds["paper"]
+        ratio = seconds / table.seconds.today["paper"]
         print(
-            f"The paper's recipe takes {seconds / 3600:.1f} hours (extrapolated), or {ratio:.0f} times as long."
+            f"\nThe paper's recipe takes {seconds / 3600:.1f} hours (extrapolated), or {ratio:.0f} times as long."
         )
+    if "flows" in names:
+        print(f"\nForward and backward passes of the flows alone\n{flows.table(device).round(1)}")
 
 
-def _in_a_fresh_process(name: str, draw: int, folder: Path, device: str) -> Result:
-    """Another process simulates, so that this adds nothing to the fit's memory."""
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool,
-    ):
-        file = Path(scratch, "system")
-        pool.submit(_simulate, name, draw, folder, file).result()
-        future, peak = pool.submit(_fit, name, file, device), 0.0
-        while wait([future], LOOK).not_done:
-            peak = max(peak, _memory() / 1e9)
-    return future.result() | {"gigabytes": max(peak, future.result()["gigabytes"])}
+def summary(rows: list[Result]) -> pd.DataFrame:
+    """A row for each case. A ratio is the former version's figure over today's."""
+    groups = pd.DataFrame(rows).groupby(["case", "version"], sort=False)
+    table = groups.median().assign(right=groups.right.mean()).unstack(sort=False)
+    for figure in ("seconds", "gigabytes") if "before" in table.seconds else ():
+        table[figure, "ratio"] = table[figure, "before"] / table[figure, "today"]
+    return table[["seconds", "gigabytes", "mcc", "right"]]
 
 
-def _simulate(name: str, draw: int, folder: Path, file: Path) -> None:
-    file.write_bytes(pickle.dumps(CASES[name].system(draw, folder)))
+def checked_out(commit: str, folder: Path) -> Path:
+    """A folder that holds the library as of this commit."""
+    archive = folder / "library.zip"
+    subprocess.run(["git", "archive", "--output", archive, commit, "pyro_crl"], cwd=ROOT, check=True)
+    shutil.unpack_archive(archive, folder)
+    return folder
 
 
-def _memory() -> int:
-    """Of the fit and its workers."""
-    total = 0
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            total += process.memory_info().rss
-    return total
+def measured(case: Case, truth: Simulation, source: Path, device: str) -> Result:
+    """With the library in the folder ``source``. The memory is that of the fit and its workers."""
+    with tempfile.TemporaryDirectory() as scratch:
+        file, peak = Path(scratch, "fit"), 0
+        file.write_bytes(pickle.dumps((truth.envs, case.arguments | {"device": device})))
+        command = [sys.executable, "-P", Path(__file__).with_name("fit.py"), file]
+        with psutil.Popen(command, env=os.environ | {"PYTHONPATH": str(source)}) as process:
+            while process.poll() is None:
+                with suppress(psutil.NoSuchProcess):
+                    family = process, *process.children(recursive=True)
+                    peak = max(peak, sum(each.memory_info().rss for each in family))
+                time.sleep(LOOK)
+        if process.returncode:
+            raise RuntimeError(f"The fit by the library in {source} failed.")
+        seconds, found = pickle.loads(file.read_bytes())
+    return {"seconds": seconds, "gigabytes": peak / 1e9} | _accuracy(found, truth, case)
 
 
-def _fit(name: str, file: Path, device: str) -> Result:
-    with file.open("rb") as stream:
-        truth = pickle.load(stream)
-    with warnings.catch_warnings(action="ignore"), sampling() as profile:
-        post, seconds = timed_fit(truth.envs, device=device, **CASES[name].arguments)
-    result: Result = {"seconds": seconds, "gigabytes": gigabytes(), "linear": post.mechanisms == "linear"}
-    scores = score(post, truth, seconds)
-    result |= {key: scores[key] for key in ("right", "mcc")}
-    if device != "cpu":
-        result["device gigabytes"] = torch.cuda.max_memory_allocated() / 1e9
-    shares = {kind: spent / seconds for kind, spent in sorted(profile.kinds.items())}
-    return result | shares | {"stages": {"seconds": profile.stages, "steps": profile.steps}}
+def _accuracy(found: dict[str, Any], truth: Simulation, case: Case) -> Result:
+    if len(found["map_graph"]) != len(truth.graph):
+        return {"mcc": 0.0, "shd": np.nan, "right": False}
+    order = metrics.match(found["latents"], truth.latents, method=case.method)
+    shd = metrics.shd(found["map_graph"], truth.graph, order)
+    right = shd == 0 and np.array_equal(found["target_probs"][:, order] > 0.5, truth.targets)
+    return {
+        "mcc": metrics.mcc(found["latents"], truth.latents, method=case.method),
+        "shd": shd,
+        "right": right,
+    }

@@ -1,14 +1,15 @@
 """What each level of ``effort`` buys. Step counts are limits: a stage that converges ends sooner."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 from .._model.graphs import MAX_LISTED
 from .rows import Rows
 from .training import Stage
 
-PROBE_STEPS = 400
 USUAL_ROWS = 30_000  # for which the steps are given. More rows determine a flow more exactly, so it gets more
+FEW_ROWS = 0.15  # the share of those under which the steps fall no further
 
 
 @dataclass(frozen=True)
@@ -16,27 +17,25 @@ class Effort:
     starts: int  # flows in the warm-up
     restarts: int  # how many of them go on; at least two, so that they can be compared
     rounds: int
-    reduction_steps: int
-    warm_up_steps: int
-    refine_steps: int
-    opening_steps: int
-    tolerance: float  # nats a row
+    length: float  # of every stage, relative to the default's
 
     def given(self, n: int) -> Self:
         """Beyond five latents a flow gains more from further steps than from further starts."""
         if n <= MAX_LISTED:
             return self
         restarts = max(2, self.restarts - 1)
-        return replace(self, starts=restarts, restarts=restarts, warm_up_steps=self.warm_up_steps * n // MAX_LISTED)
+        return replace(self, starts=restarts, restarts=restarts)
+
+    def stage(
+        self, base: Stage, name: str, steps: tuple[float, float], pace: float, tolerance: float
+    ) -> Stage:
+        """From the least and the most steps under the default effort, and a multiple of the usual learning rate."""
+        least, most = (round(self.length * each) for each in steps)
+        rate, tolerance = pace * base.rate, tolerance / self.length
+        return replace(base, name=name, rate=rate, min_steps=least, max_steps=most, tolerance=tolerance)
 
 
-EFFORTS = {
-    "quick": Effort(3, 2, 1, 800, warm_up_steps=300, refine_steps=150, opening_steps=100, tolerance=4e-3),
-    "default": Effort(4, 2, 2, 2500, warm_up_steps=500, refine_steps=300, opening_steps=200, tolerance=1e-3),
-    "thorough": Effort(
-        6, 4, 3, 6000, warm_up_steps=2000, refine_steps=1000, opening_steps=533, tolerance=3e-4
-    ),
-}
+EFFORTS = {"quick": Effort(3, 2, 1, 0.45), "default": Effort(4, 2, 2, 1.0), "thorough": Effort(6, 4, 3, 3.0)}
 
 
 @dataclass(frozen=True)
@@ -58,33 +57,22 @@ class Stages:
     @classmethod
     def of(cls, effort: Effort, rows: Rows, n: int, base: Stage) -> Self:
         """``base`` has the usual learning rate, and all that the stages share."""
-        worth = len(rows.values)
-        usual = effort.tolerance + 2 / worth
-        patient = max(4, worth * n // 50_000)  # with more to learn, gains come more slowly than the noise
-        share = max(0.6, (len(rows.values) / USUAL_ROWS) ** 0.25)
-
-        def stage(
-            name: str, steps: float, pace: int = 1, tolerance: float = usual, patience: int = 4
-        ) -> Stage:
-            rate = pace * base.rate
-            return replace(
-                base, name=name, rate=rate, max_steps=round(steps), tolerance=tolerance, patience=patience
-            )
-
+        more = max(FEW_ROWS, len(rows.values) / USUAL_ROWS) ** 0.25
+        flow, curved = more * max(1, n / 10), 450 * more * max(1, n / 3)
+        stage = partial(effort.stage, base)
         return cls(
-            probe=stage("probing columns", min(effort.reduction_steps, PROBE_STEPS), pace=3, tolerance=0.02),
-            reduction=stage("reducing columns", share * effort.reduction_steps / 3, pace=3, tolerance=5 * usual),
-            opening=stage("starting instruments", effort.opening_steps),
-            instruments=stage("fitting instruments", effort.reduction_steps, tolerance=5 * usual, patience=8),
-            noise=stage("fitting noise", effort.reduction_steps // 3, pace=2, patience=8),
-            warm_up=stage("warming up", share * effort.warm_up_steps, pace=9, patience=patient),
-            ordered=stage("warming up in order", 2 * share * effort.warm_up_steps, pace=6, patience=2 * patient),
-            svi=stage("SVI", share * effort.refine_steps, pace=2, patience=patient),
-            curved=stage("SVI", share * effort.refine_steps * max(1, n / 3), pace=4, patience=patient),
+            probe=stage("probing columns", (400, 400), 3, 0),
+            reduction=stage("reducing columns", (400 * more, 800 * more**2), 3, 0.05),
+            opening=stage("starting instruments", (150, 150), 2, 0),
+            instruments=stage("fitting instruments", (1200, 1200), 2, 0),
+            noise=stage("fitting noise", (350, 350), 3, 0),
+            warm_up=stage("warming up", (420 * flow, 1400 * flow), min(10, 5 + n / 2), 0.03 * n),
+            ordered=stage("warming up in order", (1000 * more, 1000 * more), 6, 0),
+            svi=stage("SVI", (300 * more, 300 * more), 2, 0),
+            curved=stage("SVI", (curved, curved), 4, 0),
         )
 
     @staticmethod
     def of_screen(effort: Effort, base: Stage) -> Stage:
         """The SVI of its surface."""
-        steps = 2 * effort.warm_up_steps
-        return replace(base, name="SVI", rate=4 * base.rate, max_steps=steps, tolerance=5 * effort.tolerance)
+        return effort.stage(base, "SVI", (500, 1000), 4, 0.02)

@@ -63,9 +63,12 @@ def _screening(request: Request, device: torch.device, stage: Stage) -> Screenin
     if certain:
         request.on_targets(*survey.layout(request)[:2])
     screening = Screening.of(survey, request, stage)
-    if not certain and screening.has_background:
-        request.on_targets(screening.layout, screening.probs)
-    return screening if certain or screening.has_background else None
+    if certain:
+        return screening
+    if not screening.fitted.has_background and screening.layout.n == len(survey.lines.directions):
+        return None
+    request.on_targets(screening.layout, screening.probs)
+    return screening
 
 
 def _of_screen(request: Request, screening: Screening, stage: Stage) -> Fit:

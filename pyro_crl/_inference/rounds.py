@@ -21,6 +21,7 @@ from .training import announced
 
 MISFIT = 0.2  # a scale of drift at which a fit is worth starting again
 TERM_ROUNDS = 2  # of the search for the mode, while further terms turn out to be probable; a budget
+SEARCH_ROWS = 20_000  # of an environment, in the search for a mode; a budget. The evidence takes all rows
 RETARGETS = 2  # times that an approximation is repeated because it calls for other targets
 
 
@@ -60,7 +61,8 @@ class State:
     @classmethod
     def of(cls, estimate: Estimate, start: Start, svi_rounds: int = 0) -> "State":
         """Of the best restart, with other targets if it calls for them. While SVI may follow, less care will do."""
-        codes, noise = start.coding.codes, start.coding.noise
+        noise = start.coding.noise
+        codes = start.coding.codes if noise else start.coding.codes.thinned(SEARCH_ROWS)
         with announced("Laplace approximation", start.stages.svi):
             rounds = TERM_ROUNDS if svi_rounds == start.effort.rounds else 1
 
@@ -95,13 +97,13 @@ class State:
         return self.of(run_svi(before, targets, start.coding.codes, stage), start, number)
 
     def with_restarts(self, start: Start) -> "State":
+        """With an approximation for each, from all rows."""
         with announced("Laplace approximation", start.stages.svi):
-            others = range(1, start.effort.restarts)
-            found = [approximate(self.estimate, r, start.coding.codes, None, TERM_ROUNDS) for r in others]
+            others, some = range(1, start.effort.restarts), start.coding.codes.thinned(SEARCH_ROWS)
+            found = [approximate(self.estimate, r, some, None, TERM_ROUNDS) for r in others]
             targets = [target_posterior(each, self.estimate.layout)[None] for each in found]
-        return replace(
-            self, approximations=self.approximations + found, targets=torch.cat([self.targets, *targets])
-        )
+            found = [each.of_rows(start.coding.codes) for each in self.approximations + found]
+        return replace(self, approximations=found, targets=torch.cat([self.targets, *targets]))
 
     @property
     def settled(self) -> bool:
@@ -123,13 +125,15 @@ class State:
     def terms(self) -> Terms:
         """Those for SVI: the probable ones, and if any edge is curved, all that act along edges more than faint.
 
-        A flow that has bent to hide one curve has most likely hidden others.
+        A flow that has bent to hide one curve has most likely hidden others. A noise term that is not normal passes for
+        curves too, so any probable term brings in the shapes of all.
         """
         allowed, (found, *_) = self.estimate.allowed, self.approximations
         probable, weights = found.laplace.model.terms[found.probable], found.laplace.point.weights
         curved = probable.edges.any(0)
         clear = allowed.acting(curved | (weights.T.abs() > min(WEIGHT_SCALES))) & (allowed.least == 1)
-        return allowed[allowed.same(probable).any(1) | (clear & curved.any())]
+        shapes = (allowed.least == 0) & (len(probable) > 0)
+        return allowed[allowed.same(probable).any(1) | (clear & curved.any()) | shapes]
 
     @property
     def offset_scale(self) -> float:
@@ -137,8 +141,8 @@ class State:
 
     @property
     def drifts(self) -> bool:
-        """Whether the first restart leaves more drift than the least, which the flow's error may be the cause of."""
-        return self.approximations[0].largest_drift > min(DRIFT_SCALES)
+        """Whether the first restart leaves clearly more drift than the least, which the flow's error may be the cause of."""
+        return self.approximations[0].largest_drift > 2 * min(DRIFT_SCALES)
 
     @property
     def misfits(self) -> bool:

@@ -59,6 +59,14 @@ class Rows:
             min(SAMPLE_MOST, min(rows, SAMPLE_VALUES // self.values.shape[1]) // len(self.sizes))
         )
 
+    def thinned(self, most: int) -> "Rows":
+        """Evenly spaced rows, of which each environment keeps up to this many."""
+        sizes, environment = self.sizes, self.environment
+        if sizes.max() <= most:
+            return self
+        places = torch.arange(len(environment), device=sizes.device) - (sizes.cumsum(0) - sizes)[environment]
+        return self[places * most % sizes[environment] < most]
+
     def by_environment(self, values: Tensor) -> tuple[Tensor, ...]:
         """Split (..., N) values along their last dimension."""
         return values.split(self.sizes.tolist(), -1)

@@ -14,7 +14,7 @@ from .rows import Rows
 
 RAMP = 20  # steps over which the learning rate rises
 CHECK_EVERY = 50
-COOLING = 0.7  # the share of a stage over which the learning rate falls to zero
+HOLD = 0.35  # the share of a stage for which the learning rate is held, before it falls to zero
 BLOW_UP = 1.0  # how far a copy's held-out loss may rise above its lowest
 ROW_LIMIT = 20.0  # nats by which one held-out row may fall short of the median
 
@@ -34,14 +34,17 @@ class Curve:
 
 @dataclass(frozen=True)
 class Stage:
-    """How long and how fast to train. A gain in the held-out loss under ``tolerance`` counts as none."""
+    """How long and how fast to train.
+
+    The rate is held for as long as the last doubling of the steps gained more than ``tolerance`` in the held-out loss.
+    """
 
     name: str
     rate: float
     max_steps: int
     tolerance: float
     progress: bool
-    patience: int = 4  # checks without a gain, after which it cools down
+    min_steps: int = 0
     n_jobs: int | None = 1  # as in ``infer``
     curves: list[Curve] = field(default_factory=list)  # training adds to it
 
@@ -64,12 +67,11 @@ def train(
     optimiser, rate = Soap(parameters), stage.rate
     check = torch.no_grad()(held_out_loss)
     losses, sound = check(), [p.detach().clone() for p in parameters]
-    lowest, record, stale = losses, torch.inf, 0
-    step, end, cooling, history = 0, stage.max_steps, COOLING * stage.max_steps, {0: losses}
+    step, end, lowest, history = 0, stage.max_steps, losses, {0: losses}
     with counted(stage.name, end, "step", stage) as bar:
         while step < end:
             loss().backward()
-            optimiser.step(rate * min(1, (optimiser.steps + 1) / RAMP, (end - step) / cooling))
+            optimiser.step(rate * min(1, (optimiser.steps + 1) / RAMP, (end - step) / ((1 - HOLD) * end)))
             step += 1
             bar.update()
             if step % CHECK_EVERY and step < end:
@@ -83,16 +85,22 @@ def train(
                 continue
             losses, sound = current, [p.detach().clone() for p in parameters]
             history[step] = losses
-            lowest, mean = lowest.minimum(losses), losses.mean().item()
-            record, stale = (mean, 0) if mean < record - stage.tolerance else (record, stale + 1)
-            if stale == stage.patience and 1.5 * step < end:
-                level, end = min(1, (end - step) / cooling), int(1.5 * step)
-                cooling, bar.total = (end - step) / level, end
+            lowest = lowest.minimum(losses)
+            if HOLD * stage.min_steps <= step < HOLD * end and _recent_gain(history) < stage.tolerance:
+                end = bar.total = int(step / HOLD)
     if not losses.isfinite().all():
         raise Diverged(f"the loss was not finite after {stage.name}")
     lines = torch.stack(list(history.values()), -1).view(-1, len(history)).tolist()
     stage.curves.extend(Curve(stage.name, list(history), line) for line in lines)
     return losses
+
+
+def _recent_gain(history: dict[int, Tensor]) -> float:
+    """Of the last doubling of the steps. The start does not count, as it lacks the noise of a high rate."""
+    losses = torch.stack(list(history.values()))[1:]
+    if len(losses) < 2:
+        return torch.inf
+    return float((losses[: len(losses) // 2].amin(0) - losses.amin(0)).mean())
 
 
 def robust_loss(log_densities: Tensor, rows: Rows, shares: Tensor) -> Tensor:

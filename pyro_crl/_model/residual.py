@@ -43,7 +43,7 @@ class Residual:
 
     @cached_property
     def _angles(self) -> Tensor:
-        return self.y @ self.frequencies[:, :-1].T + self.frequencies[:, -1]
+        return pad(self.y, (0, 1), value=1.0) @ self.frequencies.T
 
     @cached_property
     def _sines(self) -> Tensor:
@@ -110,16 +110,27 @@ def invert(weights: Tensor, frequencies: Tensor, z: Tensor) -> Tensor:
     y = (z - weights[..., None, :, n]) @ back
     if not len(frequencies):
         return y
-    length, layer = torch.ones_like(y[..., :1]), Residual(weights, frequencies, y)
+    length, live = torch.ones_like(y[..., :1]), torch.arange(y.shape[-2], device=y.device)
+    layer = Residual(weights, frequencies, y.clone())
     error, jacobian = z - layer.latents, layer.jacobian
     for _ in range(NEWTON_STEPS):
-        trial = y + length * torch.linalg.solve_ex(jacobian, error[..., None])[0][..., 0]
-        layer = Residual(weights, frequencies, trial)
-        left = z - layer.latents
-        closer = left.norm(dim=-1, keepdim=True) <= error.norm(dim=-1, keepdim=True)
-        y, length = torch.where(closer, trial, y), torch.where(closer, (2 * length).clamp(max=1), length / 4)
-        error = torch.where(closer, left, error)
-        if error.abs().max() < 1e3 * torch.finfo(z.dtype).eps:
+        left = error.abs().amax(-1).view(-1, len(live)).amax(0) > 1e3 * torch.finfo(z.dtype).eps
+        live, error, length, jacobian = (
+            live[left],
+            error[..., left, :],
+            length[..., left, :],
+            jacobian[..., left, :, :],
+        )
+        if not len(live):
             break
+        trial = y[..., live, :] + length * torch.linalg.solve_ex(jacobian, error[..., None])[0][..., 0]
+        layer = Residual(weights, frequencies, trial)
+        missed = z[..., live, :] - layer.latents
+        closer = missed.norm(dim=-1, keepdim=True) <= error.norm(dim=-1, keepdim=True)
+        y[..., live, :] = torch.where(closer, trial, y[..., live, :])
+        length, error = (
+            torch.where(closer, (2 * length).clamp(max=1), length / 4),
+            torch.where(closer, missed, error),
+        )
         jacobian = torch.where(closer[..., None], layer.jacobian, jacobian)
     return y

@@ -98,8 +98,11 @@ class _View:
             isinstance(fitted.model._observation, Noisy | Screen),
         )
         z, like = fitted.draw(rows, environment, perturbed), real[torch.arange(rows) % len(real)]
-        x = fitted.measure(z, environment, perturbed, like).masked_fill(like.isnan(), torch.nan)
-        return cls.of(fitted, x, environment, None if noisy else z)
+        if noisy:
+            x = fitted.measure(z, environment, perturbed, like)
+        else:  # only the first rows' columns are looked at, and a flow is slow to invert
+            x = fitted.measure(z[:ENERGY_ROWS], environment)[torch.arange(rows) % ENERGY_ROWS]
+        return cls.of(fitted, x.masked_fill(like.isnan(), torch.nan), environment, None if noisy else z)
 
     def departures(self, others: Tensor) -> Tensor:
         return torch.cat(departures(self.noise, self.latents, others), 1)

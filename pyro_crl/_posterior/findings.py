@@ -62,7 +62,10 @@ class Findings:
         return [j for j in np.argsort(-sizes, kind="stable")[:count].tolist() if sizes[j] > 0]
 
     def changes(self, experiments: list[int], count: int = TOP) -> str:
-        shown = {self.columns[j]: self.effects[0, experiments, j].mean() for j in self.strongest(experiments, count)}
+        shown = {
+            self.columns[j]: self.effects[0, experiments, j].mean()
+            for j in self.strongest(experiments, count)
+        }
         least = SLIGHT * max(map(abs, shown.values()), default=0)
         return ", ".join(f"{name} ({effect:+.2f})" for name, effect in shown.items() if abs(effect) >= least)
 

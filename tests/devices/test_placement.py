@@ -7,13 +7,19 @@ import torch
 from pyro_crl import infer, simulate
 from pyro_crl._inference.effort import EFFORTS, Effort
 from pyro_crl._inference.initialise import bfgs
-from pyro_crl._inference.optimiser import Soap
+from pyro_crl._inference.optimiser import REFRESH, Soap
+
+
+class Token(Effort):
+    """Each stage ends a step after the optimiser has first turned to a new basis, as the stand-in is slow."""
+
+    def stage(self, base, name, steps, pace, tolerance):
+        return super().stage(base, name, (REFRESH + 2,) * 2, pace, tolerance)
 
 
 @pytest.fixture
 def token(monkeypatch):
-    """``infer`` with a step or two of everything, as the stand-in is slow."""
-    monkeypatch.setitem(EFFORTS, "quick", Effort(2, 2, 1, 6, 5, 5, 2, tolerance=0.01))
+    monkeypatch.setitem(EFFORTS, "quick", Token(2, 2, 1, 1.0))
     monkeypatch.setattr(bfgs, "range", lambda steps: range(min(steps, 2)), raising=False)
     return lambda envs, **given: infer(envs, effort="quick", progress=False, **given)
 
@@ -53,7 +59,14 @@ def test_a_fit_stays_on_the_device_and_only_pyro_reads_from_it_in_a_step(case, t
     monkeypatch.setattr(Soap, "step", marked)
     system, arguments = CASES[case]
     post = token(simulate(rows=100, **system).envs, **arguments)
-    steps = [device.transfers[start:end] for (_, start), (number, end) in pairwise(marks) if number > 1]
-    assert steps and {place for each in steps for place in each if place.startswith("pyro_crl")} == set()
+    ours = {
+        (number, place.partition(":")[0])
+        for (_, start), (number, end) in pairwise(marks)
+        for place in device.transfers[start:end]
+        if number > 1 and place.startswith("pyro_crl")
+    }
+    assert ours == {
+        (REFRESH + 1, "pyro_crl._inference.optimiser")
+    }  # whose eigenvectors need the device's answer
     assert np.isfinite(post.edge_probs).all()
     assert all(type(x) is torch.Tensor and x.is_cpu for x in post.model.state_dict().values())

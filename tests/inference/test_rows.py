@@ -46,3 +46,9 @@ def test_copies_that_take_turns_give_the_same_moments(monkeypatch):
     in_turn, kept_in_turn = measure(flow, rows)
     assert len(flow.batches(600)) == 3 and not kept[5] and torch.equal(kept, kept_in_turn)
     torch.testing.assert_close(vars(in_turn), vars(together), rtol=1e-5, atol=1e-3)
+
+
+def test_thinning_spreads_over_a_large_environment_and_keeps_a_small_one():
+    rows = Rows.split([torch.arange(size)[:, None] for size in (100, 7, 25)]).thinned(10)
+    assert rows.sizes.tolist() == [10, 7, 10]
+    assert rows.values[:10, 0].tolist() == list(range(0, 100, 10))

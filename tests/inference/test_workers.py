@@ -33,7 +33,7 @@ def split(hasty, monkeypatch):
 
 def test_only_large_batches_are_split_and_only_between_restarts():
     assert [len(group) for group in workers.groups(Flow(18, 5), 3)] == [18]
-    assert [group.tolist() for group in workers.groups(Flow(4, 10), 2)] == [[0, 1], [2, 3]]
+    assert [group.tolist() for group in workers.groups(Flow(4, 20), 2)] == [[0, 1], [2, 3]]
 
 
 @pytest.mark.parametrize(("n_jobs", "backend"), [(1, "loky"), (2, "loky"), (2, "multiprocessing")])
@@ -73,7 +73,7 @@ def test_a_dask_cluster_gives_the_same_result(split):
 def test_an_interrupt_leaves_no_process_behind():
     code = (
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"  # a background job ignores it
-        "import pyro_crl as p; p.infer(p.simulate(10).envs, effort='thorough', n_jobs=2, device='cpu')"
+        "import pyro_crl as p; p.infer(p.simulate(14, rows=1000).envs, effort='thorough', n_jobs=2, device='cpu')"
     )
     with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE) as fit:
         parent = psutil.Process(fit.pid)

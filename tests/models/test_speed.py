@@ -1,13 +1,13 @@
-import signal
-import sys
-from collections import Counter
+import pickle
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from models import paper
-from models.speed import baseline, sampler
+from models.speed import baseline, run
+from models.speed.cases import CASES
 from pyro_crl import simulate
 
 
@@ -19,24 +19,30 @@ def test_the_baseline_learns(monkeypatch):
     assert np.mean(losses[-3:]) < losses[0] - 0.3
 
 
-def test_the_sampler_tells_stages_and_kinds_of_work_apart(hasty, monkeypatch):
-    """It looks at each function's 1st, 2nd, 4th, … call, and not by the clock, which can miss short work."""
-    monkeypatch.setattr(sampler, "INTERVAL", 0)
-    calls = Counter()
+def test_the_benchmark_fits_with_the_library_that_it_is_given(tmp_path):
+    """That one reports the truth, but for a reversed edge."""
+    truth = simulate(rows=50)
+    found = {
+        "latents": truth.latents,
+        "map_graph": truth.graph.T,
+        "edge_probs": None,
+        "target_probs": truth.targets,
+    }
+    (tmp_path / "found").write_bytes(pickle.dumps(SimpleNamespace(**found)))
+    (tmp_path / "pyro_crl.py").write_text(
+        "import pathlib, pickle\n"
+        "def infer(envs, **_): return pickle.loads(pathlib.Path(__file__).with_name('found').read_bytes())"
+    )
+    result = run.measured(CASES["base"], truth, tmp_path, "cpu")
+    assert (result["mcc"], result["shd"], result["right"]) == (pytest.approx(1), 1, False)
 
-    def ring(frame, *_):
-        calls[frame.f_code] += 1
-        if calls[frame.f_code].bit_count() == 1:
-            signal.raise_signal(signal.SIGALRM)
 
-    envs, former = simulate(rows=100).envs, sys.gettrace()
-    with sampler.sampling() as profile:
-        sys.settrace(ring)
-        try:
-            hasty(envs, mechanisms="linear")
-        finally:
-            sys.settrace(former)
-    assert set(profile.stages) - {"warming up with offsets"} == {"between stages", "warming up", "SVI"}
-    assert {"networks", "Pyro", "optimiser", "search"} <= set(profile.kinds)
-    assert sum(profile.kinds.values()) == pytest.approx(sum(profile.stages.values()))
-    assert 0 < profile.steps["warming up"] <= 24
+def test_the_benchmark_gives_ratios_of_medians():
+    times = {"today": [1, 2, 9], "before": [5, 8, 9]}
+    rows = [
+        {"case": "a", "version": version, "seconds": each, "gigabytes": 1, "mcc": 1, "right": each < 9}
+        for version, own in times.items()
+        for each in own
+    ]
+    table = run.summary(rows).loc["a"]
+    assert (table.seconds.ratio, table.right.today) == (4, pytest.approx(2 / 3))

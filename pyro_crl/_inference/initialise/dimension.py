@@ -61,7 +61,7 @@ def count_latents(rows: Rows, experiments: int, least: int, room: int, noisy: bo
         spare < 2 or (rank == experiments and (rank < 4 or spare < rank / 2))
     ):
         # Thinness that an intervention undoes comes from a mechanism with little noise, and not from the mixing.
-        parts = [x[environment == e] for e in environment.unique()]
+        parts = [x[environment == e] for e in environment.unique() if surface]
         alike = len({min(_surfaces(part), default=rank) for part in parts if len(part) >= ENOUGH_ROWS}) < 2
         return Count(rank, surface, surface) if surface and alike else Count(rank, rank)
     if surface:

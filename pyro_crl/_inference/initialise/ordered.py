@@ -62,7 +62,7 @@ def ordered_start(
     model = _Ordered(flow, graphs, layout.targets, terms)
     # Most copies end in a poor local optimum, which shows early.
     for left, steps in ((2 * keep, stage.max_steps), (keep, 2 * stage.max_steps)):
-        losses = _train(model, codes, replace(stage, max_steps=steps))
+        losses = _train(model, codes, replace(stage, min_steps=steps, max_steps=steps))
         model = model.select((losses + EDGE_COST * model.graphs.sum((1, 2))).argsort()[:left])
     points, units = model.points()
     return Estimate(model.flow, points, replace(terms, units=units), possible, layout, 0.0)

@@ -25,7 +25,7 @@ CONTRAST = 20.0  # the weight of telling pairs apart, which is right for any mec
 # it from wandering off to a scale at which later steps lose their precision.
 STANDARD = 0.004
 WILD = 10.0  # at which a value is clipped in that divergence
-FIRST_LOOK = 50  # steps, in which a mixing that is not all but linear shows it
+FIRST_LOOK, NO_GAIN = 50, 0.002  # steps, and nats a row that they gain unless the mixing is all but linear
 
 
 def warm_up(
@@ -42,7 +42,7 @@ def warm_up(
     linear = flow.select(pairs.new_zeros(keep))
     look = replace(stage, name="trying a linear mixing", max_steps=min(FIRST_LOOK, stage.max_steps))
     _, offsets, losses = _train(flow, rows, movable, pairs, look)
-    if not movable.any() and losses.min() > stage.curves[-starts].losses[0] - stage.tolerance:
+    if not movable.any() and losses.min() > stage.curves[-starts].losses[0] - NO_GAIN:
         return linear, offsets[:keep]
     tasks = [partial(_train, flow.select(group), rows, movable, pairs) for group in groups(flow, starts)]
     trained, shifts, ends = zip(*spread(tasks, stage, rows.values.device), strict=True)

@@ -17,6 +17,7 @@ from ..._model.drift import (
 )
 from ..._model.mixing import OFFSET_SCALES
 from ..._model.terms import OFF
+from ..rows import Rows
 from .expansion import Laplace, weights_of
 from .gaussian import Block, Quadratic
 from .mixture import TermPosterior
@@ -62,6 +63,13 @@ class Approximation:
             if max(evidence[first:]) < max(evidence) - HOPELESS:
                 break
         return cls(laplace, priors, Quadratic.stack(likelihoods))
+
+    def of_rows(self, codes: Rows) -> Self:
+        """Expanded around the same point, which some of these rows have put near enough to their mode."""
+        laplace = self.laplace
+        if len(codes.values) == len(laplace.model.codes.values):
+            return self
+        return self.of(Laplace.at(laplace.model.of_rows(codes), laplace.prior, laplace.point, final=True))
 
     @cached_property
     def evidence(self) -> Tensor:

@@ -10,6 +10,7 @@ from ..._model.escapes import ESCAPE_MEAN, ESCAPE_SCALE, log_odds_of
 from .expansion import Laplace
 
 ROWS, STEPS = 6000, 40  # budgets of a first look, by EM
+FLOW_ERROR = 0.005  # nats a row, which any mixture can gain from a flow's error in a target's law
 RARE = -2.0  # the low end of the prior, a share of 2%. Fewer such rows are outliers or errors of the flow
 WORTH_TRYING = 3.0  # nats that this must gain, before the whole model is fitted with escapes
 
@@ -28,7 +29,7 @@ def with_escapes(laplace: Laplace) -> Laplace | None:
                 residuals = laplace.model.terms.to_noise(residuals, z, point.curves, targets[e] & False)[0]
             usual = _normal(residuals, 0, 1 + point.error_variances)[:, targets[e]].sum(1)
             own, escapes[e], interventions[e, targets[e]] = _mixture(z[:, targets[e]], usual)
-            gain += own if escapes[e] > RARE else 0
+            gain += max(0, own - FLOW_ERROR * len(z)) if escapes[e] > RARE else 0
     if gain < WORTH_TRYING:
         return None
     prior = replace(laplace.prior, mean=replace(laplace.prior.mean, escapes=0 * escapes))

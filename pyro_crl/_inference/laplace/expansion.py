@@ -14,7 +14,9 @@ from .saturated import Saturated
 
 # Budgets and tolerances of the search for the mode. The approximation itself makes up for what is left.
 STEPS, HALVINGS = 6, 5
-DAMPING = 10.0  # times the prior's precision
+CHANCE = 0.65  # nats a parameter. From the true values, a fit gains half a nat on average
+SLIGHT = 0.1  # a change in a weight over which the likelihood is quadratic
+DAMPING, HELD = 10.0, 1e9  # of the cosines' weights, in units of their prior precision
 TOLERANCE, ROW_TOLERANCE = 2.0, 5e-4  # nats
 
 
@@ -57,53 +59,72 @@ class Laplace:
         return self.expansion.marginal(shared[: -prior.coefficients], own)
 
     def mean(self, prior: Prior) -> Parameters:
-        return Parameters(*(values[0] for values in vars(self.draw(prior, 0)).values()))
+        return _first(self.draw(prior, 0))
 
     def draw(self, prior: Prior, draws: int) -> Parameters:
         """Draws of all parameters under the saturated model, or else their mean as one draw."""
-        marginal = self.marginal(prior)
-        weights = weights_of(marginal.likelihood, prior).given(
-            prior.cosines.new_zeros(draws or 1, 0), draws > 0
-        )
-        return prior.point(*marginal.complete(weights, draws > 0))
-
-    def _damped(self) -> Self:
-        """With the cosines held near their present weights, as by Levenberg and Marquardt.
-
-        Some mixes of them act only on rows in the tails, of which a sample holds too few to show their curvature.
-        """
-        information, scales = self.local.among_shared.clone(), self.prior.cosines
-        damping = pad(DAMPING / scales.square().clamp(min=1e-12), (len(scales) + 1, 0)).flatten()
-        information.diagonal()[: len(damping)] += damping
-        return replace(self, _local=[replace(self.local, among_shared=information)])
+        return _draw(self.marginal(prior), prior, draws)
 
     def climbed(self, steps: int = STEPS) -> Self:
-        """Gauss-Newton steps towards the mode."""
+        """Gauss-Newton steps towards the mode.
+
+        Once the cosines would gain no more than by chance, and the mechanisms have settled, a last step holds them.
+        """
         fit, enough = self, max(TOLERANCE, ROW_TOLERANCE * len(self.model.codes.values))
-        for left in range(steps - 1, -1, -1):
+        for _ in range(steps):
             # Most weights are faint or absent, so each step draws the small ones in. The large keep their size.
             edges = (min(WEIGHT_SCALES) ** 2 + fit.point.weights.square()).sqrt() * (self.prior.edges > 0)
             curves = (min(WEIGHT_SCALES) ** 2 + fit.point.curves.square().mean(1)).sqrt()
             prior = replace(self.prior, edges=edges, curves=curves.minimum(self.prior.curves))
-            goal, height = fit._damped().mean(prior), fit.value + prior.log_prob(fit.point)
-            step = (to - now for to, now in zip(goal.flat(), fit.point.flat(), strict=True))
-            expected = float(fit.local.moved(*step).value) + prior.log_prob(goal) - height
-            best, most = fit.point, 0.0
-            # A step that overshoots can gain little, though a shorter one would gain much.
-            for share in (0.5**k for k in range(HALVINGS)):
-                trial = fit.point.towards(goal, share)
-                gain = self.model.log_likelihood(trial) + prior.log_prob(trial) - height
-                if gain > most:
-                    best, most = trial, gain
-                elif most:
-                    break
-                # On a parabola with the expected slope, half of the step then gains less.
-                if gain > 2 / 3 * share * expected:
-                    break
-            fit = self.at(self.model, self.prior, best, final=most < enough or not left)
-            if most < enough:
+            goal, expected, parameters = fit._step(prior, DAMPING)
+            change = (goal.flat()[0] - fit.point.flat()[0])[-prior.coefficients :].abs().max()
+            if last := bool(expected < CHANCE * parameters and change < SLIGHT):
+                goal, expected, _ = fit._step(prior, HELD)
+            point, gain = fit._line_search(prior, goal, expected)
+            fit = self.at(self.model, self.prior, point)
+            if last or gain < enough:
                 break
-        return fit
+        return self.at(self.model, self.prior, fit.point, final=True)
+
+    def _line_search(self, prior: Prior, goal: Parameters, expected: float) -> tuple[Parameters, float]:
+        """The best point and its gain. A step that overshoots can gain little, though a shorter one would gain much."""
+        best, most, height = self.point, 0.0, self.value + prior.log_prob(self.point)
+        for share in (0.5**k for k in range(HALVINGS)):
+            trial = self.point.towards(goal, share)
+            gain = self.model.log_likelihood(trial) + prior.log_prob(trial) - height
+            if gain > most:
+                best, most = trial, gain
+            elif most:
+                break
+            # On a parabola with the expected slope, half of the step then gains less.
+            if gain > 2 / 3 * share * expected:
+                break
+        return best, most
+
+    def _step(self, prior: Prior, damping: float) -> tuple[Parameters, float, float]:
+        """Where it ends, what it is expected to gain, and the effective number of the cosines' weights.
+
+        Those are held near their present values, as by Levenberg and Marquardt. Some mixes of them act only on rows
+        in the tails, of which a sample holds too few to show their curvature.
+        """
+        information = self.local.among_shared.clone()
+        added = pad(damping / prior.cosines.square().clamp(min=1e-12), (len(prior.cosines) + 1, 0)).flatten()
+        information.diagonal()[: len(added)] += added
+        marginal = replace(self, _local=[replace(self.local, among_shared=information)]).marginal(prior)
+        goal = _first(_draw(marginal, prior, 0))
+        there = self.local.moved(*(to - now for to, now in zip(goal.flat(), self.point.flat(), strict=True)))
+        expected = float(there.value) + prior.log_prob(goal) - self.value - prior.log_prob(self.point)
+        determined = 1 - (1 + damping) / marginal.shared.factor.diagonal()[: len(added)].square()
+        return goal, expected, float(determined[added > 0].sum())
+
+
+def _draw(marginal: Marginal, prior: Prior, draws: int) -> Parameters:
+    weights = weights_of(marginal.likelihood, prior).given(prior.cosines.new_zeros(draws or 1, 0), draws > 0)
+    return prior.point(*marginal.complete(weights, draws > 0))
+
+
+def _first(draws: Parameters) -> Parameters:
+    return Parameters(*(values[0] for values in vars(draws).values()))
 
 
 def weights_of(likelihood: Quadratic, prior: Prior) -> Block:

@@ -46,6 +46,9 @@ class Saturated:
         """Whether the codes differ in their errors."""
         return self.codes.errors is not None
 
+    def of_rows(self, codes: Rows) -> "Saturated":
+        return replace(self, codes=codes, _unmixed={})
+
     def weights(self, at: Parameters) -> Tensor:
         """Θ. The cosines move the first estimate's latents, and the linear part acts on the result.
 

@@ -59,9 +59,8 @@ def with_candidates(laplace: Laplace, possible: Terms) -> Laplace:
         )
         possible, merit = possible[listed], merit[listed]
         wide, codes = with_terms(laplace, possible), laplace.model.codes
-        places = torch.cat([torch.arange(size, device=merit.device) for size in codes.sizes.tolist()])
-        some = codes[places % (1 + len(places) // SCREENED_ROWS) == 0]
-        merit = merit + replace(wide.model, codes=some, _unmixed={}).score_statistics(wide.point) / 2
+        some = codes.thinned(SCREENED_ROWS // len(codes.sizes))
+        merit = merit + wide.model.of_rows(some).score_statistics(wide.point) / 2
         count = max(budget, len(present) + budget // 2)
         possible = possible[merit.argsort(descending=True)[:count].sort().values]
     return with_terms(laplace, possible, final=True)

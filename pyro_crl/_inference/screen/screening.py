@@ -62,11 +62,6 @@ class Screening:
             codes = Codes.of(columns, table, fitted.surface)
         return cls(table, columns, codes, layout, probs, controls, panel, fitted)
 
-    @property
-    def has_background(self) -> bool:
-        """Whether there is a factor of which the latents explain less than half."""
-        return bool((torch.linalg.svdvals(self.fitted.surface.background).square() > 0.5).any())
-
     def measurements(self, e: int, unmix: Callable[[Tensor], Tensor], linear: Tensor) -> Measurements:
         """Of one environment, given the map from codes to latents and its (n, n) linear part."""
         rows = self.table.rows_of(e)

@@ -53,6 +53,11 @@ class FittedSurface:
     unmixing: Tensor
     ratios: Tensor
 
+    @property
+    def has_background(self) -> bool:
+        """Whether there is a factor of which the latents explain less than half."""
+        return bool((torch.linalg.svdvals(self.surface.background).square() > 0.5).any())
+
 
 def fit_surface(
     estimated: Estimated,
@@ -73,8 +78,10 @@ def fit_surface(
         torch.eye(len(estimated.error)).to(values),
     )
     model = _Model(rows.values[:, :-1], estimated.error, targets, means, covariance)
-    loss = _train(model, rows, stage)
-    for added in range(1, 1 + min(spare, len(turn) - model.n)):
+    loss, starts = _train(model, rows, stage), rows.batch(-(-STARTS // len(members))).flatten(0, 1)[:, :-1]
+    for added in range(1, 1 + spare):
+        if not model.fitted(starts, turn).has_background:
+            break
         wider = turn @ model.attraction(rows.values[:, :-1] @ turn)
         turned = replace(rows, values=rows.values @ torch.block_diag(wider, wider.new_ones(1)))
         rival = _Model(
@@ -88,11 +95,7 @@ def fit_surface(
         if own > loss - CODE_COST:
             break
         model, loss, turn = rival, own, wider
-    with torch.no_grad():
-        starts = rows.batch(-(-STARTS // len(members))).flatten(0, 1)[:, :-1] @ turn
-        return FittedSurface(
-            model.surface(starts, turn), model.unmixing.double(), model.to_noise[0].norm(dim=1).double()
-        )
+    return model.fitted(starts, turn)
 
 
 def _train(model: "_Model", rows: Rows, stage: Stage) -> float:
@@ -217,8 +220,13 @@ class _Model(nn.Module):
         slopes = nearest_plane(factors.double(), terms.double())[0][:, self.n :]
         return torch.block_diag(self.eye[: self.n, : self.n], torch.linalg.svd(slopes).Vh.T.to(factors))
 
-    def surface(self, starts: Tensor, turn: Tensor) -> Surface:
+    @torch.no_grad()
+    def fitted(self, starts: Tensor, turn: Tensor) -> FittedSurface:
         """``starts`` are some rows' factors. ``turn`` takes the factors that were fitted to the screen's."""
+        surface = self._surface(starts @ turn, turn)
+        return FittedSurface(surface, self.unmixing.double(), self.to_noise[0].norm(dim=1).double())
+
+    def _surface(self, starts: Tensor, turn: Tensor) -> Surface:
         (logits, log_scales), spreads = self.states[0], self.log_spreads[0].exp()
         shares, k = logits.softmax(0), spreads.shape[1]
         centre = shares @ self.state_means[0]

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...._model.reduction import Reduction
+from ...._model.reduction import Autoencoder, Reduction
 from ...rows import Rows
 from ..axes import principal_axes
 from ..reduce import within_variances
@@ -36,7 +36,7 @@ def has_noise(rows: Rows, n: int, reduction: Callable[[], Reduction]) -> bool:
         _fills_many_directions(x) if d > AXES else _has_an_idle_column(x, rows)
     ):
         return True
-    return _has_rough_residuals(reduction(), rows)
+    return isinstance(found := reduction(), Autoencoder) and _has_rough_residuals(found, rows)
 
 
 def _fills_many_directions(x: Tensor) -> bool:
