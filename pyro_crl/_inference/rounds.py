@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .._model.drift import DRIFT_SCALES
 from .._model.linear import WEIGHT_SCALES
 from .._model.mixing import OFFSET_SCALES
 from .._model.terms import Terms
@@ -19,7 +18,8 @@ from .program import pool
 from .svi import run_svi
 from .training import announced
 
-MISFIT = 0.2  # a scale of drift at which a fit is worth starting again
+# Scales of drift. Under the first, a flow's error hardly widens a weight. Over the second, it is worth starting again.
+SLIGHT_DRIFT, MISFIT = 0.06, 0.2
 TERM_ROUNDS = 2  # of the search for the mode, while further terms turn out to be probable; a budget
 SEARCH_ROWS = 20_000  # of an environment, in the search for a mode; a budget. The evidence takes all rows
 RETARGETS = 2  # times that an approximation is repeated because it calls for other targets
@@ -30,7 +30,8 @@ def refined(start: Start, possible: Terms) -> "State":
 
     def first_round(start: Start) -> State:
         state = State.of(start.estimate(possible), start)
-        return state if state.settled and not state.drifts else state.trained(start, 1)
+        state = state.with_restarts(start) if state.finished else state
+        return state if state.finished else state.trained(start, 1)
 
     state = first_round(start)
     if not state.estimate.layout.targets.any(0).all() and (covering := start.covering()):
@@ -46,7 +47,7 @@ def refined(start: Start, possible: Terms) -> "State":
         if state.settled:
             break
         state = state.trained(start, number)
-    return state.with_restarts(start)
+    return state.with_restarts(start).of_all_rows(start)
 
 
 @dataclass(frozen=True)
@@ -97,13 +98,17 @@ class State:
         return self.of(run_svi(before, targets, start.coding.codes, stage), start, number)
 
     def with_restarts(self, start: Start) -> "State":
-        """With an approximation for each, from all rows."""
         with announced("Laplace approximation", start.stages.svi):
-            others, some = range(1, start.effort.restarts), start.coding.codes.thinned(SEARCH_ROWS)
+            others, some = range(len(self.approximations), start.effort.restarts), start.coding.codes.thinned(SEARCH_ROWS)
             found = [approximate(self.estimate, r, some, None, TERM_ROUNDS) for r in others]
             targets = [target_posterior(each, self.estimate.layout)[None] for each in found]
-            found = [each.of_rows(start.coding.codes) for each in self.approximations + found]
-        return replace(self, approximations=found, targets=torch.cat([self.targets, *targets]))
+        return replace(
+            self, approximations=self.approximations + found, targets=torch.cat([self.targets, *targets])
+        )
+
+    def of_all_rows(self, start: Start) -> "State":
+        with announced("Laplace approximation", start.stages.svi):
+            return replace(self, approximations=[each.of_rows(start.coding.codes) for each in self.approximations])
 
     @property
     def settled(self) -> bool:
@@ -112,6 +117,11 @@ class State:
             not self.retargeted and not self.new_escapes and self.offset_scale <= self.estimate.offset_scale
         )
         return same and not self.misfits and not len(self.terms) and not len(self.estimate.terms)
+
+    @property
+    def finished(self) -> bool:
+        """Whether SVI could not change the answer at all, as the flows also leave next to no drift."""
+        return self.settled and all(each.largest_drift < SLIGHT_DRIFT for each in self.approximations)
 
     @property
     def new_escapes(self) -> bool:
@@ -138,11 +148,6 @@ class State:
     @property
     def offset_scale(self) -> float:
         return self.approximations[0].best.offsets
-
-    @property
-    def drifts(self) -> bool:
-        """Whether the first restart leaves clearly more drift than the least, which the flow's error may be the cause of."""
-        return self.approximations[0].largest_drift > 2 * min(DRIFT_SCALES)
 
     @property
     def misfits(self) -> bool:

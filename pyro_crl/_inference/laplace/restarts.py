@@ -25,6 +25,7 @@ from .saturated import Saturated
 from .terms import with_candidates, with_terms, without_cycles
 
 TERM_ROWS = 24_000  # a budget
+STEPPED_ROWS = 1_500_000  # likewise: rows times Gauss-Newton steps, for the mixing that is kept
 MOST_INFLATION = 30.0  # that of a few thousand t₃ values, as a sample's kurtosis is finite
 
 
@@ -132,7 +133,7 @@ def under_graph(found: Approximation, graph: Tensor, terms: Terms) -> Laplace:
     own = laplace.model.terms[kept].under(graph)
     fits = (with_terms(Laplace.at(laplace.model, prior, start), own) for start in starts)
     best = max(fits, key=lambda fit: fit.model.log_likelihood(fit.point) + fit.prior.log_prob(fit.point))
-    return best.climbed(2 * STEPS)
+    return best.climbed(max(2, min(2 * STEPS, STEPPED_ROWS // len(best.model.codes.values))))
 
 
 def target_posterior(found: Approximation, layout: Layout) -> Tensor:
