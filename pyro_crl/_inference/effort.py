@@ -58,7 +58,8 @@ class Stages:
     def of(cls, effort: Effort, rows: Rows, n: int, base: Stage) -> Self:
         """``base`` has the usual learning rate, and all that the stages share."""
         more = max(FEW_ROWS, len(rows.values) / USUAL_ROWS) ** 0.25
-        flow, curved = more * max(1, n / 10), 450 * more * max(1, n / 3)
+        longest, curved = 1400 * more * max(1, n / 10) ** 0.5, 450 * more * max(1, n / 3)
+        shortest = min(longest, 420 * more * max(1, n / MAX_LISTED) ** 1.5)
         stage = partial(effort.stage, base)
         return cls(
             probe=stage("probing columns", (400, 400), 3, 0),
@@ -66,10 +67,10 @@ class Stages:
             opening=stage("starting instruments", (150, 150), 2, 0),
             instruments=stage("fitting instruments", (1200, 1200), 2, 0),
             noise=stage("fitting noise", (350, 350), 3, 0),
-            warm_up=stage("warming up", (420 * flow, 1400 * flow), min(10, 5 + n / 2), 0.03 * n),
+            warm_up=stage("warming up", (shortest, longest), min(10, 5 + n / 2), 0.03 * min(n, 4)),
             ordered=stage("warming up in order", (1000 * more, 1000 * more), 6, 0),
             svi=stage("SVI", (300 * more, 300 * more), 2, 0),
-            curved=stage("SVI", (curved, curved), 4, 0),
+            curved=stage("SVI", (420 * more, curved), 4, 0.003 * n),
         )
 
     @staticmethod
