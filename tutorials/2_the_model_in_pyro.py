@@ -133,8 +133,8 @@ shared.round(3)
 # ## What `infer` does
 #
 # 1. It warms up several flows with a free distribution for each environment, so that no graph has a head start.
-# 2. It runs SVI on a **saturated** model, with a weight for every pair of latents in both directions. That holds every
-#    graph, so none starves.
+# 2. It fits a **saturated** model, with a weight for every pair of latents in both directions. That holds every
+#    graph, so none starves. SVI trains the flows under it, unless they already fit as well as they can.
 # 3. It gives the flow's error parameters of its own, and integrates them out by a Laplace approximation.
 # 4. Only then does it enumerate the graphs, each with its evidence under that approximation.
 
