@@ -69,7 +69,7 @@ class Stages:
             noise=stage("fitting noise", (350, 350), 3, 0),
             warm_up=stage("warming up", (shortest, longest), min(10, 5 + n / 2), 0.03 * min(n, 4)),
             ordered=stage("warming up in order", (1000 * more, 1000 * more), 6, 0),
-            svi=stage("SVI", (300 * more, 300 * more), 2, 0),
+            svi=stage("SVI", (420 * more, 600 * more), 4, 0.003 * n),
             curved=stage("SVI", (420 * more, curved), 4, 0.003 * n),
         )
 

@@ -99,7 +99,10 @@ class State:
 
     def with_restarts(self, start: Start) -> "State":
         with announced("Laplace approximation", start.stages.svi):
-            others, some = range(len(self.approximations), start.effort.restarts), start.coding.codes.thinned(SEARCH_ROWS)
+            others, some = (
+                range(len(self.approximations), start.effort.restarts),
+                start.coding.codes.thinned(SEARCH_ROWS),
+            )
             found = [approximate(self.estimate, r, some, None, TERM_ROUNDS) for r in others]
             targets = [target_posterior(each, self.estimate.layout)[None] for each in found]
         return replace(
@@ -108,7 +111,9 @@ class State:
 
     def of_all_rows(self, start: Start) -> "State":
         with announced("Laplace approximation", start.stages.svi):
-            return replace(self, approximations=[each.of_rows(start.coding.codes) for each in self.approximations])
+            return replace(
+                self, approximations=[each.of_rows(start.coding.codes) for each in self.approximations]
+            )
 
     @property
     def settled(self) -> bool:
@@ -121,7 +126,7 @@ class State:
     @property
     def finished(self) -> bool:
         """Whether SVI could not change the answer at all, as the flows also leave next to no drift."""
-        return self.settled and all(each.largest_drift < SLIGHT_DRIFT for each in self.approximations)
+        return self.settled and all(each.expected_drift < SLIGHT_DRIFT for each in self.approximations)
 
     @property
     def new_escapes(self) -> bool:

@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import replace
 from itertools import combinations
 
@@ -106,7 +107,10 @@ def test_influences_are_drawn_with_their_intervals(post, words):
 
 def test_training_has_a_falling_curve_for_each_stage_and_restart(post):
     panels = {ax.get_title(): ax.lines for ax in plot.training(post).axes}
-    assert [len(panels[stage]) for stage in ("warming up", "SVI, round 1")] == [3, 2]
+    assert {stage: len(lines) for stage, lines in panels.items()} == Counter(
+        c.stage for c in post._record.curves
+    )
+    assert len(panels["warming up"]) == 3
     assert all(line.get_ydata()[-1] < line.get_ydata()[0] for line in panels["warming up"])
 
 

@@ -40,7 +40,7 @@ def warm_up(
     sample = rows[~rows.held_out].batch(16 * _batch_size(rows)).flatten(0, 1).T
     flow.adapt(sample, torch.linspace(0, 0.6, starts).to(rows.values))
     linear = flow.select(pairs.new_zeros(keep))
-    look = replace(stage, name="trying a linear mixing", max_steps=min(FIRST_LOOK, stage.max_steps))
+    look = replace(stage, name="trying a linear mixing", max_steps=min(FIRST_LOOK, 1 + stage.max_steps // 8))
     _, offsets, losses = _train(flow, rows, movable, pairs, look)
     if not movable.any() and losses.min() > stage.curves[-starts].losses[0] - NO_GAIN:
         return linear, offsets[:keep]

@@ -97,6 +97,12 @@ class Approximation:
         """The scale of the latent that drifts most."""
         return self.best.drift * float(self.best.factors.max())
 
+    @property
+    def expected_drift(self) -> float:
+        """The posterior mean of that scale."""
+        scales = self.evidence.new_tensor([prior.drift for prior in self.priors])
+        return float(self.evidence.softmax(0) @ scales * self.best.factors.max())
+
 
 def _with_own_widths_fixed(laplace: Laplace) -> Laplace:
     """Hold a user's weights that need no parent at their estimates.
