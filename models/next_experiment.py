@@ -41,9 +41,10 @@ def _fit(truth: Simulation, further: list[int]) -> tuple[Posterior, Simulation, 
 def run(draw: int, _: Path) -> Result:
     truth = system(draw)
     post, own, before = _fit(truth, [])
-    best = by_environments(post, own).tolist().index(post.latent_names.index(post.suggest().latent[0]))
+    gains = post.suggest().set_index("latent").gain[post.latent_names].to_numpy()[by_environments(post, own)]
     after = [_fit(truth, [1 + N + j])[2] for j in range(N)]
-    return {"before": before, "suggested": after[best], "random": float(np.mean(after))}
+    scores = {"before": before, "suggested": after[gains.argmax()], "random": float(np.mean(after))}
+    return scores | {"gains": gains.tolist(), "after": after}
 
 
 def _advantage(table: pd.DataFrame) -> float:
