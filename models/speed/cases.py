@@ -40,11 +40,11 @@ def _grown(
 
 
 def _simulated(n: int, draws: int, method: Method = "pearson", **arguments: Any) -> Case:
-    return Case(
-        lambda draw, _: simulate(n, seed=SEED + draw, **{"mixing": mixing(draw)} | arguments),
-        draws,
-        method=method,
-    )
+    def system(draw: int, _: Path) -> Simulation:
+        usual: dict[str, Any] = {"mixing": mixing(draw), "seed": SEED + draw}
+        return simulate(n, **usual | arguments)
+
+    return Case(system, draws, method=method)
 
 
 def _tunnel(_: int, folder: Path) -> Simulation:
