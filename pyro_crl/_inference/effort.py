@@ -58,7 +58,7 @@ class Stages:
     def of(cls, effort: Effort, rows: Rows, n: int, base: Stage) -> Self:
         """``base`` has the usual learning rate, and all that the stages share."""
         more = max(FEW_ROWS, len(rows.values) / USUAL_ROWS) ** 0.25
-        longest, curved = 1400 * more * max(1, n / 10) ** 0.5, 450 * more * max(1, n / 3)
+        longest, curved = 1400 * more * max(1, n / 10) ** 0.5, 600 * more * max(1, n / 4)
         shortest = min(longest, 420 * more * max(1, n / MAX_LISTED) ** 1.5)
         stage = partial(effort.stage, base)
         return cls(

@@ -10,7 +10,7 @@ from ..._model.escapes import ESCAPE_MEAN, ESCAPE_SCALE, log_odds_of
 from .expansion import Laplace
 
 ROWS, STEPS = 6000, 40  # budgets of a first look, by EM
-FLOW_ERROR = 0.005  # nats a row, which any mixture can gain from a flow's error in a target's law
+FLOW_ERROR = 0.0015  # nats a row, which any mixture can gain from a flow's error in a target's law
 RARE = -2.0  # the low end of the prior, a share of 2%. Fewer such rows are outliers or errors of the flow
 WORTH_TRYING = 3.0  # nats that this must gain, before the whole model is fitted with escapes
 
