@@ -25,6 +25,9 @@ CONTRAST = 20.0  # the weight of telling pairs apart, which is right for any mec
 # it from wandering off to a scale at which later steps lose their precision.
 STANDARD = 0.004
 WILD = 10.0  # at which a value is clipped in that divergence
+# Steps of EM in each batch, if a code lies this many standard deviations out. Such rows inflate the first regressions,
+# and after one step would pass for ordinary ones, which the flow then bends to suit.
+REWEIGHTINGS, FAR = 3, 6.0
 FIRST_LOOK, NO_GAIN = 50, 0.002  # steps, and nats a row that they gain unless the mixing is all but linear
 
 
@@ -120,6 +123,8 @@ def _train(
         [flow, nn.ParameterList([offsets, tails, outliers, *[weights] * bool(len(pairs))])]
     )
 
+    reweightings = REWEIGHTINGS if rows.values.abs().max() > FAR else 1
+
     def shifts() -> Tensor:
         return max(OFFSET_SCALES) * offsets * movable[:, None]
 
@@ -132,13 +137,16 @@ def _train(
         return with_outliers(base.log_prob(squares, freedom_of(tails)[:, None]) + log_det, x, outliers)
 
     def reweighted(y: Tensor, log_det: Tensor, x: Tensor) -> tuple[Regressions, Tensor, Tensor, Tensor]:
-        """By a step of EM: the regressions, the rows' weights, their chances of being no outlier, and their density."""
+        """By EM: the regressions, the rows' weights in them, their chances of being no outlier, and their density."""
         y, log_det, freedom = y.detach(), log_det.detach(), freedom_of(tails.detach())[:, None]
-        squares = (base := Regressions.plain(y)).squares(y)
-        ordinary, outlying = terms(base, squares, log_det, x)
-        shares = (ordinary - outlying).detach().sigmoid().clamp(min=1e-6)
-        weights = shares[:, :, None] * (freedom + 1) / (freedom + squares)
-        return Regressions.weighted(y, weights), weights, shares, ordinary.logaddexp(outlying)
+        base = Regressions.plain(y)
+        for _ in range(reweightings):
+            squares = base.squares(y)
+            ordinary, outlying = terms(base, squares, log_det, x)
+            shares = (ordinary - outlying).detach().sigmoid().clamp(min=1e-6)
+            weights = shares[:, :, None] * (freedom + 1) / (freedom + squares)
+            base = Regressions.weighted(y, weights)
+        return base, weights, shares, ordinary.logaddexp(outlying)
 
     def loss() -> Tensor:
         y, log_det = unmix(x := training.batch(batch))
