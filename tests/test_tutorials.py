@@ -62,8 +62,9 @@ def test_the_light_tunnel(run):
 def test_your_own_mechanism(run):
     found = run(5)
     assert found["post"].edge_probs[0, 1] > 0.9
-    assert found["scores"].loc["log-likelihood a row"].idxmax() == "Saturating"
-    assert found["post"].perturbed["agonist"].mean() > 0.95
+    scores = found["scores"]
+    assert scores.loc["MCC"].idxmax() == "Saturating" and abs(scores.iloc[0].diff().iloc[1]) < 0.02
+    assert found["post"].perturbed["agonist"].mean() > 0.95 > found["linear"].perturbed["agonist"].mean()
 
 
 @pytest.mark.skipif("PYRO_CRL_DATA" not in os.environ, reason="PYRO_CRL_DATA is not set")

@@ -123,7 +123,8 @@ scores = pd.DataFrame({"Saturating": score(post), "linear": score(linear)})
 scores.round(3)
 
 # %% [markdown]
-# The class gives new rows the higher likelihood. A linear fit can come close, as its mixing bends to make up for it.
+# The class recovers the latents a little better. The likelihoods are nearly equal, as the linear fit makes up for its
+# mechanisms elsewhere: its mixing bends, and it takes some of the agonist's rows to have escaped, though none did.
 #
 # A saved fit holds the weights and no code. Pass the class again to get all of it back:
 # `pyro_crl.load(path, mechanisms=Saturating)`. Without the class, the graphs and latents still open.
