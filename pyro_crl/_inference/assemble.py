@@ -14,11 +14,13 @@ from .._model.mixing import Mixing
 from .._model.observation import Observation
 from .._model.program import Guide, Model
 from .._model.residual import Residual
+from .._model.terms import Terms
 from .experiments import Approximated, Experiments
 from .graphs.draws import draw_mechanisms, join_draws
 from .graphs.evidence import Evidence
 from .graphs.posterior import GraphPosterior, prior_links
 from .graphs.soft import causal_graphs, with_prior_weights
+from .laplace.approximation import Approximation
 from .laplace.expansion import Laplace
 from .laplace.restarts import under_graph
 from .layout import Layout
@@ -47,7 +49,7 @@ def assemble(
     found = changes if interventions.cuts else causal_graphs(changes, layout.graph_prior, prior)
     graphs, log_probs, edges = _worth_keeping(found, KEPT_VALUES // layout.targets.numel())
     acting = interventions.acting(graphs)
-    mode = under_graph(kept, acting[0], restarts[0].laplace.model.terms[restarts[0].probable_in(acting[0])])
+    mode = under_graph(kept, acting[0], _probable_terms(restarts, acting[0]))
     experiments = given.experiments(mode)
     mixing, drift, head = _standardised(mode, given, experiments.codes)
     latents = Moments(experiments.scatter[None], head.new_zeros(1)).after(head[None])
@@ -107,6 +109,12 @@ def without_latents(layout: Layout, experiments: Experiments, restarts: int) -> 
     edges = model._log_prior.new_zeros(restarts, 0, 0)
     program = Program.of(model, (guide,) * restarts, edges, edges[0])
     return Result(program, layout, experiments.outliers, experiments.perturbed, True, [], 0.0)
+
+
+def _probable_terms(restarts: list[Approximation], graph: Tensor) -> Terms:
+    """Those of the first restart. If another needs none, they are the error of one flow and no trait of the rows."""
+    probable = [each.probable_in(graph) for each in restarts]
+    return restarts[0].laplace.model.terms[probable[0] & all(each.any() for each in probable)]
 
 
 def _worth_keeping(found: GraphPosterior, most: int) -> tuple[Tensor, Tensor, Tensor]:
