@@ -15,7 +15,7 @@ autodoc_default_options = {"members": True}
 autodoc_member_order = "bysource"
 maximum_signature_line_length, python_use_unqualified_type_names = 90, True
 myst_enable_extensions = ["dollarmath"]
-myst_heading_anchors = 2
+myst_heading_anchors = 3
 
 nb_custom_formats = {".py": ["jupytext.reads", {"fmt": "py:percent"}]}
 nb_execution_mode, nb_execution_timeout, nb_execution_raise_on_error = "cache", 900, True

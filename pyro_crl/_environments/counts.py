@@ -1,12 +1,14 @@
 """Whether the values are counts, and each row's size."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
 from .matrices import Matrix, parts
+from .shards import for_each
 from .tables import listing
 
 LEAST_COLUMNS = 10  # fewer are taken for counts only on the user's word
@@ -53,21 +55,25 @@ def totals(
     tables: Mapping[str, Matrix | np.ndarray], columns: Sequence[Hashable], insist: bool
 ) -> list[np.ndarray] | None:
     """Each row's, for tables by what errors call them. None if a value is no count, unless one may ``insist``."""
-    found = []
-    for where, values in tables.items():
-        sums = []
-        for rows in parts(values):
-            if (faults := _faults(x := values[rows])).any():
-                if not insist:
-                    return None
-                row, column = np.argwhere(faults)[0]
-                raise ValueError(
-                    f"{where} has values that are negative or not whole, such as {x[row, column]:g} in column "
-                    f"{columns[column]!r}. Pass raw counts, as with layer=; leave it out; or pass counts=False."
-                )
-            sums.append(np.nansum(x, 1, dtype=float))
-        found.append(np.concatenate(sums))
-    return found
+    found = for_each(list(tables.values()), partial(_totals, columns, insist), list(tables))
+    return None if any(each is None for each in found) else found
+
+
+def _totals(
+    columns: Sequence[Hashable], insist: bool, values: Matrix | np.ndarray, where: str
+) -> np.ndarray | None:
+    sums = []
+    for rows in parts(values):
+        if (faults := _faults(x := values[rows])).any():
+            if not insist:
+                return None
+            row, column = np.argwhere(faults)[0]
+            raise ValueError(
+                f"{where} has values that are negative or not whole, such as {x[row, column]:g} in column "
+                f"{columns[column]!r}. Pass raw counts, as with layer=; leave it out; or pass counts=False."
+            )
+        sums.append(np.nansum(x, 1, dtype=float))
+    return np.concatenate(sums)
 
 
 def refuse_empty(sums: np.ndarray, index: pd.Index, where: str) -> None:

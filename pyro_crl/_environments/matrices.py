@@ -43,7 +43,7 @@ class Matrix:
         whole = table.X if layer is None else table.layers[layer]
         if whole is None:
             raise ValueError(f"{where} has no .X. Name the layer to fit with layer=.")
-        whole = whole.tocsr() if scipy.sparse.issparse(whole) else np.asarray(whole)
+        whole = whole if is_lazy(whole) else by_rows(whole)
         return cls(whole, np.arange(table.n_obs), pd.Series(range(table.n_vars), table.var_names), table.obs)
 
     def __len__(self) -> int:
@@ -51,6 +51,7 @@ class Matrix:
 
     def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
         part = self.whole[self.rows[rows]]
+        part = by_rows(part.compute()) if is_lazy(part) else part
         if len(self.places) < part.shape[1] or not self.places.is_monotonic_increasing:
             part = part[:, self.places.to_numpy()]
         return np.asarray(part.toarray() if scipy.sparse.issparse(part) else part)
@@ -84,14 +85,13 @@ class Matrix:
     def named(self, names: pd.Index) -> Self:
         return replace(self, places=self.places.set_axis(names))
 
-    def checked(self, where: str) -> Self:
+    def check(self, where: str) -> None:
         if self.whole.dtype.kind not in "biuf":
             raise ValueError(
                 f"{where} holds values of the type {self.whole.dtype}. Convert them to real numbers."
             )
         for rows in parts(self):
             refuse_infinite(self[rows], self.columns, where)
-        return self
 
     def to_frame(self, where: str) -> pd.DataFrame:
         refuse_width(len(self.places), where)
@@ -100,6 +100,15 @@ class Matrix:
 
 def is_matrix(table: Any) -> bool:
     return is_annotated(table) or (scipy.sparse.issparse(table) and table.ndim == 2)
+
+
+def is_lazy(whole: Any) -> bool:
+    """Whether this is a Dask array, without importing that optional package."""
+    return hasattr(whole, "to_delayed")
+
+
+def by_rows(whole: Any) -> Any:
+    return whole.tocsr() if scipy.sparse.issparse(whole) else np.asarray(whole)
 
 
 def parts(values: Matrix | np.ndarray) -> Iterator[slice]:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from . import counts
-from .matrices import Matrix, is_matrix
+from .matrices import Matrix
 from .records import Columns, Measured
 from .sheets import as_sheet, beside, select
 from .tables import as_numbers, is_annotated, listing
@@ -24,7 +24,9 @@ def new_rows(table: Any, columns: Columns) -> Measured:
         sheet = sheet.named(given) if isinstance(sheet, Matrix) else sheet.set_axis(given, axis=1)
     known = beside(sheet, names, "x")
     sheet = select(sheet, columns.fitted, "x", "Pass the columns that were fitted.")
-    values: Matrix | np.ndarray = sheet.checked("x") if is_matrix(table) else as_numbers(sheet, "x")
+    values: Matrix | np.ndarray = sheet if isinstance(sheet, Matrix) else as_numbers(sheet, "x")
+    if isinstance(values, Matrix):
+        values.check("x")
     found = counts.totals({"x": values}, columns.fitted, insist=True) if columns.counts else None
     if found:
         counts.refuse_empty(found[0], sheet.index, "x")

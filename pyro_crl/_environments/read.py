@@ -16,6 +16,7 @@ from .groups import large_enough, split
 from .labels import without_labels
 from .matrices import Matrix
 from .records import Columns, Environments
+from .shards import for_each, sharded
 from .sheets import Sheet, as_sheet, beside, select
 from .tables import MAX_COUNTED, as_numbers, bridged, is_annotated, listing, plain_name, refuse_width
 
@@ -137,11 +138,13 @@ def _values(
     first, somewhere = next(iter(sheets.values())), where(next(iter(sheets)))
     refuse_width(first.shape[1], somewhere, MAX_COUNTED)
     if len(matrices) == len(sheets):
-        fitted, values = tuple(map(plain_name, first.columns)), tuple(matrices.values())
+        fitted, values = tuple(map(plain_name, first.columns)), sharded(list(matrices.values()))
         totals = _totals(sheets, values, fitted, counted)
         if totals or sum(map(len, values)) * len(fitted) > DENSE_VALUES:
             refuse_width(0 if totals else len(fitted), somewhere)
-            return fitted, values if totals else tuple(x.checked(at) for at, x in matrices.items()), totals
+            if not totals:
+                for_each(values, Matrix.check, list(matrices))
+            return fitted, values, totals
     frames = {name: x.to_frame(where(name)) if isinstance(x, Matrix) else x for name, x in sheets.items()}
     frames = without_labels(frames, False if chosen else counted)
     fitted = tuple(map(plain_name, next(iter(frames.values())).columns))

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,8 @@ import torch
 from tqdm.auto import tqdm
 
 from .._environments.knowledge import Knowledge
-from .._environments.records import Columns, Environments
+from .._environments.records import Columns, Environments, Measured
+from .._environments.shards import Values, for_each
 from .._inference.fit import Fit
 from .._inference.layout import Layout
 from .._inference.program import Program
@@ -64,11 +65,10 @@ class Record:
         data, result = request.data, fit.result
         best, sizes = Fitted(result.program.model, result.program.guide), [len(x) for x in data.values]
         n = request.knowledge.n_latents or int(result.layout.targets.any(0).sum())
-        outliers, latents = result.outliers.cpu().split(sizes), []
-        for e in tqdm(
-            range(len(sizes)), "estimating the latents", leave=False, unit="environment", disable=not progress
-        ):
-            latents.append(_winsorised(best.unmix(data.measured(e), e), outliers[e].numpy()))
+        outliers = result.outliers.cpu().split(sizes)
+        with tqdm(desc="estimating the latents", bar_format="{desc}", leave=False, disable=not progress):
+            wild = [mask.numpy() for mask in outliers]
+            latents = for_each(data.values, partial(_latents, best), data.known, range(len(sizes)), wild)
         reference, perturbed = (
             reference_rows(best, data),
             result.perturbed.cpu().double().clamp(0, 1).split(sizes),
@@ -147,8 +147,9 @@ def effects_of(
     return effects(shifts, Line.each(candidates, probs, latents, controls), controls, namesakes)
 
 
-def _winsorised(latents: np.ndarray, outliers: np.ndarray) -> np.ndarray:
+def _latents(best: Fitted, values: Values, known: np.ndarray, e: int, outliers: np.ndarray) -> np.ndarray:
     """The mixing was not fitted to outliers and can send them anywhere, so they are held to the others' range."""
+    latents = best.unmix(Measured(values, known), e)
     others = latents if outliers.all() else latents[~outliers]
     return np.asarray(latents.clip(others.min(0), others.max(0)))
 

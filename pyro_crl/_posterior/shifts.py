@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._environments.records import Environments
+from .._environments.records import Environments, Measured
+from .._environments.shards import Values, for_each
 from .._model.screen import Screen
 from .fitted import Fitted
 
@@ -42,14 +44,8 @@ class Shifts:
     @torch.no_grad()
     def of(cls, fitted: Fitted, data: Environments, outliers: Iterable[Tensor]) -> Self:
         """Without a control, rows that the fit simulates stand in for one of the median size."""
-
-        def parts(e: int, wild: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-            start = 0
-            for x, known in data.measured(e):
-                kept, start = ~wild[start : start + len(x)], start + len(x)
-                yield _adjusted(fitted, torch.from_numpy(x)[kept], torch.from_numpy(known)[kept])
-
-        sums = np.stack([_sums(parts(e, wild)) for e, wild in enumerate(outliers)], 1)
+        wild = [mask.numpy() for mask in outliers]
+        sums = np.stack(for_each(data.values, partial(_observed, fitted), data.known, wild), 1)
         rows = float(np.median([len(x) for x in data.values]))
         control = sums[:, list(data.controls)].sum(1) if data.controls else _simulated(fitted, None, rows)
         return cls._between(sums, control, data.columns.counts)
@@ -95,6 +91,19 @@ class Shifts:
             units[1],
             counts,
         )
+
+
+@torch.no_grad()
+def _observed(fitted: Fitted, values: Values, beside: np.ndarray, wild: np.ndarray) -> np.ndarray:
+    """The sums over one environment's rows, but for the wild ones."""
+
+    def parts() -> Iterator[tuple[Tensor, Tensor]]:
+        start = 0
+        for x, known in Measured(values, beside):
+            kept, start = ~wild[start : start + len(x)], start + len(x)
+            yield _adjusted(fitted, torch.from_numpy(x[kept]), torch.from_numpy(known[kept]))
+
+    return _sums(parts())
 
 
 def _adjusted(fitted: Fitted, x: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,8 @@
 """How the columns vary together, before it is known which of that variation the experiments target."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -53,21 +54,11 @@ def _with_principal_axes(
     columns: Columns, sums: Sums, table: Table, advance: Callable[[], object]
 ) -> Columns:
     """Of the Pearson residuals, by a randomised power iteration."""
-    factors, d = columns.factors, len(table.centre)
-
-    def residuals() -> Iterator[Tensor]:
-        for chunk in table.chunks():
-            signal = factors.signal(columns.modes[chunk.rows], chunk.known, 0.0)
-            found = factors.law.derivatives(chunk.x, signal, factors.dispersion)
-            yield found.score.mul_((found.information + 1e-12).rsqrt_()).clamp_(-WILD, WILD)
-
+    d = len(table.centre)
     most = min(MOST_FACTORS, d // COLUMNS_A_FACTOR)
     product = torch.randn(d, min(d, most + SPARE)).to(table.known)
     for _ in range(POWER_PASSES):
-        basis, product, scores = torch.linalg.qr(product).Q, torch.zeros_like(product), []
-        for part in residuals():
-            scores.append(part @ basis)
-            product.addmm_(part.T, scores[-1])
+        product, scores = columns.passed(table, partial(_projected, torch.linalg.qr(product).Q))
         advance()
     projected = torch.cat(scores)
     variances, turn = (
@@ -78,6 +69,18 @@ def _with_principal_axes(
     loadings = product @ turn * (shares / variances).sqrt() / len(projected) / information.sqrt()[:, None]
     loadings = loadings.nan_to_num(0, 0, 0) * (information / (information + 10 / len(projected)))[:, None]
     return columns.with_hidden(loadings[:, :0], loadings, 0 * modes)
+
+
+def _projected(basis: Tensor, columns: Columns, table: Table) -> tuple[Tensor, list[Tensor]]:
+    """For the Pearson residuals R and a (d, k) basis B: Rᵀ R B, and the rows of R B."""
+    factors, product, scores = columns.factors, torch.zeros_like(basis), []
+    for chunk in table.chunks():
+        signal = factors.signal(columns.modes[chunk.rows], chunk.known, 0.0)
+        found = factors.law.derivatives(chunk.x, signal, factors.dispersion)
+        residuals = found.score.mul_((found.information + 1e-12).rsqrt_()).clamp_(-WILD, WILD)
+        scores.append(residuals @ basis)
+        product.addmm_(residuals.T, scores[-1])
+    return product, scores
 
 
 def _pruned(columns: Columns, sums: Sums, table: Table) -> Columns:

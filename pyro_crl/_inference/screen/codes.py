@@ -6,12 +6,14 @@ so the graphs can be weighed on it.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..._environments.shards import Parts
 from ..._model.surface import Evidence, Surface
 from .columns import Columns
 from .surface import Estimated
@@ -23,19 +25,21 @@ STEPS = 3  # of Newton's method; a budget
 
 
 def estimated_factors(columns: Columns, table: Table) -> Estimated:
-    free = columns.factors.free
-    factors, sizes, error = (
-        columns.modes[:, :free].clone(),
-        torch.ones_like(table.known[:, 0]),
-        columns.modes.new_zeros(()),
-    )
-    for chunk, mode, evidence in _evidence(columns, table):
+    parts, error = columns.passed(table, _factors)
+    factors, sizes = (torch.cat(each) for each in zip(*parts, strict=True))
+    return Estimated(factors, sizes / sizes.mean(), (error * sizes.mean() / len(sizes)).to(sizes))
+
+
+def _factors(columns: Columns, table: Table) -> tuple[list[list[Tensor]], Tensor]:
+    """Each chunk's estimates and the sizes of their errors; and the sum of the errors, each over its size."""
+    free, parts, error = columns.factors.free, [], columns.modes.new_zeros(())
+    for _, mode, evidence in _evidence(columns, table):
         mode = mode[:, :free].double()
         step, errors = _step(evidence.along(mode, torch.eye(free).to(mode)))
         size = (errors.logdet() / max(free, 1)).exp()
-        factors[chunk.rows], sizes[chunk.rows] = mode + step, size
+        parts.append([x.to(columns.modes) for x in (mode + step, size)])
         error = (errors / size[:, None, None]).sum(0) + error
-    return Estimated(factors, sizes / sizes.mean(), (error * sizes.mean() / len(sizes)).to(sizes))
+    return parts, error
 
 
 @dataclass(frozen=True)
@@ -60,23 +64,29 @@ class Codes:
 
     @classmethod
     def of(cls, columns: Columns, table: Table, surface: Surface) -> Self:
-        factors, parts, plane = columns.factors, [], surface.slopes(surface.starts).mean(0)
-        touched: list[list[tuple[Tensor, Tensor]]] = [[] for _ in table.values]
-        for chunk, mode, evidence in _evidence(columns, table):
-            evidence = evidence.without(surface.background)
-            code = surface.code(evidence)
-            step, local = _step(evidence.along(surface(code), surface.slopes(code)))
-            errors = _step(evidence.along(surface(code), plane))[1]
-            parts.append([x.to(mode) for x in (code + step, errors, code, local)])
-            direct = columns.direct[chunk.environment] != 0
-            usual = factors.features(mode, chunk.known) @ factors.loadings[direct].T + chunk.known[:, -1:]
-            touched[chunk.environment].append((chunk.x[:, direct], usual))
+        parts, touched = columns.passed(table, partial(_codes, surface))
         estimates, errors, expected, local = (torch.cat(each) for each in zip(*parts, strict=True))
         right, found = (torch.linalg.cholesky(table.by_environment(x)) for x in (local, errors))
         size = (right @ found.inverse())[table.environment]
         errors = size @ errors @ size.mT
         joined = [(torch.cat([x for x, _ in own]), torch.cat([s for _, s in own])) for own in touched]
         return cls(estimates, errors, expected, (local / errors).diagonal(dim1=1, dim2=2).log(), joined)
+
+
+def _codes(surface: Surface, columns: Columns, table: Table) -> Parts:
+    """Each chunk's estimates, errors, modes and errors at its own slopes; and each environment's touched columns."""
+    factors, parts, plane = columns.factors, [], surface.slopes(surface.starts).mean(0)
+    touched: list[list[tuple[Tensor, Tensor]]] = [[] for _ in table.values]
+    for chunk, mode, evidence in _evidence(columns, table):
+        evidence = evidence.without(surface.background)
+        code = surface.code(evidence)
+        step, local = _step(evidence.along(surface(code), surface.slopes(code)))
+        errors = _step(evidence.along(surface(code), plane))[1]
+        parts.append([x.to(mode) for x in (code + step, errors, code, local)])
+        direct = columns.direct[chunk.environment] != 0
+        usual = factors.features(mode, chunk.known) @ factors.loadings[direct].T + chunk.known[:, -1:]
+        touched[chunk.environment].append((chunk.x[:, direct], usual))
+    return parts, touched
 
 
 def _evidence(columns: Columns, table: Table) -> Iterator[tuple[Chunk, Tensor, Evidence]]:

@@ -3,13 +3,16 @@
 That prior is a normal with one covariance, and a mean of its own for each experiment that has a target.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import partial
+from typing import Self, cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..._environments.shards import Parts
 from ..._model.column_laws import ColumnLaw
 from ..._model.factors import Factors, symmetric
 from .sums import Sums
@@ -46,10 +49,7 @@ class Columns:
     def first(cls, law: ColumnLaw, table: Table, relative: bool) -> Self:
         """Each column has its mean, and nothing else."""
         (d,), like = table.centre.shape, table.known
-        totals, sizes = like.new_zeros(d), like.new_zeros(d)
-        for chunk in table.chunks():
-            totals += chunk.x.nansum(0)
-            sizes += chunk.known[:, -1].exp() @ (~chunk.x.isnan()).to(like)
+        totals, sizes = table.passed(lambda *_: _totals)
         intercepts = law.link((totals + 0.5) / (sizes + 0.5))[:, None]
         loadings = torch.cat([like.new_ones(d, int(relative)), pad(intercepts, (like.shape[1] - 1, 0))], 1)
         factors = Factors(law, loadings, like.new_full((d,), 0.3), 0, 0, relative)
@@ -62,9 +62,21 @@ class Columns:
             like.new_zeros(environments, d),
         )
 
+    def passed(self, table: Table, work: Callable[[Self, Table], Parts]) -> Parts:
+        """A pass over all rows, in which ``work`` gets each shard's part of this state and of the table."""
+
+        def part(own: slice, rows: slice) -> Callable[[Table], Parts]:
+            modes, means, direct = (x.clone() for x in (self.modes[rows], self.means[own], self.direct[own]))
+            return partial(work, replace(self, modes=modes, means=means, direct=direct))
+
+        return table.passed(part)
+
     def sums(self, table: Table) -> Sums:
+        return cast(Sums, replace(self, doubt=None).passed(table, Columns._sums)[0])
+
+    def _sums(self, table: Table) -> tuple[Sums]:
         means, precision = pad(self.means, (0, self.factors.hidden - self.factors.n)), self.factors.precision
-        return Sums.of(self.factors, table, self.direct, self.modes, means, precision(self.covariance))
+        return (Sums.of(self.factors, table, self.direct, self.modes, means, precision(self.covariance)),)
 
     def improved(self, sums: Sums, table: Table, targeted: Tensor) -> Self:
         """The M step. ``targeted`` says which of the E environments have a mean of their own."""
@@ -146,6 +158,15 @@ class Columns:
 def leverages(factors: Factors, sums: Sums) -> Tensor:
     """(d,): the sum over rows of the share of a value's noise that the row's hidden values take up."""
     return (_spread(factors, sums) * factors.loadings)[:, : factors.hidden].sum(1)
+
+
+def _totals(table: Table) -> tuple[Tensor, Tensor]:
+    """Of each column's values, and of the sizes of the rows that have one."""
+    totals, sizes = (table.known.new_zeros(len(table.centre)) for _ in range(2))
+    for chunk in table.chunks():
+        totals += chunk.x.nansum(0)
+        sizes += chunk.known[:, -1].exp() @ (~chunk.x.isnan()).to(sizes)
+    return totals, sizes
 
 
 def _spread(factors: Factors, sums: Sums) -> Tensor:

@@ -38,6 +38,12 @@ class Sums:
     pearson: Tensor
     counts: Tensor
 
+    def __add__(self, later: Self) -> Self:
+        """With those of the environments that follow."""
+        stacked = "modes", "covariances", "scores", "information"
+        both = {name: (value, getattr(later, name)) for name, value in vars(self).items()}
+        return type(self)(*(torch.cat(x) if name in stacked else torch.add(*x) for name, x in both.items()))
+
     @classmethod
     def of(
         cls, factors: Factors, table: Table, direct: Tensor, modes: Tensor, means: Tensor, precision: Tensor

@@ -1,16 +1,17 @@
 """The rows of all environments, made dense a few at a time."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..._environments.matrices import Matrix, parts
+from ..._environments.matrices import parts
 from ..._environments.records import Environments
+from ..._environments.shards import Parts, Task, Values, for_each, over_shards
 
 VALUES_AT_ONCE = 1 << 18  # few enough to stay in a processor's cache
 LEAST_ROWS, MOST_ROWS = 32, 1024
@@ -28,7 +29,7 @@ class Chunk:
 class Table:
     """``known`` has the (N, c + 1) covariates and log sizes. Columns are served less ``centre``, over ``scale``."""
 
-    values: Sequence[Matrix | np.ndarray]
+    values: Sequence[Values]
     known: Tensor
     centre: Tensor
     scale: Tensor
@@ -39,9 +40,8 @@ class Table:
         d = len(data.columns.fitted)
         centre, scale = np.zeros(d), np.ones(d)
         if not data.columns.counts:
-            origin, sums = np.nan_to_num(data.values[0][:1].astype(float)), np.zeros((3, d))
-            for x in (values[rows] - origin for values in data.values for rows in parts(values)):
-                sums += [(x == x).sum(0), np.nansum(x, 0), np.nansum(x * x, 0)]
+            origin = np.nan_to_num(data.values[0][:1].astype(float))
+            sums = np.sum(for_each(data.values, partial(_moments, origin)), 0)
             mean, square = sums[1:] / sums[0].clip(min=1)
             centre, scale = origin[0] + mean, np.sqrt(np.where(square > mean**2, square - mean**2, 1))
         known = torch.as_tensor(np.concatenate(data.known), dtype=torch.float32, device=device)
@@ -70,13 +70,35 @@ class Table:
         """Sum (N, ...) values."""
         return torch.stack([part.sum(0) for part in values.split(self.sizes.tolist())])
 
-    def chunks(self, environments: Sequence[int] | None = None) -> Iterator[Chunk]:
+    def passed(self, work: Callable[[slice, slice], Callable[["Table"], Parts]]) -> Parts:
+        """A pass over all rows. ``work`` takes a shard's environments and rows to a function of its table."""
+
+        def task(own: slice) -> Task:
+            rows = slice(self._ends[own.start], self._ends[own.stop])
+            return partial(
+                _on_table, work(own, rows), replace(self, values=(), known=self.known[rows].clone())
+            )
+
+        return over_shards(self.values, task)
+
+    def chunks(self) -> Iterator[Chunk]:
         most = min(MOST_ROWS, max(LEAST_ROWS, VALUES_AT_ONCE // len(self.centre)))
         plain = bool((self.scale == 1).all() and not self.centre.any())
-        for e in range(len(self.values)) if environments is None else environments:
+        for e in range(len(self.values)):
             ends = np.linspace(0, len(self.values[e]), 1 - -len(self.values[e]) // most).astype(int).tolist()
             for first, last in zip(ends, ends[1:], strict=False):
                 x = torch.as_tensor(self.values[e][first:last], device=self.known.device)
                 x = x if plain else (x - self.centre) / self.scale
                 rows = slice(self._ends[e] + first, self._ends[e] + last)
                 yield Chunk(e, rows, x.to(self.known), self.known[rows])
+
+
+def _moments(origin: np.ndarray, values: Values) -> np.ndarray:
+    """(3, d): the number of values, and the sums of their distances from the origin and of the squares of those."""
+    moved = (values[rows] - origin for rows in parts(values))
+    return np.asarray(np.sum([[(x == x).sum(0), np.nansum(x, 0), np.nansum(x * x, 0)] for x in moved], 0))
+
+
+@torch.no_grad()
+def _on_table(work: Callable[[Table], Parts], table: Table, values: Sequence[Values]) -> Parts:
+    return work(replace(table, values=values))
