@@ -10,6 +10,7 @@ from torch.distributions import Categorical
 
 from .._inference.graphs.posterior import DRAWS, positions
 from .._inference.program import MechanismDraws
+from .._model.families import FAMILIES
 from .._model.program import Guide
 from .doubt import Doubt
 from .predictive import predict
@@ -71,10 +72,11 @@ def _chain(record: Record, restart: int) -> Draws:
         "edges": (BY_EDGE, (own.edges if own else model.graphs[graph]).long()),
         "targets": (BY_TARGET, targets.long()),
     }
-    # Other mechanisms define a latent only up to a monotone map, so their coefficients differ between restarts.
-    if model._mechanisms.kind != "linear" or not record.latent_names:
+    if not record.latent_names:
         return draws
-    return draws | (_kept(record, own, targets) if own else _linear(record, guide, graph, targets))
+    if own and model._mechanisms.kind in FAMILIES:
+        return draws | _kept(record, own, targets)
+    return draws | (_linear(record, guide, graph, targets) if model._mechanisms.kind == "linear" else {})
 
 
 def _kept(record: Record, draws: MechanismDraws, targets: Tensor) -> Draws:
