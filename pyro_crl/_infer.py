@@ -22,7 +22,7 @@ from ._isolation import exclusive
 from ._memory import memory_explained
 from ._model import custom
 from ._model.families import check_kind
-from ._model.graphs import MAX_LATENTS
+from ._model.graphs import MAX_FULL, MAX_LATENTS
 from ._model.interventions import INTERVENTIONS
 from ._model.mechanisms import Mechanism
 from ._posterior.posterior import Posterior
@@ -59,7 +59,8 @@ def infer(
     """Find the hidden causal variables behind several experiments, and a posterior over their graph.
 
     Each environment is an intervention on unknown latents, or on none. The mixing is nonlinear, and may be noisy.
-    There may be up to 20 latents, 2,000 environments, and 5,000 columns or 100,000 of counts. NaN is a missing value.
+    There may be up to 2,000 environments, and 5,000 columns or 100,000 of counts. NaN is a missing value.
+    There may be up to 20 latents, or 50 with linear mechanisms and continuous columns without noise.
 
     Args:
         envs: a mapping from names to (rows, d) arrays, tensors or DataFrames; or a sequence of them, whose
@@ -108,14 +109,15 @@ def infer(
             f"n_jobs={n_jobs!r} can't be used. Pass a number of processes, -1 for all cores, or None."
         )
     place = _device(device)
-    most = min(int(n_latents), MAX_LATENTS) if isinstance(n_latents, Integral) else MAX_LATENTS
+    most = min(int(n_latents), MAX_LATENTS) if isinstance(n_latents, Integral) else MAX_FULL
     reading = Reading(
         check_counts(counts, size_column, noise, observational is not None), layer, covariates, size_column
     )
     data = read(envs, observational, columns, env_column, most, reading)
     pairs = list(pairs) if isinstance(pairs, Iterator) else pairs
     knowledge = read_knowledge(data, n_latents, max_targets, targets, pairs, edge_prior)
-    room = check_limits(data, knowledge, MAX_LATENTS)
+    plain = mechanisms in ("auto", "linear") and noise is not True and not data.columns.counts
+    room = check_limits(data, knowledge, MAX_LATENTS if plain else MAX_FULL, MAX_FULL)
     request = Request(
         data,
         knowledge,

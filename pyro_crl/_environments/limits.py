@@ -13,19 +13,25 @@ FLAT = 1e-6  # singular value, relative to the largest, that rounding explains
 GLANCED_COLUMNS = 100
 
 
-def check_limits(data: Environments, knowledge: Knowledge, most: int) -> int:
-    """Refuse what the model does not cover. Return the most latents that the environments leave room for."""
+def check_limits(data: Environments, knowledge: Knowledge, most: int, usual: int) -> int:
+    """Refuse what the model does not cover. Return how many of the ``most`` latents the environments leave room for.
+
+    Unless more are asked for, they need leave room for no more than the ``usual`` number.
+    """
     columns = data.columns.fitted
     least = knowledge.n_latents or max(1, len(knowledge.names))
     if least > most:
-        raise ValueError(f"{least} latents are asked for. Pass n_latents and targets for at most {most}.")
+        reason = " with counts, noise or curved mechanisms" * (most == usual)
+        raise ValueError(
+            f"{least} latents are asked for. Pass n_latents and targets for at most {most}{reason}."
+        )
     if len(columns) < least:
         raise ValueError(
             f"The columns that vary are [{listing(columns)}], and at least {least} are needed, one for each "
             "latent. Add columns, or ask for fewer latents."
         )
     _refuse_repeated(data)
-    room = min(most, len(columns))
+    room = min(most, len(columns), max(usual, min(map(len, data.values)) - SPARE_ROWS))
     if isinstance(data.values[0], Matrix):
         return room
     tables = [bridged(x[:]) for x in data.values]
@@ -36,7 +42,7 @@ def check_limits(data: Environments, knowledge: Knowledge, most: int) -> int:
     ranks = [_rank(glance(x)[:, :GLANCED_COLUMNS]) for x in tables]
     ranks = [rank if rank >= room else _rank(x) for rank, x in zip(ranks, tables, strict=True)]
     # The latents vary in every environment, so one that is flatter than the rest is not a sign of fewer.
-    likely = knowledge.n_latents or max(least, min(room, max(ranks), knowledge.experiments))
+    likely = knowledge.n_latents or max(least, min(room, usual, max(ranks), knowledge.experiments))
     for name, x, rank in zip(data.names, tables, ranks, strict=True):
         if len(x) < likely + SPARE_ROWS:
             raise ValueError(

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
-from .._model.graphs import MAX_LISTED
+from .._model.graphs import MAX_FULL, MAX_LISTED
 from .rows import Rows
 from .training import Stage
 
@@ -61,13 +61,16 @@ class Stages:
         longest, curved = 1400 * more * max(1, n / 10) ** 0.5, 600 * more * max(1, n / 4)
         shortest = min(longest, 420 * more * max(1, n / MAX_LISTED) ** 1.5)
         stage = partial(effort.stage, base)
+        warm_up = stage("warming up", (shortest, longest), min(10, 5 + n / 2), 0.03 * min(n, 4))
+        if n > MAX_FULL:  # a deeper flow. Its steps take a few environments each, and a check takes all
+            warm_up = replace(stage("warming up", (longest, 2.5 * longest), 6, 0.12), check_every=400)
         return cls(
             probe=stage("probing columns", (400, 400), 3, 0),
             reduction=stage("reducing columns", (400 * more, 800 * more**2), 3, 0.05),
             opening=stage("starting instruments", (150, 150), 2, 0),
             instruments=stage("fitting instruments", (1200, 1200), 2, 0),
             noise=stage("fitting noise", (350, 350), 3, 0),
-            warm_up=stage("warming up", (shortest, longest), min(10, 5 + n / 2), 0.03 * min(n, 4)),
+            warm_up=warm_up,
             ordered=stage("warming up in order", (1000 * more, 1000 * more), 6, 0),
             svi=stage("SVI", (420 * more, 600 * more), 4, 0.003 * n),
             curved=stage("SVI", (420 * more, curved), 4, 0.003 * n),

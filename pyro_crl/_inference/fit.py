@@ -7,6 +7,7 @@ import torch
 
 from .._isolation import isolated, own_stream
 from .._model.families import terms_of
+from .._model.graphs import MAX_FULL
 from .._model.reduction import Reduction
 from .assemble import assemble, without_latents
 from .experiments import Approximated, Experiments
@@ -50,7 +51,7 @@ def fit(request: Request, device: torch.device, progress: bool) -> Fit:
     if may_be_screen(request):
         with isolated(torch.initial_seed(), device):
             stage = replace(base, curves=[])
-            if screening := _screening(request, device, stage):
+            if screening := _screening(replace(request, room=min(request.room, MAX_FULL)), device, stage):
                 return _of_screen(request, screening, stage)
     return _of_instruments(request, device, base)
 
@@ -183,7 +184,7 @@ def _notes(request: Request, result: Result, lost: list[float], runner_up: int |
         unexplained=lost,
         settled=result.settled,
         runner_up=runner_up,
-        gain=result.gain if request.mechanisms == "auto" else None,
+        gain=result.gain if request.mechanisms == "auto" and result.layout.n <= MAX_FULL else None,
         noise_was_given=request.noise != "auto",
         agreement=result.agreement,
     )

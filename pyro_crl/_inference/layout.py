@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from .._environments.knowledge import Knowledge
+from .._model.graphs import MAX_FULL
 from .._model.priors import GraphPrior, subsets, target_log_prior
 from .moments import Moments
 
@@ -82,7 +83,8 @@ class Layout:
     @property
     def movable(self) -> Tensor:
         """The environments that may have offsets: all but the one that those are measured from."""
-        return torch.arange(len(self.choice), device=self.choice.device) != (self.observational or 0)
+        places = torch.arange(len(self.choice), device=self.choice.device)
+        return (places != (self.observational or 0)) & (self.n <= MAX_FULL)
 
     @property
     def anchors(self) -> Tensor:

@@ -37,7 +37,7 @@ def refined(start: Start, possible: Terms) -> "State":
     if not state.estimate.layout.targets.any(0).all() and (covering := start.covering()):
         # Curved mechanisms can make the experiments on two latents look alike to a warm flow.
         state = max(state, first_round(covering), key=lambda each: each.log_likelihood)
-    if state.misfits or state.offset_scale == max(OFFSET_SCALES):
+    if start.layout.movable.any() and (state.misfits or state.offset_scale == max(OFFSET_SCALES)):
         # Offsets bend a flow that was trained without them too far for SVI to straighten it.
         state = max(state, first_round(start.with_offsets()), key=lambda each: each.log_likelihood)
     if state.misfits and (ordered := (start.covering() or start).in_order(possible)):

@@ -43,11 +43,11 @@ class Rows:
     def sizes(self) -> Tensor:
         return self.environment.bincount()
 
-    def batch(self, rows: int) -> Tensor:
+    def batch(self, rows: int, environments: Tensor | slice = slice(None)) -> Tensor:
         """(E, rows, d): equally many from each environment, drawn with replacement."""
-        sizes = self.sizes[:, None]
+        sizes, ends = self.sizes[environments, None], self.sizes.cumsum(0)[environments, None]
         draws = torch.randint(1 << 62, (len(sizes), rows), device=sizes.device)
-        return self.values[sizes.cumsum(0) - sizes + draws % sizes]
+        return self.values[ends - sizes + draws % sizes]
 
     def batch_size(self, most: int, least: int) -> int:
         """Rows an environment in a minibatch, for at most ``most`` in all, and at least ``least`` each."""

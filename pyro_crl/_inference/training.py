@@ -13,7 +13,6 @@ from .optimiser import Soap
 from .rows import Rows
 
 RAMP = 20  # steps over which the learning rate rises
-CHECK_EVERY = 50
 HOLD = 0.35  # the share of a stage for which the learning rate is held, before it falls to zero
 BLOW_UP = 1.0  # how far a copy's held-out loss may rise above its lowest
 ROW_LIMIT = 20.0  # nats by which one held-out row may fall short of the median
@@ -45,6 +44,7 @@ class Stage:
     tolerance: float
     progress: bool
     min_steps: int = 0
+    check_every: int = 50  # steps
     n_jobs: int | None = 1  # as in ``infer``
     curves: list[Curve] = field(default_factory=list)  # training adds to it
 
@@ -74,7 +74,7 @@ def train(
             optimiser.step(rate * min(1, (optimiser.steps + 1) / RAMP, (end - step) / ((1 - HOLD) * end)))
             step += 1
             bar.update()
-            if step % CHECK_EVERY and step < end:
+            if step % stage.check_every and step < end:
                 continue
             current = check()
             if not (current < lowest + BLOW_UP).all():

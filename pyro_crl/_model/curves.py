@@ -26,9 +26,9 @@ class Curves(Terms):
     """A latent whose slope in ``units`` is negative has the mirror image of its mechanism."""
 
     @classmethod
-    def all(cls, n: int, shapes: bool) -> Self:
+    def all(cls, n: int, roles: list[Role]) -> Self:
         rows = []
-        for role, child in itertools.product(list(Role)[: None if shapes else Role.SHAPE], range(n)):
+        for role, child in itertools.product(roles, range(n)):
             others = [i for i in range(n) if i != child]
             for chosen in itertools.combinations(others, 0 if role >= Role.SHAPE else 1 + role // 2):
                 rows.append([role, child, *(i in chosen for i in range(n))])

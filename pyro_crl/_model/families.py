@@ -6,6 +6,7 @@ from .basis import Role
 from .curved import Curved
 from .curves import Curves
 from .custom import Custom
+from .graphs import MAX_FULL
 from .linear import LinearGaussian
 from .mechanisms import Family, Kind, Mechanism
 from .own_terms import OwnTerms
@@ -33,7 +34,9 @@ def terms_of(kind: Kind | Literal["auto"], n: int) -> Terms:
     """All that a kind may have."""
     if isinstance(kind, type):
         return OwnTerms.all(kind, n)
-    return Curves.all(n, shapes=kind != "location_scale")[: 0 if kind == "linear" else None]
+    if kind == "linear" or (kind == "auto" and n > MAX_FULL):
+        return Curves.all(n, [])
+    return Curves.all(n, [role for role in Role if role < Role.SHAPE or kind != "location_scale"])
 
 
 def simplest_kind(terms: Terms) -> Kind:

@@ -6,10 +6,12 @@ from typing import Self, cast
 import torch
 from torch import Tensor, nn
 
+from .graphs import MAX_FULL
 from .layers import Affine, Coupling, Layer, QuantileSpline, Spline, Whitening
 from .maps import Map
 
 BLOCKS = 4
+UNCOUPLED_BLOCKS = 16  # beyond MAX_FULL latents, where couplings learn less in the same time than depth does
 ROWS_AT_ONCE = 1 << 16  # summed over copies; bounds the memory of a pass over a whole data set
 VALUES_AT_ONCE = 1 << 22  # likewise, of its output
 
@@ -20,12 +22,13 @@ class Flow(nn.Module):
     Values are (C, n, rows), and ``copy`` holds the C indices of the copies to apply.
     """
 
-    def __init__(self, copies: int, n: int, blocks: int = BLOCKS) -> None:
+    def __init__(self, copies: int, n: int, blocks: int | None = None) -> None:
         super().__init__()
-        self.copies, self.n, self.blocks = copies, n, blocks
+        self.copies, self.n = copies, n
+        self.blocks = blocks or (BLOCKS if n <= MAX_FULL else UNCOUPLED_BLOCKS)
         self.columns, self.whitening = QuantileSpline(copies, n), Whitening(copies, n)
         self.affine, self.spline = Affine(copies, self.blocks, n), Spline(copies, self.blocks, n)
-        if n > 1:
+        if 1 < n <= MAX_FULL:
             self.coupling = Coupling(copies, self.blocks, n)
 
     @torch.no_grad()

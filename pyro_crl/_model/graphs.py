@@ -7,7 +7,10 @@ from functools import cache
 import numpy as np
 
 MAX_LISTED = 5  # latents whose DAGs can be listed: 29,281 of them; six latents have 3,781,503
-MAX_LATENTS = 20  # sums over orders take 2ⁿ steps
+# Budgets. A dense expansion costs n⁶ an environment. Beyond the first, the model has only the parts that allow a sparse
+# one: linear mechanisms, and no cosines, measurement noise, offsets or escapes.
+MAX_FULL, MAX_LATENTS = 20, 50
+ORDERS = 500  # that are drawn for a graph of more than MAX_FULL latents; a budget, for an error of some 5% in its share
 
 
 def complete_dags(n: int) -> np.ndarray:
@@ -44,6 +47,8 @@ def is_cyclic(graphs: np.ndarray) -> np.ndarray:
 def share_of_orders(graphs: np.ndarray) -> np.ndarray:
     """The share of all orders that each of (K, n, n) DAGs agrees with."""
     n = graphs.shape[-1]
+    if n > MAX_FULL:
+        return np.array([_sampled_share(graph) for graph in graphs])
     parents = parent_codes(graphs)
     if n > MAX_LISTED:
         return np.array([_share(row) for row in parents.tolist()])
@@ -76,6 +81,22 @@ def _share(parents: list[int]) -> float:
         return sum(share(left ^ 1 << j) for j in roots) / left.bit_count()
 
     return share((1 << n) - 1)
+
+
+def _sampled_share(graph: np.ndarray) -> float:
+    """By importance sampling. A root comes next in proportion to its descendants, which is exact for a forest.
+
+    All graphs take the same random numbers, so that like graphs err alike.
+    """
+    n, sizes = len(graph), 1.0 + paths(graph).sum(1)
+    waiting, share = np.tile(graph.sum(0), (ORDERS, 1)), np.ones(ORDERS)
+    for left, uniform in zip(range(n, 0, -1), np.random.default_rng(0).random((n, ORDERS, 1)), strict=True):
+        ends = ((waiting == 0) * sizes).cumsum(1)
+        chosen = (ends <= uniform * ends[:, -1:]).sum(1)
+        share *= ends[:, -1] / sizes[chosen] / left
+        waiting -= graph[chosen]
+        waiting[np.arange(ORDERS), chosen] = -1
+    return float(share.mean())
 
 
 def greedy_dag(sizes: np.ndarray, required: np.ndarray) -> np.ndarray:

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .graphs import MAX_FULL
+
 # The Gaussian process, in standard deviations of the latents over all rows. A third of this amplitude, or twice this
 # length, lets a flow's error pass for an edge.
 LENGTH = 1.5  # at n = 2; it grows with the distance between rows, as √n
@@ -23,7 +25,8 @@ NEWTON_STEPS = 20  # of the inverse
 def random_frequencies(standardising: Tensor, count: int | None = None) -> Tensor:
     """[Ω, b] as (K, n + 1), given the (n, n + 1) affine map from y to roughly standardised latents."""
     n = len(standardising)
-    count = min(FEATURES_A_LATENT * n, MOST_WEIGHTS // n) if count is None else count
+    if count is None:  # beyond MAX_FULL, the budget's few cosines would hardly touch a flow's error
+        count = min(FEATURES_A_LATENT * n, MOST_WEIGHTS // n) if n <= MAX_FULL else 0
     frequencies = torch.randn(count, n).to(standardising) @ standardising / (LENGTH * math.sqrt(n / 2))
     return frequencies + pad(2 * math.pi * torch.rand(count, 1).to(standardising), (n, 0))
 

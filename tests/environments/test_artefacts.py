@@ -17,7 +17,7 @@ def envs(rng):
 
 def checked(envs, columns=None, env_column=None):
     data = read(envs, 0, columns, env_column)
-    check_limits(data, read_knowledge(data, None, 1, None, None, None), 20)
+    check_limits(data, read_knowledge(data, None, 1, None, None, None), 50, 20)
     return data
 
 

@@ -115,7 +115,7 @@ def test_a_named_clock_is_a_measurement_and_unnamed_text_is_ignored(envs):
 def test_a_wild_value_does_not_make_an_environment_look_flat(envs):
     envs["a"].iloc[3] = 1e30
     data = read(envs, 0, None)
-    assert check_limits(data, read_knowledge(data, 2, 1, None, None, None), 20) == 2
+    assert check_limits(data, read_knowledge(data, 2, 1, None, None, None), 50, 20) == 2
     assert data.values[1][3, 0] == 1e30
 
 
@@ -164,7 +164,12 @@ def at_row_7(value):
         (lambda e: e[0], {}, "single DataFrame"),
         (lambda e: e[0].to_numpy(), {}, "single ndarray"),
         (lambda e: [e[0]] * 2001, {}, "2,001 environments.*at most 2,000"),
-        (dict, {"n_latents": 21}, "21 latents.*at most 20"),
+        (dict, {"n_latents": 51}, "51 latents.*at most 50"),
+        (
+            dict,
+            {"n_latents": 21, "mechanisms": "flow"},
+            "21 latents.*at most 20 with counts, noise or curved",
+        ),
         (dict, {"n_latents": 3}, "at least 3 are needed"),
         (lambda e: {"x": e[0], "y": e["a"]}, {}, "named 0.*observational=.*'x', 'y'"),
         (dict, {"observational": 1}, "No environment is named 1"),

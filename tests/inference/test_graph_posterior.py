@@ -15,7 +15,7 @@ from pyro_crl._inference.laplace.gaussian import Block, Quadratic
 from pyro_crl._inference.laplace.restarts import affine_laplace
 from pyro_crl._inference.moments import Moments
 from pyro_crl._model import conjugate
-from pyro_crl._model.curves import Curves
+from pyro_crl._model.families import terms_of
 from pyro_crl._model.graphs import all_dags
 from pyro_crl._model.linear import OFFSET_SCALE, WEIGHT_SCALES
 from pyro_crl._model.priors import GraphPrior
@@ -39,7 +39,7 @@ def weigh_graphs(restarts, prior, terms=None):
 
 def with_terms(n, which, count=1):
     """Some terms, and likelihoods under which the first two are near the limit of detection."""
-    terms = Curves.all(n, shapes=True).to(torch.zeros(()).double())[torch.tensor(which)]
+    terms = terms_of("flow", n).to(torch.zeros(()).double())[torch.tensor(which)]
     size = n * n + 8 * len(terms)
     rows = torch.randn(count, 6 * size, size).double()
     precision = rows.mT @ rows / (6 * size * 0.12**2)

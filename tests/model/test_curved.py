@@ -8,7 +8,7 @@ from scipy import stats
 
 from pyro_crl import Model
 from pyro_crl._model.basis import Role
-from pyro_crl._model.curves import Curves
+from pyro_crl._model.families import terms_of
 from pyro_crl._model.noise_shapes import SplineNoise
 from pyro_crl._model.program import Guide, log_density
 from pyro_crl._model.terms import ON
@@ -63,7 +63,7 @@ def test_a_latent_depends_on_its_parents_alone_and_a_target_on_none(mechanisms):
 
 def test_a_mirrored_latent_has_the_mirrored_mechanism():
     terms, targeted = (
-        Curves.all(3, shapes=True).to(torch.zeros(()).double()),
+        terms_of("flow", 3).to(torch.zeros(()).double()),
         torch.tensor([False, True, False]),
     )
     (residual, z), coefficients = torch.randn(2, 50, 3).double(), torch.randn(len(terms), 8).double() / 2
@@ -78,7 +78,7 @@ def test_a_mirrored_latent_has_the_mirrored_mechanism():
 
 def test_the_slopes_and_the_scores_are_those_of_autograd():
     terms, targeted = (
-        Curves.all(3, shapes=True).to(torch.zeros(()).double()),
+        terms_of("flow", 3).to(torch.zeros(()).double()),
         torch.tensor([False, True, False]),
     )
     terms = replace(terms, units=torch.tensor([[0.3, -1, 0], [0.5, -2, 1]]).double())
@@ -97,7 +97,7 @@ def test_the_slopes_and_the_scores_are_those_of_autograd():
 
 @pytest.mark.parametrize("role", [Role.MEAN, Role.JOINT_MEAN])
 def test_a_curve_has_its_stated_size_and_no_average_slope(role):
-    terms = Curves.all(3, shapes=False)
+    terms = terms_of("location_scale", 3)
     terms, z = terms[(terms.role == role) & (terms.child == 2)][:1], torch.randn(200_000, 3)
     coefficients = torch.randn(1, 8)
     curve = terms.from_noise(0 * z, z, coefficients, torch.zeros(3, dtype=torch.bool))[:, 2]
@@ -106,7 +106,7 @@ def test_a_curve_has_its_stated_size_and_no_average_slope(role):
 
 
 def test_the_basis_is_that_of_saved_files():
-    terms, z = Curves.all(3, shapes=True), torch.tensor([[0.5, -1.0, 2.0]])
+    terms, z = terms_of("flow", 3), torch.tensor([[0.5, -1.0, 2.0]])
     coefficients = torch.arange(len(terms) * 8.0).cos().view(-1, 8) / 2
     noise = terms.to_noise(z.flip(1), z, coefficients, torch.tensor([True, False, False]))[0]
     assert noise[0].tolist() == pytest.approx([1.8386, -1.9331, 1.3724], abs=1e-3)

@@ -58,3 +58,13 @@ def test_the_share_of_orders_of_a_large_graph_is_the_count(rng):
 def test_cycles_of_any_length_are_found():
     assert all(is_cyclic(np.roll(np.eye(n, dtype=bool), 1, 0)) for n in range(1, 21))
     assert not is_cyclic(np.eye(20, k=1, dtype=bool))
+
+
+def test_a_sampled_share_of_orders_is_close_to_the_exact_one(rng, monkeypatch):
+    graphs = np.triu(rng.random((5, 18, 18)) < 0.12, 1)
+    tree = np.zeros((1, 18, 18), bool)
+    tree[0, np.arange(17) // 2, np.arange(1, 18)] = True
+    exact = share_of_orders(graphs), share_of_orders(tree)
+    monkeypatch.setattr("pyro_crl._model.graphs.MAX_FULL", 10)
+    assert share_of_orders(graphs) == pytest.approx(exact[0], rel=0.15, abs=0)
+    assert share_of_orders(tree) == pytest.approx(exact[1], rel=1e-9, abs=0)

@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from ..._model.graphs import MAX_FULL
 from ..._model.noisy import Variational
 from ..._model.reduction import Reduction
 from ..effort import Stages
@@ -33,9 +34,12 @@ class Coding:
 
 def encode(
     given: Rows, noise: bool | Literal["auto"], layout: Layout, n_is_given: bool, stages: Stages
-) -> Coding:
+) -> Coding | None:
+    """None if the rows have noise, and there are too many latents to model it."""
     rough = cache(lambda: fit_reduction(given, layout.n, stages.probe))
     if has_noise(given, layout.n, rough) if noise == "auto" else noise:
+        if layout.n > MAX_FULL:
+            return None
         return Coding(*fit_codes(given, filled(given), layout, n_is_given, stages))
     reduction = polished(rough(), given, stages.reduction)
     return Coding(reduction, expected_codes(reduction, dequantised(given)), None)

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..._isolation import own_stream
 from ..._model.curves import Curves
 from ..._model.flow import Flow
+from ..._model.graphs import MAX_FULL
 from ..._model.terms import Terms
 from ..effort import Effort, Stages
 from ..estimate import Estimate
@@ -100,6 +101,13 @@ def initialise(request: Request, given: Rows, count: Count, base: Stage) -> tupl
         layout = request.layout(count.n, given.values.device)
         with own_stream(given.values.device):
             coding = encode(given, request.noise, layout, request.knowledge.n_latents is not None, stages)
+        if coding is None:
+            if max(request.knowledge.n_latents or 0, len(request.knowledge.names)) > MAX_FULL:
+                raise ValueError(
+                    f"The columns have measurement noise or missing values, with which there may be {MAX_FULL} "
+                    f"latents, and {count.n} are asked for. Ask for fewer."
+                )
+            return initialise(request, given, Count(MAX_FULL, min(count.floor, MAX_FULL)), base)
         start = Start.of(coding, effort, stages, layout)
         distinct = min(start.layout.targets.any(0).sum(), (coding.reliabilities > MEASURED).sum())
         revised = count.given_targets(int(distinct))

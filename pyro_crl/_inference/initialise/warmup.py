@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from ..._model.drift import freedom_of
 from ..._model.flow import Flow
+from ..._model.graphs import MAX_FULL
 from ..._model.mixing import OFFSET_SCALES, with_outliers
 from ..rows import Rows
 from ..training import Stage, robust_loss, train
@@ -24,6 +25,7 @@ CONTRAST = 20.0  # the weight of telling pairs apart, which is right for any mec
 # The loss is the same for any affine map of a flow's output. This weight on its divergence from a standard normal keeps
 # it from wandering off to a scale at which later steps lose their precision.
 STANDARD = 0.004
+ALL = slice(None)
 WILD = 10.0  # at which a value is clipped in that divergence
 # Steps of EM in each batch, if a code lies this many standard deviations out. Such rows inflate the first regressions,
 # and after one step would pass for ordinary ones, which the flow then bends to suit.
@@ -70,16 +72,18 @@ class Regressions:
     shift: Tensor
 
     @classmethod
-    def plain(cls, y: Tensor) -> Self:
-        """By least squares."""
-        centred = y - (mean := y.mean(-1, keepdim=True))
-        root = torch.linalg.cholesky_ex(centred @ centred.mT / y.shape[-1])[0]
+    def plain(cls, y: Tensor, weights: Tensor | float = 1.0) -> Self:
+        """By least squares, with (C, E, 1, rows) weights whose mean is 1."""
+        centred = y - (mean := (y * weights).mean(-1, keepdim=True))
+        root = torch.linalg.cholesky_ex(centred * weights @ centred.mT / y.shape[-1])[0]
         linear = torch.linalg.inv_ex(root)[0]
         return cls(linear, -linear @ mean)
 
     @classmethod
     def weighted(cls, y: Tensor, weights: Tensor) -> Self:
-        """Likewise, with each coordinate's own weights."""
+        """Likewise, with each coordinate's own weights. Many coordinates share their mean, at 1 / n of the cost."""
+        if y.shape[2] > MAX_FULL:
+            return cls.plain(y, weights.mean(2, keepdim=True) / weights.mean((2, 3), keepdim=True))
         weights = (weights / weights.sum(-1, keepdim=True))[..., None, :]
         means = y[:, :, None] @ weights.mT
         centred = y[:, :, None] - means
@@ -114,6 +118,8 @@ def _train(
 ) -> tuple[Flow, Tensor, Tensor]:
     training, held_out = rows[~rows.held_out], rows[rows.held_out]
     n_environments, batch, total = len(rows.sizes), _batch_size(rows), training.sizes.sum()
+    # A covariance of many latents takes so many rows that a step can afford only some of the environments.
+    some = min(n_environments, BUDGET // batch) if flow.n > MAX_FULL and not len(pairs) else n_environments
     shares, probe = training.sizes / total, training.batch(1000)
     weights, offsets, tails, outliers = (
         nn.Parameter(rows.values.new_zeros(flow.copies, *shape))
@@ -128,7 +134,7 @@ def _train(
     def shifts() -> Tensor:
         return max(OFFSET_SCALES) * offsets * movable[:, None]
 
-    def unmix(x: Tensor, which: slice = slice(None)) -> tuple[Tensor, Tensor]:
+    def unmix(x: Tensor, which: Tensor | slice = ALL) -> tuple[Tensor, Tensor]:
         """From (environments, rows, n) codes to (C, environments, n, rows) values."""
         y, log_det = flow((x - shifts()[:, which, None]).flatten(1, 2).mT)
         return y.unflatten(-1, x.shape[:2]).transpose(1, 2), log_det.unflatten(-1, x.shape[:2])
@@ -149,7 +155,8 @@ def _train(
         return base, weights, shares, ordinary.logaddexp(outlying)
 
     def loss() -> Tensor:
-        y, log_det = unmix(x := training.batch(batch))
+        which = torch.randperm(n_environments, device=total.device)[:some] if some < n_environments else ALL
+        y, log_det = unmix(x := training.batch(batch, which), which)
         confusion = (
             CONTRAST * contrast(y[:, pairs], weights).sum(-1) * 2 / n_environments if len(pairs) else 0
         )
@@ -157,9 +164,9 @@ def _train(
         # With the regressions at their best, the volumes alone have the likelihood's gradient in the flow.
         log_volume = (own * base.squares(y)).mean(-1, keepdim=True).log().sum(2) / 2
         volumes = ordinary * (log_volume - log_det)
-        each = (volumes - log_density).mean(-1)
+        misfit = (volumes - log_density).mean(-1) @ shares[which] * (n_environments / some)
         penalty = flow.penalty() + offsets.square().sum((1, 2)) / 2
-        return (each @ shares + confusion + penalty / total + STANDARD * _from_standard(y)).sum()
+        return (misfit + confusion + penalty / total + STANDARD * _from_standard(y)).sum()
 
     def held_out_loss() -> Tensor:
         y, log_det = unmix(probe)

@@ -7,7 +7,6 @@ from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ..._model.drift import (
     DRIFT_FREEDOM,
@@ -109,12 +108,12 @@ def _with_own_widths_fixed(laplace: Laplace) -> Laplace:
 
     One may be a width, which trades with its latent's scale. To first order, shrinking both would excuse any edge.
     """
-    terms, information = laplace.model.terms, laplace.local.among_shared
+    terms, (shared, _) = laplace.model.terms, laplace.point.flat()
     if not terms.lasting:
         return laplace
-    fixed = (terms.least == 0).repeat_interleave(terms.size).to(information) / OFF**2
-    information = information + pad(fixed, (len(information) - len(fixed), 0)).diag()
-    return replace(laplace, _local=[replace(laplace.local, among_shared=information)])
+    fixed = (terms.least == 0).repeat_interleave(terms.size).to(shared) / OFF**2
+    places = torch.arange(len(shared) - len(fixed), len(shared), device=shared.device)
+    return laplace.informed(places, places, fixed)
 
 
 def _blurred(likelihood: Quadratic, scales: Tensor) -> Quadratic:

@@ -83,6 +83,11 @@ class Batch:
         idle = [torch.zeros_like(in_maps[0])] * (len(self.maps) - len(in_maps))
         return torch.stack([*in_maps, *idle], 1), *(sum(each[1:], each[0]) for each in rest)
 
+    def in_outliers(self) -> Tensor:
+        """(rows, 1)."""
+        usual = (OUTLIER_MEAN + OUTLIER_SCALE * self.outliers).sigmoid()
+        return OUTLIER_SCALE * (1 - self.shares[:, None] - usual)
+
     def scores(self, stride: int, flow: Flow | None) -> tuple[Tensor, Tensor]:
         """Their sum, and one row's in ``stride``.
 
@@ -93,9 +98,8 @@ class Batch:
         summed, residual, in_y = self.layer.scores(in_latents, self.shares, some)
         offset = torch.zeros_like(in_y) if flow is None else self._in_offset(flow, in_y)
         escapes = self.parts[-1, :, None] - shares * log_odds_of(self.escapes).sigmoid()
-        outliers = OUTLIER_SCALE * (1 - shares - (OUTLIER_MEAN + OUTLIER_SCALE * self.outliers).sigmoid())
         first = torch.cat([in_maps.flatten(1), offset, ESCAPE_SCALE * escapes * (len(self.laws) - 1)], 1)
-        last = torch.cat([tails, outliers, curves.flatten(1)], 1)
+        last = torch.cat([tails, self.in_outliers(), curves.flatten(1)], 1)
         return (
             torch.cat([first.sum(0), summed.flatten(), last.sum(0)]),
             torch.cat([first[some], residual.flatten(1), last[some]], 1),

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from ..._model.escapes import ESCAPE_MEAN, ESCAPE_SCALE, log_odds_of
+from ..._model.graphs import MAX_FULL
 from .expansion import Laplace
 
 ROWS, STEPS = 6000, 40  # budgets of a first look, by EM
@@ -19,7 +20,7 @@ WORTH_TRYING = 3.0  # nats that this must gain, before the whole model is fitted
 def with_escapes(laplace: Laplace) -> Laplace | None:
     """A start for the model in which rows escape. None if it is that already, or if the latents show no sign of it."""
     point, targets = laplace.point, laplace.model.targets
-    if point.escapes.numel():
+    if point.escapes.numel() or len(point.weights) > MAX_FULL:
         return None
     interventions, escapes, gain = point.interventions.clone(), point.offsets[:, :1] * 0, 0.0
     for e, z in laplace.model.sample(point, ROWS):

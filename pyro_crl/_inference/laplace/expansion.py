@@ -4,10 +4,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
+import torch
+from torch import Tensor
 from torch.nn.functional import pad
 
+from ..._model.graphs import MAX_FULL
 from ..._model.linear import WEIGHT_SCALES
 from .gaussian import Block, Expansion, Marginal, Quadratic
+from .pairs import PairwiseExpansion, PairwiseMarginal
 from .parameters import Parameters
 from .prior import Prior
 from .saturated import Saturated
@@ -31,7 +35,7 @@ class Laplace:
     prior: Prior
     point: Parameters
     final: bool
-    _local: list[Expansion] = field(
+    _local: list[Expansion | PairwiseExpansion] = field(
         default_factory=list
     )  # made when first needed, and kept under another prior
 
@@ -40,8 +44,10 @@ class Laplace:
         return cls(model, prior, prior.allowing(point), final)
 
     @property
-    def local(self) -> Expansion:
-        if not self._local:
+    def local(self) -> Expansion | PairwiseExpansion:
+        if not self._local and len(self.point.weights) > MAX_FULL:
+            self._local.append(PairwiseExpansion.of(self.model, self.point))
+        elif not self._local:
             in_offsets = bool(self.prior.movable.any()) and (self.final or self.prior.offsets > 0)
             self._local.append(self.model.expand(self.point, in_offsets, rough=not self.final))
         return self._local[0]
@@ -51,12 +57,18 @@ class Laplace:
         return float(self.local.value)
 
     @cached_property
-    def expansion(self) -> Expansion:
+    def expansion(self) -> Expansion | PairwiseExpansion:
         return self.local.moved(*(-x for x in self.prior.deviation(self.point)))
 
-    def marginal(self, prior: Prior) -> Marginal:
+    def marginal(self, prior: Prior) -> Marginal | PairwiseMarginal:
         shared, own = prior.scales
         return self.expansion.marginal(shared[: -prior.coefficients], own)
+
+    def informed(self, rows: Tensor, columns: Tensor, added: Tensor) -> Self:
+        """With more information in these entries among the shared parameters, for cosines or terms."""
+        assert isinstance(self.local, Expansion)
+        information = self.local.among_shared.index_put((rows, columns), added, accumulate=True)
+        return replace(self, _local=[replace(self.local, among_shared=information)])
 
     def mean(self, prior: Prior) -> Parameters:
         return _first(self.draw(prior, 0))
@@ -107,10 +119,9 @@ class Laplace:
         Those are held near their present values, as by Levenberg and Marquardt. Some mixes of them act only on rows
         in the tails, of which a sample holds too few to show their curvature.
         """
-        information = self.local.among_shared.clone()
         added = pad(damping / prior.cosines.square().clamp(min=1e-12), (len(prior.cosines) + 1, 0)).flatten()
-        information.diagonal()[: len(added)] += added
-        marginal = replace(self, _local=[replace(self.local, among_shared=information)]).marginal(prior)
+        places = torch.arange(len(added), device=added.device)
+        marginal = (self.informed(places, places, added) if prior.cosines.numel() else self).marginal(prior)
         goal = _first(_draw(marginal, prior, 0))
         there = self.local.moved(*(to - now for to, now in zip(goal.flat(), self.point.flat(), strict=True)))
         expected = float(there.value) + prior.log_prob(goal) - self.value - prior.log_prob(self.point)
@@ -118,7 +129,7 @@ class Laplace:
         return goal, expected, float(determined[added > 0].sum())
 
 
-def _draw(marginal: Marginal, prior: Prior, draws: int) -> Parameters:
+def _draw(marginal: Marginal | PairwiseMarginal, prior: Prior, draws: int) -> Parameters:
     weights = weights_of(marginal.likelihood, prior).given(prior.cosines.new_zeros(draws or 1, 0), draws > 0)
     return prior.point(*marginal.complete(weights, draws > 0))
 

@@ -43,6 +43,12 @@ class Quadratic:
     def __getitem__(self, which: Tensor | int) -> "Quadratic":
         return Quadratic(self.constant[which], self.slope[which], self.precision[which])
 
+    def without_first(self, scales: Tensor) -> tuple["Quadratic", "Block"]:
+        """Integrate out as many as have a scale. Returns the rest's likelihood, and the posterior of those."""
+        k, slope, precision = len(scales), self.slope, self.precision
+        first = Block.of(slope[:k], precision[:k, :k], scales, precision[:k, k:])
+        return first.leaving(Quadratic(self.constant, slope[k:], precision[k:, k:])), first
+
     @classmethod
     def stack(cls, parts: list[Self]) -> Self:
         return cls(*(torch.stack([getattr(part, name) for part in parts]) for name in cls.__annotations__))
@@ -134,7 +140,5 @@ class Expansion:
         own = Block.of(
             self.own[:, free], self.among_own[:, free][..., free], own_scales[:, free], self.between[:, free]
         )
-        left, k = own.leaving(Quadratic(self.value, self.shared, self.among_shared)), len(shared_scales)
-        shared = Block.of(left.slope[:k], left.precision[:k, :k], shared_scales, left.precision[:k, k:])
-        weights = shared.leaving(Quadratic(left.constant, left.slope[k:], left.precision[k:, k:]))
-        return Marginal(weights, shared, own, free)
+        left = own.leaving(Quadratic(self.value, self.shared, self.among_shared))
+        return Marginal(*left.without_first(shared_scales), own, free)

@@ -63,6 +63,13 @@ class Law:
             improper = improper | self._whitening[1]
         return density + torch.linalg.slogdet(self.maps[1, :, :-1])[1], feedback, improper
 
+    @torch.enable_grad()
+    def in_noise(self) -> tuple[Tensor, ...]:
+        """Each row's independent noise terms, and the slopes of its log-density in those and in the tails."""
+        white = self._mechanisms(self.latents, self.tails)[3]
+        inputs = [x.detach().requires_grad_() for x in (white, self.tails.expand_as(white))]
+        return white.detach(), *torch.autograd.grad(noise_density(*inputs).sum(), inputs)
+
     def scores(self, shares: Tensor) -> tuple[Tensor, ...]:
         """Each row's in the maps, the latents, the tails and the terms' coefficients, times its share."""
         latents, weights = self.latents, shares[:, None, None]

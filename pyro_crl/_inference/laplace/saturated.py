@@ -66,7 +66,7 @@ class Saturated:
 
     @torch.no_grad()
     def log_likelihood(self, at: Parameters) -> float:
-        return float(sum(batch.log_likelihood for _, batch in self._everything(at)))
+        return float(sum(batch.log_likelihood for _, batch in self.batches(at)))
 
     @torch.no_grad()
     def expand(self, at: Parameters, in_offsets: bool = True, rough: bool = False) -> Expansion:
@@ -130,7 +130,7 @@ class Saturated:
         u is the measured latents followed by a 1.
         """
         total = at.drift.new_zeros(len(self.targets), *[len(at.weights) + 1] * 2)
-        for e, batch in self._everything(at):
+        for e, batch in self.batches(at):
             u = pad(batch.layer.latents.double(), (0, 1), value=1.0)
             total[e] += (u * batch.parts[0, :, None]).T @ u
         return total
@@ -138,18 +138,18 @@ class Saturated:
     @torch.no_grad()
     def perturbed(self, at: Parameters) -> Tensor:
         """(N,): each row's chance of not having escaped, were it no outlier."""
-        return torch.cat([batch.own for _, batch in self._everything(at)])
+        return torch.cat([batch.own for _, batch in self.batches(at)])
 
     @torch.no_grad()
     def outliers(self, at: Parameters) -> Tensor:
         """(N,): whether each row is more likely an outlier than not."""
-        return torch.cat([batch.shares < 0.5 for _, batch in self._everything(at)])
+        return torch.cat([batch.shares < 0.5 for _, batch in self.batches(at)])
 
     @torch.no_grad()
     def sample(self, at: Parameters, rows: int) -> Iterator[tuple[int, Tensor]]:
         """For each environment, the latents of its share of about this many ordinary rows."""
         share, parts = rows / len(self.codes.values), defaultdict(list)
-        for e, batch in self._everything(at):
+        for e, batch in self.batches(at):
             parts[e].append(batch.layer.latents[batch.parts[0] >= batch.parts[0].median().clamp(max=0.5)])
         for e, own in parts.items():
             latents = torch.cat(own)
@@ -159,12 +159,13 @@ class Saturated:
     def score_statistics(self, at: Parameters) -> Tensor:
         """(G,): for each term, the sum of its coefficients' squared score statistics, with all else held fixed."""
         total, squares = torch.zeros_like(at.curves), torch.zeros_like(at.curves)
-        for _, batch in self._everything(at, scored=True):
+        for _, batch in self.batches(at, scored=True):
             scores = batch.in_mechanisms()[-1].nan_to_num(0, 0, 0)
             total, squares = total + scores.sum(0), squares + scores.square().sum(0)
         return (total.square() / squares.clamp(min=1e-12)).sum(1)
 
-    def _everything(self, at: Parameters, scored: bool = False) -> Iterator[tuple[int, Batch]]:
+    def batches(self, at: Parameters, scored: bool = False) -> Iterator[tuple[int, Batch]]:
+        """All rows, with their environments."""
         for e, own in enumerate(at.noise_maps(self.targets, self.uneven)):
             yield from ((e, batch) for batch in self._batches(at, e, own, scored))
 

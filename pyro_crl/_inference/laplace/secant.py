@@ -20,7 +20,7 @@ STEP = 0.5  # of the finite difference, in standard errors
 def with_secants(laplace: Laplace, prior: Prior, which: Tensor) -> Laplace:
     """For some (G,) terms: add the curvature that the outer products miss on the way to each one's own mode."""
     marginal, point, size = laplace.marginal(prior), laplace.point, laplace.model.terms.size
-    information, index = laplace.local.among_shared.clone(), torch.arange(len(which), device=which.device)
+    result, index = laplace, torch.arange(len(which), device=which.device)
     for k in index[which].tolist():
         wide = replace(prior, curves=prior.curves.masked_fill(index == k, max(TERM_SCALES)))
         block, start = weights_of(marginal.likelihood, wide), (k - len(which)) * size
@@ -38,8 +38,8 @@ def with_secants(laplace: Laplace, prior: Prior, which: Tensor) -> Laplace:
         shared, each = marginal.complete(torch.cat([mean, mean - columns @ slope]), random=False)
         share = STEP / squared**0.5
         missed = _missed(laplace, share * (shared[0] - shared[1]), share * (each[0] - each[1]))
-        information[own[:, None], own] += missed / (share * squared) ** 2 * slope.outer(slope)
-    return replace(laplace, _local=[replace(laplace.local, among_shared=information)])
+        result = result.informed(own[:, None], own, missed / (share * squared) ** 2 * slope.outer(slope))
+    return result
 
 
 def _missed(laplace: Laplace, shared: Tensor, own: Tensor) -> float:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._model.column_laws import law_of
-from ..._model.graphs import MAX_LATENTS
+from ..._model.graphs import MAX_FULL, MAX_LATENTS
 from ..layout import Layout
 from ..request import Request
 from ..training import Stage, counted
@@ -31,7 +31,8 @@ LEAST_NOISE = 0.02  # likewise, the share of the median column's variance
 def may_be_screen(request: Request) -> bool:
     data = request.data
     wide = len(data.columns.fitted) >= LEAST_COLUMNS and request.noise is not False
-    return data.columns.counts or (wide and bool(data.controls))
+    few = (request.knowledge.n_latents or len(request.knowledge.names)) <= MAX_FULL
+    return data.columns.counts or (wide and few and bool(data.controls))
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Survey:
             )
 
     def is_screen(self, request: Request) -> bool | None:
-        """Counts are. So are noisy columns, if the experiments outnumber any latents or some act only directly.
+        """Counts are. So are noisy columns, if the experiments outnumber a screen's latents or some act only directly.
 
         None if that depends on whether they have a background. It does not if an experiment shifts no mean and
         changes the covariance, as a screen would miss its latent.
@@ -82,12 +83,14 @@ class Survey:
             return True
         if self.columns.factors.dispersion.cpu().median() < LEAST_NOISE:
             return False
+        if len(self.lines.directions) == MAX_FULL < request.knowledge.experiments <= MAX_LATENTS:
+            return False  # each experiment may have a latent, and a screen has no room for more
         errors, idle = (
             self.shifts.space.noise / self.shifts.rows[:, None].sqrt(),
             self.lines.probs[:, 0] > 1 - SURE,
         )
         direct = self.shifts.direct.abs() > 2 * even_odds(errors.shape[1]) * errors
-        if request.knowledge.experiments > MAX_LATENTS or direct[self.lines.probs[:, 0] > SURE].any():
+        if request.knowledge.experiments > MAX_FULL or direct[self.lines.probs[:, 0] > SURE].any():
             return True
         spread = any(
             self._spreads_otherwise(e, request.data.controls[0]) for e in idle.nonzero()[:, 0].tolist()
