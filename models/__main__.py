@@ -17,7 +17,7 @@ NAMES = (
     *("bivariate", "paper", "no_edge", "weak_edge", "mlp_mixing", "light_tunnel"),
     *("nonlinear", "non_gaussian", "location_scale", "paired", "doses", "double_targets"),
     *("product", "nonlinear_six", "seeds"),
-    *("ten_latents", "twenty_latents"),
+    *("ten_latents", "twenty_latents", "fifty_latents"),
     *("light_tunnel_null", "noisy", "noisy_weak", "noisy_wide"),
     *("calibration", "calibration_noisy", "calibration_nonlinear", "calibration_spare"),
     *("calibration_five", "calibration_ten", "unlinked", "imperfect", "imperfect_quick"),

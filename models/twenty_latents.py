@@ -1,4 +1,4 @@
-"""Twenty latents with linear mechanisms, the most that ``infer`` takes."""
+"""Twenty latents with linear mechanisms, the most for which the model has all its parts."""
 
 from pathlib import Path
 

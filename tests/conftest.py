@@ -1,4 +1,5 @@
 import os
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -53,6 +54,14 @@ def hasty(monkeypatch):
     """``infer`` with too few steps to fit well, for tests of everything but the fit."""
     monkeypatch.setitem(EFFORTS, "quick", HASTY)
     return lambda envs, **given: pyro_crl.infer(envs, **{"effort": "quick", "progress": False, **given})
+
+
+@pytest.fixture
+def two_are_many(monkeypatch):
+    """Two latents get the model and the expansion of more than twenty."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("pyro_crl") and hasattr(module, "MAX_FULL"):
+            monkeypatch.setattr(module, "MAX_FULL", 1)
 
 
 @pytest.fixture(scope="session")

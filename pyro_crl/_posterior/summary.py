@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from .._model.graphs import MAX_FULL
 from .._model.mechanisms import name_of
 from .._model.mixing import Mixing
 from . import screens
@@ -88,7 +89,7 @@ def outline(record: Record) -> list[str]:
             f"The number of latents is an estimate; the runner-up is {notes.runner_up}. n_latents= sets it."
         )
     if notes.gain is None:
-        reason = "as given"
+        reason = "as given" if len(record.all_names) <= MAX_FULL else f"as always beyond {MAX_FULL} latents"
     else:
         reason = "chosen from the data" + (
             f" ({notes.gain:.2f} nats a row above linear)" if notes.gain else ""

@@ -44,12 +44,17 @@ CASES = {
     "escapes": ({"escape": 0.4, "intervened_means": 6, "mixing": "linear"}, {"interventions": "soft"}),
     "large": ({"n_latents": 6}, {"mechanisms": "linear"}),
     "large nonlinear": ({"n_latents": 6}, {"mechanisms": "location_scale"}),
+    "many": ({}, {}),
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
-def test_a_fit_stays_on_the_device_and_only_pyro_reads_from_it_in_a_step(case, token, device, monkeypatch):
+def test_a_fit_stays_on_the_device_and_only_pyro_reads_from_it_in_a_step(
+    case, token, device, monkeypatch, request
+):
+    if case == "many":
+        request.getfixturevalue("two_are_many")
     step, marks = Soap.step, []
 
     def marked(optimiser, rate):

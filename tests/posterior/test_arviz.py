@@ -102,3 +102,9 @@ def test_a_tight_intervention_keeps_the_guides_scale(exact, rng):
     post = exact(latents, np.zeros((2, 2), bool), np.eye(3, 2, -1, dtype=bool))
     scale = post.to_arviz().posterior["intervened_scale"].sel(environment=1, latent="a").median().item()
     assert scale == pytest.approx(np.sqrt(latents[1][:, 0].var() + 0.2 / 1000), rel=0.03)
+
+
+def test_curved_mechanisms_give_their_linear_part(hasty, truth):
+    draws = hasty(truth.envs, mechanisms="flow").to_arviz().posterior
+    assert (draws["noise_scale"] > 0).all() and np.isfinite(draws["intervened_mean"]).all()
+    assert np.array_equal(draws["edges"], draws["weights"] != 0)

@@ -26,6 +26,7 @@ CLEAR = (
 SURE = 0.9  # the probability of its target that this takes too
 LEAST_COLUMNS = 30  # of a continuous screen: fewer can't tell an effect on a few of them from a latent
 LEAST_NOISE = 0.02  # likewise, the share of the median column's variance
+MANY = 10  # directions of shifts. Latents beyond the factors' budget pass for noise, so 20 to 50 can show as this few
 
 
 def may_be_screen(request: Request) -> bool:
@@ -83,8 +84,8 @@ class Survey:
             return True
         if self.columns.factors.dispersion.cpu().median() < LEAST_NOISE:
             return False
-        if len(self.lines.directions) == MAX_FULL < request.knowledge.experiments <= MAX_LATENTS:
-            return False  # each experiment may have a latent, and a screen has no room for more
+        if MAX_FULL < request.knowledge.experiments <= MAX_LATENTS and len(self.lines.directions) > MANY:
+            return False  # each experiment may have a latent, and a screen has no room for so many
         errors, idle = (
             self.shifts.space.noise / self.shifts.rows[:, None].sqrt(),
             self.lines.probs[:, 0] > 1 - SURE,
