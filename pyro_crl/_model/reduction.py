@@ -33,12 +33,15 @@ class Reduction(nn.Module):
 
 
 class Autoencoder(Reduction):
-    """Linear maps corrected by two networks, for rows that lie on a curved n-dimensional surface."""
+    """Linear maps corrected by two networks, for rows that lie on a curved n-dimensional surface.
 
-    def __init__(self, d: int, n: int) -> None:
+    ``depth`` is the number of the encoder's hidden layers. With one, it folds a strongly curved surface over itself.
+    """
+
+    def __init__(self, d: int, n: int, depth: int = 2) -> None:
         super().__init__(d, n)
-        self.encoder = Perceptron(d, WIDTH, n)
-        self.decoder = Perceptron(n, WIDTH, WIDTH, d)
+        self.encoder = Perceptron(d, *[WIDTH] * depth, n)
+        self.decoder = Perceptron(n, *[WIDTH] * (depth + 1), d)
 
     def encode(self, standard: Tensor) -> Tensor:
         return super().encode(standard) + self.encoder(standard)
