@@ -5,7 +5,7 @@ import sys
 from matplotlib.figure import Figure
 
 from pyro_crl import infer, plot, simulate
-from pyro_crl._posterior.plots.canvas import BLUE, GREY, ORANGE
+from pyro_crl._pictures.canvas import BLUE, GREY, ORANGE
 
 SHOWN = 700  # rows an environment
 STYLES = {"control": (GREY, "o"), "drug": (BLUE, "^"), "heat": (ORANGE, "s")}

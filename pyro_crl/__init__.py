@@ -10,16 +10,16 @@ if _TYPE_CHECKING:
     from ._infer import infer
     from ._model.mechanisms import Mechanism
     from ._model.program import Model
-    from ._posterior.posterior import Posterior, load
+    from ._result import Posterior, load
     from ._simulation.simulate import Simulation, simulate
 else:  # torch takes seconds to import, and `pyro-crl --help` must not wait for it
     _HOMES = {
         "Mechanism": "._model.mechanisms",
         "Model": "._model.program",
-        "Posterior": "._posterior.posterior",
+        "Posterior": "._result",
         "Simulation": "._simulation.simulate",
         "infer": "._infer",
-        "load": "._posterior.posterior",
+        "load": "._result",
         "simulate": "._simulation.simulate",
     }
 

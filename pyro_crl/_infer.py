@@ -25,10 +25,10 @@ from ._model.families import check_kind
 from ._model.graphs import MAX_FULL, MAX_LATENTS
 from ._model.interventions import INTERVENTIONS
 from ._model.mechanisms import Mechanism
-from ._posterior.posterior import Posterior
 from ._posterior.provenance import Provenance
 from ._posterior.record import Record, latent_names
 from ._posterior.text import target_lines, wrap
+from ._result import Posterior
 
 
 @memory_explained()

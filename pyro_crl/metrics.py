@@ -12,7 +12,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.stats import rankdata
 
 if TYPE_CHECKING:
-    from ._posterior.posterior import Posterior
+    from ._result import Posterior
 
 __all__ = ["expected_shd", "match", "mcc", "shd"]
 

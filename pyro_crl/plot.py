@@ -4,9 +4,9 @@ Each function draws on the axes or the figure that it is given, or on a new one 
 None calls ``show``.
 """
 
-from ._posterior.plots.diagrams import graph, graphs
-from ._posterior.plots.heat_maps import edges, effects, loadings, targets
-from ._posterior.plots.spreads import influence, latents
-from ._posterior.plots.training import training
+from ._pictures.diagrams import graph, graphs
+from ._pictures.heat_maps import edges, effects, loadings, targets
+from ._pictures.spreads import influence, latents
+from ._pictures.training import training
 
 __all__ = ["edges", "effects", "graph", "graphs", "influence", "latents", "loadings", "targets", "training"]

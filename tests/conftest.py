@@ -14,12 +14,14 @@ from matplotlib.text import Text
 
 import pyro_crl
 from pyro_crl._environments.knowledge import Knowledge
+from pyro_crl._environments.records import Columns
 from pyro_crl._inference.effort import EFFORTS, Effort
 from pyro_crl._inference.initialise.matching import match
 from pyro_crl._inference.layout import Layout
 from pyro_crl._inference.rows import Rows
 from pyro_crl._model.families import terms_of
 from pyro_crl._model.flow import Flow
+from pyro_crl._posterior.provenance import Provenance
 
 matplotlib.use("agg")
 
@@ -89,6 +91,21 @@ def true_latents(truth):
 @pytest.fixture(scope="session")
 def post(frames):
     return pyro_crl.infer(frames, observational="control", effort="quick", progress=False, device="cpu")
+
+
+@pytest.fixture
+def awkward(post):
+    """The usual fit, under names that a page or a plot might take for markup."""
+    environments = ("<b>bold</b>", r"$x_1$ \frac{ $", "<script>document.title = 'run'</script>")
+    columns = ("crème & brûlée", "<img src=x>")
+    record = replace(
+        post._record,
+        environments=environments,
+        latent_names=environments[:2],
+        columns=Columns(columns, columns),
+        provenance=Provenance.of(observational=environments[2], seed=7),
+    )
+    return pyro_crl.Posterior(record)
 
 
 @pytest.fixture(scope="session")

@@ -3,40 +3,53 @@ import inspect
 from importlib.util import resolve_name
 from pathlib import Path
 
+import networkx as nx
+
 import pyro_crl
 
 PACKAGE = Path(pyro_crl.__file__).parent
 # Data pass down this list, and a part may import only from those before it.
 PARTS = [
     *("_isolation", "_memory", "_environments", "_model", "_simulation", "_inference", "_posterior"),
-    *("_infer", "metrics", "plot", "_cli"),
+    *("_pictures", "_result", "_infer", "metrics", "plot", "_cli"),
 ]
 
 
-def imported_parts(path):
-    package = ".".join(path.relative_to(PACKAGE.parent).parts[:-1])
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.ImportFrom | ast.Import):
-            start = ""
+def imports():
+    """An edge from each file to each that it imports, even inside a function or only for its types."""
+    files = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    graph = nx.DiGraph()
+    for name, path in files.items():
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom):
-                start = resolve_name("." * node.level + (node.module or ""), package) + "."
-            names = [(start + alias.name).split(".") for alias in node.names]
-            yield from (name[1] for name in names if name[0] == "pyro_crl")
+                start = resolve_name("." * node.level + (node.module or ""), name.rpartition(".")[0])
+                used = {start, *(f"{start}.{alias.name}" for alias in node.names)}
+                graph.add_edges_from((name, other) for other in used & files.keys())
+            elif isinstance(node, ast.Import):
+                graph.add_edges_from((name, alias.name) for alias in node.names if alias.name in files)
+    graph.remove_node("pyro_crl.__init__")
+    return graph
 
 
 def test_imports_point_only_back_along_the_flow_of_data():
-    uses = {
-        (path.relative_to(PACKAGE).parts[0].removesuffix(".py"), part, path.name)
-        for path in PACKAGE.rglob("*.py")
-        if path != PACKAGE / "__init__.py"
-        for part in imported_parts(path)
-    }
-    assert ("_inference", "_model", "fit.py") in uses
-    assert [use for use in uses if PARTS.index(use[1]) > PARTS.index(use[0])] == []
+    graph = imports()
+    assert ("pyro_crl._inference.fit", "pyro_crl._model.graphs") in graph.edges
+    place = {name: PARTS.index(name.split(".")[1]) for name in graph}
+    assert [(user, used) for user, used in graph.edges if place[used] > place[user]] == []
+
+
+def test_no_files_import_each_other_in_a_circle():
+    assert list(nx.simple_cycles(imports())) == []
 
 
 def public(owner, prefix):
-    for name in getattr(owner, "__all__", None) or [name for name in vars(owner) if name[0] != "_"]:
+    own = [part for part in getattr(owner, "__mro__", []) if part.__module__.startswith("pyro_crl")]
+    for name in getattr(owner, "__all__", None) or [
+        name for part in own for name in vars(part) if name[0] != "_"
+    ]:
         member = getattr(owner, name)
         yield f"{prefix}.{name}", member
         if inspect.ismodule(member) or inspect.isclass(member):

@@ -10,7 +10,7 @@ from typing import Any
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from .._infer import infer
-from .._posterior.posterior import Posterior
+from .._result import Posterior
 from . import folder
 from .readers import expanded, read_environments, read_long
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
-from .._posterior.posterior import Posterior
+from .._result import Posterior
 
 POSTERIOR = "posterior.safetensors"
 TABLES = ("targets", "effects", "loadings", "links", "edges", "latents", "perturbed")

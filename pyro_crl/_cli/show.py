@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from .._posterior.posterior import load
+from .._result import load
 from .folder import POSTERIOR
 
 

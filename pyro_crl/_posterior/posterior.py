@@ -1,4 +1,4 @@
-"""The object that ``infer`` returns."""
+"""What can be read from a fit, as arrays, tables and text."""
 
 import os
 import warnings
@@ -16,7 +16,7 @@ import torch
 from .._environments.new_rows import new_rows
 from .._environments.tables import listing
 from .._isolation import exclusive
-from .._model.mechanisms import Mechanism, name_of
+from .._model.mechanisms import name_of
 from .._model.program import Guide, Model, log_density
 from .annotation import annotate
 from .attribution import attribute
@@ -26,7 +26,6 @@ from .draws import to_arviz
 from .fitted import Fitted
 from .influence import influences
 from .links import links
-from .markup import overview
 from .record import Record, effects_of
 from .sampling import Interventions, sample
 from .saving import files
@@ -37,14 +36,8 @@ from .text import named
 VALUES_AT_ONCE = 1 << 20
 
 
-class Posterior:
-    """The latents, and the posterior over their graph and over each environment's target.
-
-    Get one from :func:`infer` or :func:`load`. Latent i is the same variable everywhere. It has mean 0 and
-    variance 1 in the observational environment, or else over all rows. It takes its name and its place from
-    the first environment that targets it alone, and is signed so that this environment raises its mean.
-    Under measurement noise a row's latents are estimates, given that row alone.
-    """
+class BasePosterior:
+    """All of :class:`Posterior` but its pictures, which are drawn from this."""
 
     def __init__(self, record: Record) -> None:
         self._record = record
@@ -347,17 +340,8 @@ class Posterior:
         """Write one file, atomically. It holds every row's latents, from which the rows can be rebuilt."""
         files.write(self._record, Path(path).expanduser())
 
-    def report(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained HTML page: what the experiments did, the graph, the checks and the settings."""
-        from .report import page  # matplotlib is slow to import
-
-        files.write_atomically(Path(path).expanduser(), page(self).encode())
-
     def __repr__(self) -> str:
         return self.summary()
-
-    def _repr_html_(self) -> str:
-        return overview(self)
 
     @property
     def _experiments(self) -> list[int]:
@@ -409,14 +393,3 @@ class Posterior:
 def _reading(seed: int) -> Iterator[None]:
     with exclusive(seed), torch.no_grad():
         yield
-
-
-def load(path: str | os.PathLike[str], *, mechanisms: type[Mechanism] | None = None) -> Posterior:
-    """Open a file written by :meth:`Posterior.save`. No code in it is run.
-
-    Args:
-        path: the file.
-        mechanisms: your class, if the fit had one. Without it, the graphs, latents and checks still open, but
-            what evaluates a mechanism raises a ``ValueError``.
-    """
-    return Posterior(files.read(Path(path).expanduser(), mechanisms))

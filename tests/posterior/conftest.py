@@ -20,21 +20,6 @@ from pyro_crl._posterior.record import Record
 
 
 @pytest.fixture
-def awkward(post):
-    """The usual fit, under names that a page or a plot might take for markup."""
-    environments = ("<b>bold</b>", r"$x_1$ \frac{ $", "<script>document.title = 'run'</script>")
-    columns = ("crème & brûlée", "<img src=x>")
-    record = replace(
-        post._record,
-        environments=environments,
-        latent_names=environments[:2],
-        columns=Columns(columns, columns),
-        provenance=Provenance.of(observational=environments[2], seed=7),
-    )
-    return Posterior(record)
-
-
-@pytest.fixture
 def exact():
     """The posterior of observed latents, given their graph and targets: what ``infer`` gives if its flow is perfect."""
 

@@ -11,15 +11,14 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from . import markup
+from .._posterior.links import learned_nothing
+from .._posterior.posterior import BasePosterior
+from .._posterior.summary import assumptions, outline
+from .._posterior.text import NO_LATENT, NOTHING_LEARNED, rounded, some
+from . import canvas, diagrams, heat_maps, markup, spreads, training
 from .findings import Findings, unit
-from .links import learned_nothing
 from .markup import table, tag
 from .page import framed
-from .plots import canvas, diagrams, heat_maps, spreads, training
-from .posterior import Posterior
-from .summary import assumptions, outline
-from .text import NO_LATENT, NOTHING_LEARNED, rounded, some
 
 CHECKED = (
     "The checks ask whether the model fits held-out rows, untargeted mechanisms stay the same, targets are cut from "
@@ -34,7 +33,7 @@ RIVAL = 0.01  # the least probability of a graph that is drawn
 GROUP_COLUMNS, MOST_EFFECTS, MOST_COLUMNS = 8, 5000, 5000
 
 
-def page(post: Posterior) -> str:
+def page(post: BasePosterior) -> str:
     record, found = post._record, Findings.of(post)
     call = "".join(f"    {name}={value},\n" for name, value in record.provenance.arguments.items())
     with canvas.detached():
@@ -54,7 +53,7 @@ def page(post: Posterior) -> str:
     return framed(f"<h1>What the experiments did</h1>{tag('p', outline(record)[0])}{body}")
 
 
-def _findings(post: Posterior, found: Findings) -> list[str]:
+def _findings(post: BasePosterior, found: Findings) -> list[str]:
     def listed(experiments: list[int]) -> str:
         return some([str(post.environments[e]) for e in experiments])
 
@@ -85,7 +84,7 @@ def _findings(post: Posterior, found: Findings) -> list[str]:
     return [*parts, "<h3>Experiments</h3>", _experiments(post, found), *_effects(post, found)]
 
 
-def _experiments(post: Posterior, found: Findings) -> str:
+def _experiments(post: BasePosterior, found: Findings) -> str:
     probs, rows, record = post.target_probs, [], post._record
     for e in dict.fromkeys([*(e for own in found.groups for e in own), *found.direct, *found.idle]):
         hit = [j for j, own in enumerate(found.groups) if e in own]
@@ -112,7 +111,7 @@ def _experiments(post: Posterior, found: Findings) -> str:
     return table(header, rows, sortable=True)
 
 
-def _effects(post: Posterior, found: Findings) -> list[str]:
+def _effects(post: BasePosterior, found: Findings) -> list[str]:
     """Every experiment's largest come first, so that none is left out."""
     places = np.argwhere(found.certain)
     sizes = found.certain[*places.T]
@@ -129,7 +128,7 @@ def _effects(post: Posterior, found: Findings) -> list[str]:
     return ["<h3>Effects</h3>", tag("p", text), table(header, rows, sortable=True)] if rows else []
 
 
-def _graph(post: Posterior) -> list[str]:
+def _graph(post: BasePosterior) -> list[str]:
     links = post.links()
     counts = ", ".join(
         f"{links.verdict.eq(name).sum()} {name}" for name in ("linked", "unlinked", "undecided")
@@ -149,14 +148,14 @@ def _graph(post: Posterior) -> list[str]:
     ]
 
 
-def _next(post: Posterior) -> list[str]:
+def _next(post: BasePosterior) -> list[str]:
     if post._record.program.draws is None or not post.links().verdict.eq("undecided").any():
         return []
     best = post.suggest().iloc[0]
     return [tag("p", f"A further experiment on latent {best.latent} would tell most about the graph.")]
 
 
-def _latents(post: Posterior) -> list[str]:
+def _latents(post: BasePosterior) -> list[str]:
     loadings = post.loadings()
     shown = loadings.iloc[np.argsort(-loadings.abs().max(axis=1).to_numpy(), kind="stable")[:MOST_COLUMNS]]
     rows = [
@@ -172,7 +171,7 @@ def _latents(post: Posterior) -> list[str]:
     ]
 
 
-def _rivals(post: Posterior) -> str:
+def _rivals(post: BasePosterior) -> str:
     count = min(int((post.graph_probs >= RIVAL).sum()), 6 if len(post.latent_names) < 10 else 2)
     if count < 2:
         return tag("p", f"No {'other ' * count}graph has a probability of {RIVAL} or more.")

@@ -2,14 +2,12 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
-from .text import TOP
-
-if TYPE_CHECKING:
-    from .posterior import Posterior
+from .._posterior.posterior import BasePosterior
+from .._posterior.text import TOP
 
 LIKELY = 0.5
 SLIGHT = 0.05  # an effect under this share of an experiment's largest is not named beside it
@@ -35,7 +33,7 @@ class Findings:
     idle: list[int]
 
     @classmethod
-    def of(cls, post: "Posterior") -> Self:
+    def of(cls, post: BasePosterior) -> Self:
         effects, targeted = post._effects, post.target_probs > LIKELY
         certain = np.maximum(effects[1], -effects[2]).clip(min=0)
         order = sorted(post._experiments, key=lambda e: -np.linalg.norm(certain[e]))
@@ -76,7 +74,7 @@ class Findings:
         return list(dict.fromkeys(e for _, _, e in sorted(ranked, key=lambda each: each[1])))
 
 
-def environments_shown(post: "Posterior") -> list[int]:
+def environments_shown(post: BasePosterior) -> list[int]:
     """All; or of too many, a control and the strongest experiments."""
     if len(post.environments) <= MOST_ENVIRONMENTS:
         return list(range(len(post.environments)))

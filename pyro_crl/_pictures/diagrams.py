@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch
 
-from ..._model.graphs import paths
-from ..links import LINKED
-from ..posterior import Posterior
-from ..text import SHOWN, rounded
+from .._model.graphs import paths
+from .._posterior.links import LINKED
+from .._posterior.posterior import BasePosterior
+from .._posterior.text import SHOWN, rounded
 from .canvas import BLUE, GREY, ORANGE, PLAIN, new_axes, new_figure, of_latents, panels, room, short
 
 BEND = 0.12  # keeps the two directions of an edge apart
@@ -25,7 +25,7 @@ MISSING = {"color": GREY, "linewidth": 1, "linestyle": ":", "alpha": 0.6}
 
 
 @of_latents
-def graph(post: Posterior, *, ax: Axes | None = None) -> Axes:
+def graph(post: BasePosterior, *, ax: Axes | None = None) -> Axes:
     """The latents, the environments that target each, and each edge whose probability is at least 0.05.
 
     The edges of a ``linked`` pair are bold and blue, and the others faint and grey. A likelier edge is thicker.
@@ -55,7 +55,7 @@ def graph(post: Posterior, *, ax: Axes | None = None) -> Axes:
 
 
 @of_latents
-def graphs(post: Posterior, count: int = 6, *, figure: Figure | None = None) -> Figure:
+def graphs(post: BasePosterior, count: int = 6, *, figure: Figure | None = None) -> Figure:
     """The ``count`` most probable graphs. Against the first, a further edge is orange and a missing one dotted."""
     if not isinstance(count, Integral) or count < 1:
         raise ValueError(f"count={count!r} can't be used. Pass a whole number from 1 up.")
@@ -82,14 +82,14 @@ def _height(n: int, width: float) -> float:
     return width * (0.75 if n > 2 else 0.4)
 
 
-def _places(post: Posterior) -> np.ndarray:
+def _places(post: BasePosterior) -> np.ndarray:
     """On a circle, so that no arrow crosses a dot; causes above effects, and left and right in turn."""
     rank = paths(post.map_graph).sum(0).argsort(kind="stable").argsort()
     height = np.linspace(1, -1, len(rank))[rank] * (len(rank) > 2)
     return np.column_stack([np.where(rank % 2, 1, -1) * np.sqrt(1 - (0.85 * height) ** 2), height])
 
 
-def _experiments(post: Posterior, latent: int) -> str:
+def _experiments(post: BasePosterior, latent: int) -> str:
     probs, names = post.target_probs[:, latent], short(post.environments, 28)
     likely = [e for e in np.argsort(-probs.round(2), kind="stable") if probs[e] >= SHOWN]
     lines = [_experiment(names[e], probs[e]) for e in likely]

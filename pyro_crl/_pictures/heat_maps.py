@@ -6,17 +6,17 @@ from textwrap import fill
 import numpy as np
 from matplotlib.axes import Axes
 
-from ..findings import MOST_ENVIRONMENTS, Findings, environments_shown, unit
-from ..posterior import Posterior
-from ..text import rounded
+from .._posterior.posterior import BasePosterior
+from .._posterior.text import rounded
 from .canvas import LINE, blank, label, new_axes, of_latents, room
+from .findings import MOST_ENVIRONMENTS, Findings, environments_shown, unit
 
 NUMBERED = 10  # columns, up to which each cell has its value written in it
 MOST_COLUMNS = 40  # of the data, among the loadings
 
 
 @of_latents
-def edges(post: Posterior, *, ax: Axes | None = None) -> Axes:
+def edges(post: BasePosterior, *, ax: Axes | None = None) -> Axes:
     """The probability of each edge, with a row for each cause and a column for each effect."""
     probs = np.where(np.eye(len(post.latent_names), dtype=bool), np.nan, post.edge_probs)
     return _heat_map(
@@ -25,14 +25,14 @@ def edges(post: Posterior, *, ax: Axes | None = None) -> Axes:
 
 
 @of_latents
-def targets(post: Posterior, *, ax: Axes | None = None) -> Axes:
+def targets(post: BasePosterior, *, ax: Axes | None = None) -> Axes:
     """The probability that each environment intervenes on each latent. Of more than 40, it shows the strongest."""
     shown = environments_shown(post)
     names = {"environment": [post.environments[e] for e in shown], "latent": post.latent_names}
     return _heat_map(ax, post.target_probs[shown], names, "probability of being a target")
 
 
-def effects(post: Posterior, *, ax: Axes | None = None) -> Axes:
+def effects(post: BasePosterior, *, ax: Axes | None = None) -> Axes:
     """:meth:`Posterior.effects` of up to 40 experiments, grouped by latent, on the columns that they change most."""
     found = Findings.of(post)
     if not (shown := found.examples(MOST_ENVIRONMENTS)) or not found.certain.any():
@@ -51,7 +51,7 @@ def effects(post: Posterior, *, ax: Axes | None = None) -> Axes:
 
 
 @of_latents
-def loadings(post: Posterior, *, ax: Axes | None = None) -> Axes:
+def loadings(post: BasePosterior, *, ax: Axes | None = None) -> Axes:
     """:meth:`Posterior.loadings`. Of more than 40 columns, it shows those that respond most to each latent."""
     table = post.loadings()
     if len(table) > MOST_COLUMNS:

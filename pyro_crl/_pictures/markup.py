@@ -3,14 +3,10 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 from itertools import zip_longest
-from typing import TYPE_CHECKING
 
-from .links import learned_nothing
-from .text import NO_EDGE, NOTHING_LEARNED, SHOWN, headlines, rounded, some, strongest
-
-if TYPE_CHECKING:
-    from .posterior import Posterior
-
+from .._posterior.links import learned_nothing
+from .._posterior.posterior import BasePosterior
+from .._posterior.text import NO_EDGE, NOTHING_LEARNED, SHOWN, headlines, rounded, some, strongest
 
 LONG = 30  # characters, beyond which a cell's text may wrap
 PLAIN = "tex2jax_ignore mathjax_ignore"  # MathJax, which notebooks run, leaves such text alone
@@ -38,19 +34,19 @@ def _cell(text: str) -> str:
     return f'<td class="long">{escape(text)}</td>' if len(text) > LONG else f"<td>{escape(text)}</td>"
 
 
-def overview(post: "Posterior") -> str:
+def overview(post: BasePosterior) -> str:
     warning = tag("p", NOTHING_LEARNED) * learned_nothing(post.links())
     return f"<div>{verdict(post)}{warning}{links(post)}{latents(post)}{edges(post)}</div>"
 
 
-def headline(post: "Posterior", which: int) -> str:
+def headline(post: BasePosterior, which: int) -> str:
     """The verdict on the targets, or else on the graph."""
     found = post.check()
     passed = found.targets_ok, found.graph_ok
     return tag("strong", headlines(*passed)[which], "passed" if passed[which] else "failed")
 
 
-def verdict(post: "Posterior") -> str:
+def verdict(post: BasePosterior) -> str:
     items = "".join(tag("li", finding) for finding in post.check().findings)
     return (
         "".join(f"<div>{headline(post, k)}</div>" for k in range(1 + bool(post.latent_names)))
@@ -58,7 +54,7 @@ def verdict(post: "Posterior") -> str:
     )
 
 
-def latents(post: "Posterior") -> str:
+def latents(post: BasePosterior) -> str:
     loadings, rows = post.loadings(), []
     for name, probs, responses in zip(
         post.latent_names, post.target_probs.T, loadings.to_numpy().T, strict=True
@@ -70,7 +66,7 @@ def latents(post: "Posterior") -> str:
     return table(["latent", "targeted by (probability)", "columns that respond most"], rows)
 
 
-def links(post: "Posterior", sortable: bool = False) -> str:
+def links(post: BasePosterior, sortable: bool = False) -> str:
     found = post.links()
     rows = [
         (a, b, rounded(p), rounded(prior), verdict)
@@ -79,7 +75,7 @@ def links(post: "Posterior", sortable: bool = False) -> str:
     return table(list(found.columns), rows, sortable, found.verdict) * bool(rows)
 
 
-def edges(post: "Posterior", sortable: bool = False) -> str:
+def edges(post: BasePosterior, sortable: bool = False) -> str:
     rows = [
         (cause, effect, rounded(p)) for cause, effect, p in post.edges().itertuples(index=False) if p >= SHOWN
     ]

@@ -7,14 +7,14 @@ from typing import cast
 import numpy as np
 from matplotlib.figure import Figure
 
-from ..posterior import Posterior
+from .._posterior.posterior import BasePosterior
 from .canvas import PALETTE, PLAIN, blank, new_figure, panels
 
 ACROSS = 3  # panels
 DASHES = ("-", "--", "-.", ":")
 
 
-def training(post: Posterior, *, figure: Figure | None = None) -> Figure:
+def training(post: BasePosterior, *, figure: Figure | None = None) -> Figure:
     """A panel for each stage, with the held-out loss of each run: a start of the warm-up, or a restart's best graph.
 
     The runs are not in the order of ArviZ's chains. Stages have different losses, so compare lines only within a

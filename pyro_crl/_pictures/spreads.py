@@ -8,9 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.ndimage import gaussian_filter1d
 
-from ..findings import environments_shown
-from ..posterior import Posterior
-from ..text import NO_EDGE, SHOWN, rounded
+from .._posterior.posterior import BasePosterior
+from .._posterior.text import NO_EDGE, SHOWN, rounded
 from .canvas import (
     BLUE,
     GREY,
@@ -25,6 +24,7 @@ from .canvas import (
     room,
     short,
 )
+from .findings import environments_shown
 
 ACROSS = 5  # panels
 BINS = 100
@@ -32,7 +32,7 @@ MOST_EDGES = 50
 
 
 @of_latents
-def latents(post: Posterior, *, figure: Figure | None = None) -> Figure:
+def latents(post: BasePosterior, *, figure: Figure | None = None) -> Figure:
     """A panel for each latent, with its distribution in each environment. Those that target it are starred.
 
     Of more than 40 environments, it shows a control and the strongest.
@@ -64,7 +64,7 @@ def latents(post: Posterior, *, figure: Figure | None = None) -> Figure:
 
 
 @of_latents
-def influence(post: Posterior, env: Hashable = None, *, ax: Axes | None = None) -> Axes:
+def influence(post: BasePosterior, env: Hashable = None, *, ax: Axes | None = None) -> Axes:
     """:meth:`Posterior.influence` and its 90% interval, for the 50 strongest edges of probability 0.05 or more."""
     table = post.influence(env)
     table = table[table.probability >= SHOWN].nlargest(MOST_EDGES, "mean")
