@@ -2,6 +2,7 @@ import os
 import sys
 from dataclasses import replace
 from pathlib import Path
+from string import ascii_lowercase
 
 import matplotlib
 import numpy as np
@@ -11,17 +12,26 @@ import pytest
 import torch
 from matplotlib import pyplot
 from matplotlib.text import Text
+from torch.nn.functional import pad
 
 import pyro_crl
+from pyro_crl import Model, Posterior
 from pyro_crl._environments.knowledge import Knowledge
 from pyro_crl._environments.records import Columns
 from pyro_crl._inference.effort import EFFORTS, Effort
 from pyro_crl._inference.initialise.matching import match
 from pyro_crl._inference.layout import Layout
+from pyro_crl._inference.program import Program
+from pyro_crl._inference.request import Notes
 from pyro_crl._inference.rows import Rows
+from pyro_crl._model import conjugate
 from pyro_crl._model.families import terms_of
 from pyro_crl._model.flow import Flow
+from pyro_crl._model.program import Guide
+from pyro_crl._posterior.diagnostics import Diagnostics
+from pyro_crl._posterior.fitted import Fitted
 from pyro_crl._posterior.provenance import Provenance
+from pyro_crl._posterior.record import Record
 
 matplotlib.use("agg")
 
@@ -105,7 +115,44 @@ def awkward(post):
         columns=Columns(columns, columns),
         provenance=Provenance.of(observational=environments[2], seed=7),
     )
-    return pyro_crl.Posterior(record)
+    return Posterior(record)
+
+
+@pytest.fixture
+def exact():
+    """The posterior of observed latents, given their graph and targets: what ``infer`` gives if its flow is perfect."""
+
+    @torch.no_grad()
+    def build(latents, graph, targets, **changes):
+        n, places, tables = len(graph), tuple(range(len(latents))), [torch.as_tensor(z) for z in latents]
+        model = Model(n, graphs=[graph], targets=targets, mixing="identity").double()
+        scatter = torch.stack([u.T @ u for u in (pad(z, (0, 1), value=1.0) for z in tables)])
+        guide = Guide(model, conjugate.posterior(scatter[None], model.graphs, model.targets[:, 0]))
+        names = tuple(ascii_lowercase[:n])
+        record = Record(
+            Program.of(model, (guide, guide), model.graphs.double().expand(2, n, n), torch.full((n, n), 0.5)),
+            Notes(1.0, 0, [], True, None, None, True, [1.0] * n),
+            Diagnostics.of(Fitted(model, guide), Rows.split(tables)),
+            places,
+            0,
+            places,
+            names,
+            Columns(tuple(range(n)), tuple(range(n))),
+            tuple(latents),
+            (),
+            (),
+            np.zeros(0),
+            np.eye(n),
+            None,
+            "default",
+            0,
+            Provenance.of(),
+            [],
+            np.stack([z[:10] for z in latents]),
+        )
+        return Posterior(replace(record, **changes))
+
+    return build
 
 
 @pytest.fixture(scope="session")
