@@ -3,7 +3,6 @@
 import argparse
 import os
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import pandas as pd
@@ -11,23 +10,7 @@ import pandas as pd
 from . import regress, runner
 from .speed import run as speed
 from .speed.cases import CASES
-from .study import Study
-
-NAMES = (
-    *("bivariate", "paper", "no_edge", "weak_edge", "mlp_mixing", "light_tunnel"),
-    *("nonlinear", "non_gaussian", "location_scale", "paired", "doses", "double_targets"),
-    *("product", "nonlinear_six", "seeds"),
-    *("ten_latents", "twenty_latents", "fifty_latents"),
-    *("light_tunnel_null", "noisy", "noisy_weak", "noisy_wide"),
-    *("calibration", "calibration_noisy", "calibration_nonlinear", "calibration_spare"),
-    *("calibration_five", "calibration_ten", "unlinked", "imperfect", "imperfect_quick"),
-    *("five_edges", "light_tunnel_edge"),
-    *("papalexi", "tapseq", "screen", "screen_weak", "screen_large", "soft", "noisy_missing"),
-    *("split", "well_specified", "misspecified", "genericity", "effects"),
-    *("intervals", "next_experiment"),
-)
-STUDIES: dict[str, Study] = {name: import_module(f"models.{name}").STUDY for name in NAMES}
-QUICK = [name for name, study in STUDIES.items() if not study.slow]
+from .studies import QUICK, STUDIES
 
 
 def main() -> None:
@@ -81,7 +64,11 @@ def main() -> None:
     if args.name == "regress":
         comparison = regress.compare(table, pd.read_csv(regress.RECORD))
         _show(comparison)
-        sys.exit("Clearly worse than models/regress.csv." if comparison.worse.ne("").any() else 0)
+        sys.exit(
+            "A false link above 0.9, or clearly worse than models/regress.csv."
+            if comparison.worse.ne("").any()
+            else 0
+        )
     _show(table.drop(columns=["study", "text", *_lists(table)], errors="ignore"))
     if study.goals and len(table) == len(study.draws):
         _show(runner.goals(study, table))

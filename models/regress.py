@@ -1,4 +1,4 @@
-"""Whether the first draw of each study is clearly worse than on record."""
+"""Whether the first draw of each study has a confident false link, or is clearly worse than on record."""
 
 from pathlib import Path
 
@@ -7,12 +7,13 @@ import pandas as pd
 RECORD = Path(__file__).with_name("regress.csv")
 # How far each figure may move for the worse. Time is shown but not judged, as it depends on the machine.
 SLACK = {"mcc": -0.01, "shd": 1, "expected_shd": 0.5, "false_edge": 0.5}
+LINKED = 0.9  # the probability from which ``links()`` calls a pair linked. No record excuses a false one
 
 
 def compare(table: pd.DataFrame, record: pd.DataFrame) -> pd.DataFrame:
     """The figures of each study, with a column ``worse`` that names those that fell behind."""
     now = table.set_index("study")
     change = now[list(SLACK)] - record.set_index("study").reindex(now.index)[list(SLACK)]
-    worse = change / pd.Series(SLACK) > 1
+    worse = (change / pd.Series(SLACK) > 1).assign(false_link=~(now.false_link <= LINKED))
     names = [", ".join(worse.columns[row]) for row in worse.to_numpy()]
-    return now[["draw", *SLACK, "seconds"]].assign(worse=names).reset_index()
+    return now[["draw", *SLACK, "false_link", "seconds"]].assign(worse=names).reset_index()

@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from models import calibration, claims
+from models.scores import calibration
+from models.systems.doubtful import small
 from pyro_crl._inference.graphs.evidence import Evidence
 from pyro_crl._inference.graphs.posterior import weigh_graphs
 from pyro_crl._inference.laplace.restarts import approximate
@@ -18,15 +19,15 @@ def edge_probs(estimate, draws):
 
 def test_edges_in_doubt_are_true_as_often_as_they_are_said_to_be(unmixed):
     rows = []
-    for truth in map(calibration.system, range(60)):
+    for truth in map(small, range(60)):
         pairs = ~np.eye(len(truth.graph), dtype=bool)
         rows += zip(edge_probs(*unmixed(truth))[pairs], truth.graph[pairs], strict=True)
     found = pd.DataFrame(rows, columns=["p", "true"])
     doubtful = found[found.p < 0.95]
     assert doubtful.p.mean() == pytest.approx(doubtful.true.mean(), abs=0.04)
-    assert claims.calibration_error(found) < 0.06 and found.true[found.p > 0.95].mean() > 0.95
+    assert calibration.calibration_error(found) < 0.06 and found.true[found.p > 0.95].mean() > 0.95
 
 
 def test_the_calibration_error_is_that_of_the_bins():
     found = pd.DataFrame({"p": [0.0, 0.04, 0.55, 1.0], "true": [0, 0, 1, 1]})
-    assert claims.calibration_error(found) == pytest.approx((2 * 0.02 + 0.45) / 4)
+    assert calibration.calibration_error(found) == pytest.approx((2 * 0.02 + 0.45) / 4)

@@ -5,7 +5,7 @@ import pyro
 import pytest
 import torch
 
-from models import imperfect
+from models.systems import flawed
 from pyro_crl import infer, load, metrics, simulate
 from pyro_crl._inference.initialise import start
 from pyro_crl._inference.training import Diverged
@@ -134,7 +134,7 @@ def test_a_wild_row_makes_no_edge(size):
 
 @pytest.mark.slow
 def test_heavy_tails_stay_in_the_latents_and_make_no_link():
-    truth = imperfect.system(33_018)
+    truth = flawed.imperfect(33_018)
     post = infer(truth.envs, mechanisms="linear", progress=False)
     assert metrics.mcc(post.latents, truth.latents, method="spearman") > 0.99
     assert post.links().probability.max() < 0.5 and post.check().ok

@@ -9,8 +9,9 @@ import numpy as np
 
 from pyro_crl import Simulation, simulate
 
-from .. import light_tunnel, paper
-from ..study import Method, mixing, published
+from ..scores.recovery import Method
+from ..systems import clean, files
+from ..systems.program import mixing
 
 SEED = 30_000
 LATENTS, COLUMNS, ROWS, ENVIRONMENTS = 2, 10, 10_000, 3  # of the case from which the others grow
@@ -27,7 +28,7 @@ class Case:
 
 def _file(stem: str, **arguments: Any) -> Case:
     return Case(
-        lambda draw, folder: published(folder / "published" / f"{stem}_{draw}.npz"), 3, arguments, True
+        lambda draw, folder: files.published(folder / "published" / f"{stem}_{draw}.npz"), 3, arguments, True
     )
 
 
@@ -48,10 +49,10 @@ def _simulated(n: int, draws: int, method: Method = "pearson", **arguments: Any)
 
 
 def _tunnel(_: int, folder: Path) -> Simulation:
-    tables = light_tunnel.read(folder / "light_tunnel", light_tunnel.FILES).values()
+    tables = files.tunnel(folder / "light_tunnel").values()
     envs, latents = (
         dict(enumerate(table[columns].to_numpy(float) for table in tables))
-        for columns in (light_tunnel.SENSORS, light_tunnel.LATENTS)
+        for columns in (files.SENSORS, files.LATENTS)
     )
     return Simulation(envs, latents, np.zeros((5, 5)), np.eye(6, 5, -1, dtype=bool))
 
@@ -62,7 +63,7 @@ CASES = {
     "ten_latents": _simulated(10, 2),
     "nonlinear": _simulated(3, 3, "spearman", mechanisms="location_scale"),
     "light_tunnel": Case(_tunnel, 1, {"n_latents": 5}, needs_data=True),
-    "paper": Case(lambda draw, _: paper.system(SEED + draw, 200_000), 3),
+    "paper": Case(lambda draw, _: clean.paper(SEED + draw, 200_000), 3),
     "linear": _simulated(5, 3, n_columns=20, mixing="linear"),
     "twenty_latents": _simulated(20, 1),
     "million": _grown(4, 20, 200_000, 5),

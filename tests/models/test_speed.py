@@ -5,16 +5,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from models import paper
 from models.speed import baseline, run
 from models.speed.cases import CASES
+from models.systems import clean
 from pyro_crl import simulate
 
 
 @pytest.mark.skipif(not find_spec("zuko"), reason="needs zuko")
 def test_the_baseline_learns(monkeypatch):
     monkeypatch.setattr(baseline, "BATCH", 256)
-    step = baseline.paper_step(np.stack(list(paper.system(0, 1000).envs.values())), "cpu")
+    step = baseline.paper_step(np.stack(list(clean.paper(0, 1000).envs.values())), "cpu")
     losses = [step().item() for _ in range(20)]
     assert np.mean(losses[-3:]) < losses[0] - 0.3
 

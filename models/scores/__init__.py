@@ -1,0 +1,1 @@
+"""Fits of those systems, scored against the truth."""
