@@ -1,7 +1,6 @@
 """Each tutorial runs with shortcuts, and must still show what its text says."""
 
 import os
-import re
 from pathlib import Path
 
 import matplotlib
@@ -23,7 +22,7 @@ def run(monkeypatch):
         shortcuts = shortcuts or {"effort": "quick"}
         monkeypatch.setattr(pyro_crl, "infer", lambda envs, **given: infer(envs, **given | shortcuts))
         (path,) = FOLDER.glob(f"{number}_*.py")
-        source, found = re.sub(r"(?m)^STEPS = \d+", "STEPS = 100", path.read_text(encoding="utf-8")), {}
+        source, found = path.read_text(encoding="utf-8"), {}
         with pyro.get_param_store().scope(), matplotlib.rc_context():
             exec(compile(source, path, "exec"), found)
         return found
@@ -40,9 +39,10 @@ def test_first_steps(run):
 
 
 def test_the_model_in_pyro(run):
-    found = run(2)
-    assert found["observed"]["1 → 2"] > 0.99
-    assert found["shared"]["1 → 2"].min() < 0.5 < 0.9 < found["staged"]["1 → 2"].min()
+    compared = run(2, effort="default")["compared"]
+    plain, inferred = (compared.xs(method, level="method") for method in ("plain Pyro", "infer"))
+    assert (plain - inferred).abs().max(axis=None) < 0.15
+    assert plain["1 → 2"][0.0] < 0.25 and plain["1 → 2"][1.0] > 0.95
 
 
 def test_identifiability(run):

@@ -3,8 +3,8 @@
 #
 # ## The question
 #
-# The model behind `infer` fits on one screen of Pyro. Why not write it down and call `SVI`? We do so here, watch it
-# give confident answers that depend on the seed, and see what `infer` does about that. You should know Pyro's
+# Where do the probabilities of `infer` come from? Here we write a small version of its model in plain Pyro, enumerate
+# the graphs, and arrive at nearly the same numbers. You should know Pyro's
 # [enumeration](https://pyro.ai/examples/enumeration.html).
 #
 # ## The assumptions
@@ -14,148 +14,179 @@
 # as latents have no order. That leaves three hypotheses: no edge, 1 → 2 and 2 → 1.
 
 # %%
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro.distributions import transforms
-from pyro.infer import SVI, TraceEnum_ELBO
-from pyro.infer.autoguide import AutoDelta
+from pyro.infer import TraceEnum_ELBO
+from scipy.optimize import minimize
+from torch.autograd.functional import hessian, jacobian
 
 import pyro_crl
-from pyro_crl import metrics, plot
 
-plt.style.use("tableau-colorblind10")
-
-STEPS = 400
 NAMES = ["no edge", "1 → 2", "2 → 1"]
-GRAPHS = torch.tensor([[[0, 0], [0, 0]], [[0, 1], [0, 0]], [[0, 0], [1, 0]]])
 TARGETS = torch.tensor([[False, False], [True, False], [False, True]])
 
 # %% [markdown]
-# The truth is 1 → 2, and the mixing bends the plane.
+# The mixing is a rotation and a gentle bend. With 500 rows an environment, a weak edge leaves real doubt.
+
 
 # %%
-truth = pyro_crl.simulate(rows=1000, weights=[[0, 1.2], [0, 0]], targets=TARGETS, mixing="warp", seed=3)
-v, x = (torch.tensor(np.stack(list(part.values()))).float() for part in (truth.latents, truth.envs))
-x = (x - x.mean((0, 1))) / x.std((0, 1))
+def measure(weight, seed):
+    truth = pyro_crl.simulate(rows=500, weights=[[0, weight], [0, 0]], targets=TARGETS, mixing="linear", seed=seed)
+    x = torch.tensor(np.stack(list(truth.envs.values())))
+    x = x + 0.5 * x.flip(-1).tanh()
+    return (x - x.mean((0, 1))) / x.std((0, 1))  # (environments, rows, columns)
 
-_, panels = plt.subplots(1, 2, figsize=(8, 3.5), layout="constrained")
-for ax, values, title in zip(panels, (v, x), ("the latents", "what we measure"), strict=True):
-    for e, rows in enumerate(values):
-        ax.scatter(*rows.T, s=3, alpha=0.5, label=f"environment {e}")
-    ax.set_title(title)
-panels[0].legend(markerscale=4);
+
+x = measure(0.3, seed=10)
 
 # %% [markdown]
 # ## The model
 #
-# With weights $W$ and independent noise terms $u$, the latents solve $v = W^\top v + u$. An intervention clears its
-# target's column of $W$ and gives that noise term a new mean and scale. So each environment's latents are a
-# Gaussian, and the rows are that Gaussian seen through a flow.
-
+# We don't know the mixing, so its inverse gets a prior: a Gaussian process, as a sum of random cosines, and then a
+# linear map. A row's density needs the logarithm of that map's Jacobian determinant.
 
 # %%
-def model(x, flow):
-    pyro.module("flow", torch.nn.ModuleList(flow))
-    graph = pyro.sample("graph", dist.Categorical(torch.ones(3)), infer={"enumerate": "parallel"})
-    weights = pyro.sample("weights", dist.Normal(0.0, 2.0).expand([2, 2]).to_event())
-    # Row 0 is each latent's usual noise term, and row 1 that under intervention.
-    means = pyro.sample("means", dist.Normal(0.0, 3.0).expand([2, 2]).to_event())
-    scales = pyro.sample("scales", dist.LogNormal(0.0, 1.0).expand([2, 2]).to_event())
+pyro.set_rng_seed(0)
+FREQUENCIES, PHASES = torch.randn(2, 40).double() / 1.5, 2 * torch.pi * torch.rand(40).double()
 
-    with pyro.plate("environments", 3, dim=-2), pyro.plate("rows", x.shape[1], dim=-1):
-        hit = TARGETS[:, None]
-        mean, scale = torch.where(hit, means[1], means[0]), torch.where(hit, scales[1], scales[0])
-        edges = weights * GRAPHS[graph] * ~hit[..., None, :]
-        total = torch.linalg.inv(torch.eye(2) - edges.mT)  # from the noise terms to the latents
-        spread = total * scale[..., None, :]
-        latents = dist.MultivariateNormal((total @ mean[..., None])[..., 0], spread @ spread.mT)
-        pyro.sample("x", dist.TransformedDistribution(latents, [layer.inv for layer in flow]), obs=x)
+
+def unmix(x, bends, linear):
+    angles, bends = x @ FREQUENCIES + PHASES, bends * (2 / 40) ** 0.5
+    slopes = torch.eye(2) - (angles.sin()[..., None, :] * FREQUENCIES) @ bends
+    volume = slopes[..., 0, 0] * slopes[..., 1, 1] - slopes[..., 0, 1] * slopes[..., 1, 0]
+    return (x + angles.cos() @ bends) @ linear, volume.clamp(min=1e-30).log() + linear.det().abs().log()
 
 
 # %% [markdown]
-# Pyro sums the graph out exactly, and the guide makes a point estimate of the rest.
+# We could now sample a graph and run SVI, but that fails. The ELBO's gradient weighs each graph by its current
+# probability, so the mixing is trained for whichever graph leads early, which widens the lead. The result is
+# confident, and depends on the seed.
+#
+# So the model is **saturated**: it has both weights, $w_{1 \to 2}$ and $w_{2 \to 1}$. Each graph is this model with
+# some of them at 0. A latent is its weight times the other latent, plus a noise term of variance 1. An intervention
+# cuts it from the other, and gives it a new mean and scale.
 
 
 # %%
-def fit(x, flow):
-    pyro.clear_param_store()
-    guide = AutoDelta(pyro.poutine.block(model, hide=["graph"]))
-    elbo = TraceEnum_ELBO(max_plate_nesting=2)
-    svi = SVI(model, guide, pyro.optim.ClippedAdam({"lr": 0.03, "lrd": 0.1 ** (1 / STEPS)}), elbo)
-    for _ in range(STEPS):
-        svi.step(x, flow)
-    probs = elbo.compute_marginals(model, guide, x, flow)["graph"].probs
-    return pd.Series(probs.detach().numpy(), NAMES)
+def normal(name, scale, *shape):
+    return pyro.sample(name, dist.Normal(0.0, scale).expand(shape).to_event())
+
+
+def saturated(x):
+    weights = normal("weights", 5.0, 2)
+    intercepts = normal("intercepts", 10.0, 2)
+    means, log_scales = normal("means", 10.0, 2), normal("log_scales", 1.0, 2)  # of the targets
+    z, log_det = unmix(x, normal("bends", 1.0, 40, 2), normal("linear", 10.0, 2, 2))
+    with pyro.plate("environments", 3, dim=-2), pyro.plate("rows", x.shape[1], dim=-1):
+        hit = TARGETS[:, None]
+        mean = torch.where(hit, means, intercepts + (z * weights).flip(-1))
+        pyro.sample("latents", dist.Normal(mean, (log_scales * hit).exp()).to_event(1), obs=z)
+        feedback = 1 - weights.prod() * ~hit.any(-1)  # the Jacobian of the cycle, where nothing cuts it
+        pyro.factor("volume", log_det + feedback.abs().log())
 
 
 # %% [markdown]
 # ## The fit
 #
-# First the easy case. Given the latents themselves, the model finds the graph.
+# We start at a straight mixing, whose latents lie along the directions that tell each experiment from the control.
+
 
 # %%
-pyro.set_rng_seed(0)
-observed = fit(v, flow=[])
-observed.round(3)
+def initial_values(x):
+    linear = torch.linalg.solve(x[0].T.cov(), (x[1:].mean(1) - x[0].mean(0)).T)
+    linear = linear / (x[0] @ linear).std(0)
+    means, zeros = x.mean(1) @ linear, torch.zeros(2)
+    values = {"weights": zeros, "intercepts": means[0], "means": means[1:].diagonal(), "log_scales": zeros}
+    return values | {"bends": torch.zeros(40, 2), "linear": linear}
+
 
 # %% [markdown]
-# Now the measurements, with one flow for all three graphs. We fit it from four seeds, and score the latents by
-# their mean correlation with the true ones, the MCC.
+# Newton's method finds the mode. The Laplace approximation is the Gaussian with the curvature there, and the weights'
+# block of its covariance has everything else integrated out, the mixing included.
 
 
 # %%
-def attempt(seed):
-    pyro.set_rng_seed(seed)
-    flow = [layer for _ in range(2) for layer in (transforms.householder(2), transforms.spline_coupling(2))]
-    probs = fit(x, flow)
-    latents = transforms.ComposeTransform(flow[::-1])(x).detach()
-    return {**probs, "MCC": metrics.mcc(latents.numpy(), v.numpy())}
+def laplace(x):
+    start = initial_values(x)
+
+    def loss(flat):
+        parts = flat.split([value.numel() for value in start.values()])
+        sites = {name: part.view_as(start[name]) for name, part in zip(start, parts, strict=True)}
+        return -pyro.poutine.trace(pyro.condition(saturated, sites)).get_trace(x).log_prob_sum()
+
+    mode = minimize(
+        lambda flat: loss(torch.tensor(flat)).item(),
+        torch.cat([value.flatten() for value in start.values()]).numpy(),
+        method="trust-exact",
+        jac=lambda flat: jacobian(loss, torch.tensor(flat)).numpy(),
+        hess=lambda flat: hessian(loss, torch.tensor(flat), vectorize=True).numpy(),
+        tol=0.01,
+    )
+    return torch.tensor(mode.x[:2]), torch.tensor(mode.hess).inverse()[:2, :2]
 
 
-shared = pd.DataFrame([attempt(seed) for seed in range(4)]).rename_axis("seed")
-shared.round(3)
+estimate, covariance = laplace(x)
+pd.DataFrame({"estimate": estimate, "standard error": covariance.diagonal().sqrt()}, NAMES[1:]).round(2)
 
 # %% [markdown]
-# ## The criticism
+# A latent's sign is arbitrary, and so is a weight's. With the latents in hand, 1,000 rows would give a standard error
+# of about 0.03. The rest is doubt about the mixing, which a frozen flow would ignore.
 #
-# The runs are confident, and they disagree. Our small flow is partly to blame for the poor latents, but the
-# confidence has another cause. The ELBO's gradient weighs each graph by its current probability. With 3,000 rows,
-# whichever graph leads after the first steps has a weight of almost 1. From then on the flow is trained for that
-# graph alone, which widens the lead. The "posterior" records who got ahead first.
+# ## The graphs
 #
-# It does not help to train the flow without a graph, freeze it and score the graphs on its latents. The flow's own
-# error then looks like an edge.
-#
-# ## What `infer` does
-#
-# 1. It warms up several flows with a free distribution for each environment, so that no graph has a head start.
-# 2. It fits a **saturated** model, with a weight for every pair of latents in both directions. That holds every
-#    graph, so none starves. SVI trains the flows under it, unless they already fit as well as they can.
-# 3. It gives the flow's error parameters of its own, and integrates them out by a Laplace approximation.
-# 4. Only then does it enumerate the graphs, each with its evidence under that approximation.
+# The prior on the weights was all but flat, so the data now amount to one Gaussian measurement of them. An edge is
+# faint, ordinary or very strong, with the [priors of `infer`](../docs/model.md). Its weight is normal, and so can be
+# integrated out exactly. Pyro sums over the rest.
 
 # %%
-fits = [pyro_crl.infer(truth.envs, effort="quick", seed=seed, progress=False) for seed in range(4)]
-rows = [{"1 → 2": post.edge_probs[0, 1], "MCC": metrics.mcc(post.latents, truth.latents)} for post in fits]
-staged = pd.DataFrame(rows).rename_axis("seed")
-staged.round(3)
+EDGES = torch.tensor([[0.0, 0.0], [1.0, 0.0], [0.0, 1.0]])
 
-# %%
-post = fits[0]
-plot.training(post);
+
+def graphs(estimate, covariance):
+    graph = pyro.sample("graph", dist.Categorical(torch.tensor([0.5, 0.25, 0.25])), infer={"enumerate": "parallel"})
+    size = pyro.sample("size", dist.Categorical(torch.tensor([0.475, 0.475, 0.05])), infer={"enumerate": "parallel"})
+    scales = torch.tensor([0.2, 1.0, 5.0])[size, None] * EDGES[graph]
+    law = dist.MultivariateNormal(0 * estimate, covariance + torch.diag_embed(scales**2))
+    pyro.sample("estimate", law, obs=estimate)
+
+
+def posterior(estimate, covariance):
+    marginals = TraceEnum_ELBO(max_plate_nesting=0).compute_marginals(graphs, lambda *_: None, estimate, covariance)
+    return pd.Series(marginals["graph"].probs, NAMES)
+
+
+posterior(estimate, covariance).round(2)
 
 # %% [markdown]
-# The result is still a Pyro model and its guide, and any handler works on them. Here we draw the graph and the
-# mechanisms from the posterior, and new rows from those.
+# ## The comparison
+#
+# Here are three systems, each fitted both ways. The prior would give each edge 0.25.
+
+# %%
+rows = {}
+for seed, weight in enumerate([0.0, 0.3, 1.0], 9):
+    x = measure(weight, seed)
+    post = pyro_crl.infer(list(x), mechanisms="linear", progress=False)
+    rows[weight, "plain Pyro"] = posterior(*laplace(x))[1:].tolist()
+    rows[weight, "infer"] = [post.edge_probs[0, 1], post.edge_probs[1, 0]]
+compared = pd.DataFrame(rows, NAMES[1:]).T.rename_axis(["true weight", "method"])
+compared.round(2)
+
+# %% [markdown]
+# They are close, and `infer` tends to be the less sure. It also allows each environment to drift, noise terms to have
+# heavy tails, and rows to be outliers.
+#
+# Our version needs a gentle mixing. On `simulate`'s usual ones, the cosines alone can't reach the latents, and it gives
+# confident wrong graphs. So `infer` first trains a normalizing flow by SVI, and leaves the cosines only that flow's
+# error. It also finds the targets, which we were given. [How inference works](../docs/inference.md) has the steps.
+#
+# Its result is a Pyro model and guide too, and any handler works on them. Here we draw the graph and the mechanisms
+# from the posterior, and new rows from those.
 
 # %%
 draw = pyro.poutine.trace(post.guide).get_trace()
 new_rows = pyro.poutine.replay(post.model, trace=draw)(rows=500)
 print(post.graphs[draw.nodes["graph"]["value"]], new_rows.shape)
-
-# %% [markdown]
-# [The Pyro model](../docs/model.md) lists the sites, and [How inference works](../docs/inference.md) has the details.

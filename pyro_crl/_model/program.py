@@ -126,22 +126,28 @@ class Model(nn.Module):
         """
         _announce("model", self)
         x, sizes = self._checked(x, sizes)
-        rows = rows if x is None else x.shape[1]
+        return self._generate(x, sizes, rows if x is None else x.shape[1])
+
+    def _generate(self, x: Tensor | None, sizes: Tensor | None, rows: int) -> Tensor:
+        """The generative story, as in §3 of von Kügelgen et al. (2023)."""
+        # A causal graph over the latents, and each one's usual mechanism given its parents.
         index = _sample_graph(self._log_prior)
         graph = self._acting(index)
         parameters = self._mechanisms.base()
+        # One mixing, for all environments.
         self._observation.prior(index)
+        # Beyond the paper: a small drift of each environment, and a share of its rows that escape the intervention.
         drift = None if self._drift is None else self._drift(index)
         escapes = None if self._escapes is None else self._escapes(index)
         with self._environments():
+            # Each environment replaces the mechanisms of its targets, and keeps the others.
             targeted = self._sample_targets(self._target_log_prior)
             parameters |= self._mechanisms.intervened()
             latents = self._latents(parameters, graph, targeted, drift, escapes)
             with _rows(rows, sizes, graph.device):
+                # Each row draws its latents from those mechanisms, and is seen only through the mixing.
                 x, z = self._observation.observe(latents.expand((*latents.batch_shape[:-1], rows)), index, x)
-                # pyro.deterministic would add a float32 zero to the ELBO, which fails in a float64 model.
-                point = dist.Delta(z, event_dim=1).mask(True)
-                pyro.sample("latents", point, obs=z, infer={"_deterministic": True})
+                _report_latents(z)
         return x
 
     def _acting(self, index: Tensor | int) -> Tensor:
@@ -205,6 +211,11 @@ def _rows(rows: int, sizes: Tensor | None, device: torch.device) -> Iterator[Non
         pyro.poutine.scale(scale=1.0 if sizes is None else sizes[:, None] / rows),
     ):
         yield
+
+
+def _report_latents(z: Tensor) -> None:
+    """``pyro.deterministic`` would add a float32 zero to the ELBO, which fails in a float64 model."""
+    pyro.sample("latents", dist.Delta(z, event_dim=1).mask(True), obs=z, infer={"_deterministic": True})
 
 
 def _sample_graph(logits: Tensor) -> Tensor:

@@ -12,11 +12,11 @@ from tqdm.auto import tqdm
 from .._environments.knowledge import Knowledge
 from .._environments.records import Columns, Environments, Measured
 from .._environments.shards import Values, for_each
-from .._inference.fit import Fit
 from .._inference.layout import Layout
 from .._inference.program import Program
 from .._inference.request import Notes, Request
 from .._inference.rows import Rows
+from .._inference.steps import Fit
 from .._inference.training import Curve
 from .diagnostics import Diagnostics
 from .effects import Line, effects

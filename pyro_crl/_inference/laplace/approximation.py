@@ -36,12 +36,13 @@ class Approximation:
     likelihoods: Quadratic
 
     @classmethod
-    def of(cls, laplace: Laplace) -> Self:
+    def of(cls, laplace: Laplace, sample: Laplace | None = None) -> Self:
+        """``sample`` is the same expansion of fewer rows, which then serve to correct the terms' curvature."""
         laplace = _with_own_widths_fixed(laplace)
         first = cls._over_scales(laplace, laplace.prior)
         favoured = first._terms(laplace.prior.edges.T > 0).favoured(laplace.model.terms)
         if favoured.any():
-            laplace = with_secants(laplace, first.best, favoured)
+            laplace = with_secants(laplace, first.best, favoured, sample or laplace)
         if first.largest_drift > min(DRIFT_SCALES):
             return cls._over_scales(laplace, _shared_out(laplace, first.best))
         return cls._over_scales(laplace, laplace.prior) if favoured.any() else first
@@ -68,7 +69,8 @@ class Approximation:
         laplace = self.laplace
         if len(codes.values) == len(laplace.model.codes.values):
             return self
-        return self.of(Laplace.at(laplace.model.of_rows(codes), laplace.prior, laplace.point, final=True))
+        models = laplace.model.of_rows(codes), laplace.model
+        return self.of(*(Laplace.at(model, laplace.prior, laplace.point, final=True) for model in models))
 
     @cached_property
     def evidence(self) -> Tensor:

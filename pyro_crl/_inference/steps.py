@@ -1,0 +1,130 @@
+"""The four steps of inference. ``docs/inference.md`` describes each."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+
+from .._model.families import terms_of
+from .._model.graphs import MAX_FULL
+from .._model.reduction import Reduction
+from .assemble import assemble, without_latents
+from .experiments import Approximated, Experiments
+from .graphs.evidence import Evidence
+from .graphs.posterior import weigh_graphs
+from .initialise.coding import expected_codes
+from .initialise.dimension import Count
+from .initialise.reduce import unexplained
+from .initialise.start import Start, initialise
+from .laplace.noisy import approximate_noisy
+from .program import pool
+from .request import Notes, Request, Result
+from .rounds import State, refined
+from .rows import Rows
+from .screen.approximate import approximate_screen
+from .screen.screening import Screening
+from .svi import run_svi
+from .training import Curve, Diverged, Stage, announced
+
+FEW = 0.05  # an environment with a larger share of outliers keeps them for the checks, as a misfit
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The result's masks and probabilities are of all given rows."""
+
+    result: Result
+    notes: Notes
+    rows: Rows  # for the checks, as the model's observation takes them
+    curves: list[Curve]
+
+
+def run_steps(request: Request, noise: bool | Literal["auto"], rows: Rows, count: Count, stage: Stage) -> Fit:
+    """From cleaned rows, and a first count of their latents, to the posterior."""
+    # 1. Reduce each row to a code of n numbers, warm up flows without a graph, and find the targets.
+    start, runner_up = initialise(replace(request, noise=noise), rows, count, stage)
+
+    # 2. Fit the saturated model, which has a weight for every ordered pair of latents, by SVI.
+    # 3. Integrate out all but the mechanisms' coefficients, by a Laplace approximation. It may call for more SVI.
+    found = _svi_and_laplace(start, rows, request)
+    request.on_targets(found.layout, pool(found.targets).detach().exp())
+
+    # 4. Weigh each graph by its evidence, which is now a Gaussian integral.
+    result = _graphs(found, request, stage)
+    if not result.program.is_finite():
+        raise Diverged("a fitted parameter was not finite")
+
+    reduction = start.coding.reduction
+    lost = unexplained(reduction, rows[rows.held_out]) if isinstance(reduction, Reduction) else []
+    return Fit(result, _notes(request, result, lost, runner_up), _checked_rows(rows, result), stage.curves)
+
+
+def finish_screen(request: Request, screening: Screening, stage: Stage) -> Fit:
+    """Steps 3 and 4 for a screen, which has its own first two."""
+    n = screening.layout.n
+    restarts = request.effort.given(n).restarts
+    if n:
+        found = approximate_screen(screening, terms_of(request.mechanisms, n), restarts, stage)
+        result = _graphs(found, request, stage)
+    else:
+        result = without_latents(screening.layout, screening.without_latents(stage), restarts)
+    return Fit(
+        result, _notes(request, result, [], None), screening.panel.checked_rows(request.data), stage.curves
+    )
+
+
+def _svi_and_laplace(start: Start, rows: Rows, request: Request) -> Approximated:
+    coding, stage = start.coding, start.stages.svi
+    possible = terms_of(request.mechanisms, start.layout.n)
+    if coding.noise is not None:
+        # The mixing that is kept must suit the guide, so it is fitted to drawn codes. Those are no evidence of edges.
+        estimate = start.estimate(possible)
+        if coding.noise.flow is None:
+            estimate = run_svi(estimate, estimate.layout.certain, coding.codes, stage)
+        state = State.of(estimate, start)
+        restarts = approximate_noisy(
+            state.estimate, coding.noise.estimates, coding.codes, start.effort.restarts, stage
+        )
+    else:
+        state = refined(start, possible)
+        restarts = state.approximations
+
+    layout, targets = state.estimate.layout, state.targets.expand(len(restarts), -1, -1)
+    with torch.no_grad():
+        codes, targeted = expected_codes(coding.reduction, rows), -pool(targets)[:, 0].expm1()
+    return Approximated(
+        layout,
+        targets,
+        torch.arange(len(targeted), device=targeted.device),
+        codes,
+        state.approximations[0],
+        restarts,
+        lambda mode: Experiments.of(mode, targeted, coding.reduction, codes),
+    )
+
+
+def _graphs(found: Approximated, request: Request, stage: Stage) -> Result:
+    with announced("weighing graphs", stage):
+        allowed = found.layout.allowed
+        evidence = [
+            Evidence.of(each.likelihoods, allowed, each.laplace.model.terms) for each in found.restarts
+        ]
+        return assemble(found, evidence, weigh_graphs(evidence, found.layout.graph_prior), request)
+
+
+def _checked_rows(rows: Rows, result: Result) -> Rows:
+    few = torch.stack([part.float().mean() for part in rows.by_environment(result.outliers)]) <= FEW
+    return rows[~(result.outliers & few[rows.environment])]
+
+
+def _notes(request: Request, result: Result, lost: list[float], runner_up: int | None) -> Notes:
+    return Notes(
+        temperature=1.0,
+        rows_left_out=0,
+        unexplained=lost,
+        settled=result.settled,
+        runner_up=runner_up,
+        gain=result.gain if request.mechanisms == "auto" and result.layout.n <= MAX_FULL else None,
+        noise_was_given=request.noise != "auto",
+        agreement=result.agreement,
+    )
