@@ -5,8 +5,10 @@ import pyro
 import pytest
 import torch
 
+from models.scores.recovery import score
 from models.systems import flawed
 from pyro_crl import infer, load, metrics, simulate
+from pyro_crl._inference import rounds
 from pyro_crl._inference.initialise import start
 from pyro_crl._inference.training import Diverged
 
@@ -160,3 +162,11 @@ def test_three_latents_in_ten_columns():
     truth = simulate(3, n_columns=10, rows=5000, mixing="warp", seed=6)
     post = infer(truth.envs, progress=False)
     assert is_right(post, truth) and metrics.mcc(post.latents, truth.latents) > 0.95
+
+
+def test_rows_beyond_those_of_the_evidence_still_fit_the_mixing(truth, monkeypatch):
+    monkeypatch.setattr(rounds, "EVIDENCE_ROWS", 500)
+    post = pyro_crl.infer(truth.envs, effort="quick", progress=False)
+    assert score(post, truth, 0)["right"] and pyro_crl.metrics.mcc(post.latents, truth.latents) > 0.98
+    assert [len(p) for p in post.perturbed.values()] == [1500] * 3
+    assert post.perturbed[1].min() > 0.9 and not post.perturbed[0].any()

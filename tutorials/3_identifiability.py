@@ -6,7 +6,8 @@
 # A flow can turn any distribution into independent variables, so one data set fits every graph equally well. Which
 # experiments break the tie, and what happens when ours fall short? The theorems are those of von Kügelgen et al.,
 # [*Nonparametric Identifiability of Causal Representations from Unknown
-# Interventions*](https://arxiv.org/abs/2306.00542).
+# Interventions*](https://arxiv.org/abs/2306.00542), with the numbers of its
+# [early version](../docs/experiments.md#what-is-identified).
 #
 # ## The assumptions
 #

@@ -12,7 +12,7 @@ from .shards import for_each
 from .tables import listing
 
 LEAST_COLUMNS = 10  # fewer are taken for counts only on the user's word
-GLANCED_ROWS, GLANCED_VALUES = 2000, 1 << 22
+GLANCED_ROWS, GLANCED_VALUES = 2000, 1 << 22  # budgets: enough to tell counts from other whole numbers
 # Counts reach 0 in some columns, as a sensor's readings do not, and vary at least as much as Poisson counts do, as
 # ratings and flags do not.
 REACHING_ZERO, POISSON = 0.1, 0.95

@@ -16,7 +16,7 @@ from .tables import listing, plain_name
 NUMBERED_LEVELS = (
     20  # whole numbers with no more distinct values than this are categories, such as batch numbers
 )
-MOST_LEVELS = 200
+MOST_LEVELS = 200  # a budget, as each level has an effect on every column
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from .records import Environments
 from .tables import bridged, glance, listing
 
 FLAT = 1e-6  # singular value, relative to the largest, that rounding explains
-GLANCED_COLUMNS = 100
+GLANCED_COLUMNS = 100  # a budget: twice the most latents, so enough to show the rows' rank
 
 
 def check_limits(data: Environments, knowledge: Knowledge, most: int, usual: int) -> int:

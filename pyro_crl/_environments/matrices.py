@@ -10,7 +10,7 @@ import scipy.sparse
 
 from .tables import is_annotated, listing, pick, refuse_infinite, refuse_width
 
-VALUES_AT_ONCE = 1 << 21
+VALUES_AT_ONCE = 1 << 21  # bounds the memory of the rows that are dense at one time
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from pandas.api.types import is_complex_dtype, is_numeric_dtype
 
-MAX_COLUMNS, MAX_COUNTED = 5000, 100_000
+MAX_COLUMNS, MAX_COUNTED = 5000, 100_000  # budgets. Only counts may stay sparse
 GLANCE = 1000  # evenly spaced rows, on which the checks for clocks and for flat environments run
 HUGE = 1e100  # the squares of larger values, summed, can overflow
 

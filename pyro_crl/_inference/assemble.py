@@ -49,7 +49,7 @@ def assemble(
     found = changes if interventions.cuts else causal_graphs(changes, layout.graph_prior, prior)
     graphs, log_probs, edges = _worth_keeping(found, KEPT_VALUES // layout.targets.numel())
     acting = interventions.acting(graphs)
-    mode = under_graph(kept, acting[0], _probable_terms(restarts, acting[0]))
+    mode = under_graph(kept, acting[0], _probable_terms(restarts, acting[0]), given.training)
     experiments = given.experiments(mode)
     mixing, drift, head = _standardised(mode, given, experiments.codes)
     latents = Moments(experiments.scatter[None], head.new_zeros(1)).after(head[None])

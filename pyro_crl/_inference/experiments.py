@@ -53,7 +53,8 @@ class Approximated:
         layout: of all E environments.
         targets: (restarts, E, T) log-probabilities.
         panel: the places of its environments, in rising order.
-        codes: of the panel's rows.
+        codes: the expected ones of the panel's rows.
+        training: those that the mixing is fitted to, which have their ties broken or are drawn.
         kept: the approximation whose mixing the result takes.
         restarts: those that weigh the graphs.
         experiments: gives them at a mode of ``kept``.
@@ -63,6 +64,7 @@ class Approximated:
     targets: Tensor
     panel: Tensor
     codes: Rows
+    training: Rows
     kept: Approximation
     restarts: list[Approximation]
     experiments: Callable[[Laplace], Experiments]

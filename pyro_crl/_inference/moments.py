@@ -12,7 +12,7 @@ from .._model.flow import Flow
 from .rows import Rows
 
 FALSE_ALARMS = 1e-3  # Gaussian rows expected to be called stray in an environment
-PASSES = 3
+PASSES = 3  # of the search for stray rows; a budget
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,9 @@ from .training import announced
 # Scales of drift. Under the first, a flow's error hardly widens a weight. Over the second, it is worth starting again.
 SLIGHT_DRIFT, MISFIT = 0.06, 0.2
 TERM_ROUNDS = 2  # of the search for the mode, while further terms turn out to be probable; a budget
-SEARCH_ROWS = 20_000  # of an environment, in the search for a mode; a budget. The evidence takes all rows
+# Of an environment; a budget. Ten times as many resolve errors of the flow that the residual layer can't hold, and
+# those pass for curved edges. The flows and the mixing that is kept take all rows.
+EVIDENCE_ROWS = 20_000
 RETARGETS = 2  # times that an approximation is repeated because it calls for other targets
 
 
@@ -47,7 +49,7 @@ def refined(start: Start, possible: Terms) -> "State":
         if state.settled:
             break
         state = state.trained(start, number)
-    return state.with_restarts(start).of_all_rows(start)
+    return state.with_restarts(start)
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class State:
     def of(cls, estimate: Estimate, start: Start, svi_rounds: int = 0) -> "State":
         """Of the best restart, with other targets if it calls for them. While SVI may follow, less care will do."""
         noise = start.coding.noise
-        codes = start.coding.codes if noise else start.coding.codes.thinned(SEARCH_ROWS)
+        codes = start.coding.codes if noise else start.coding.codes.thinned(EVIDENCE_ROWS)
         with announced("Laplace approximation", start.stages.svi):
             rounds = TERM_ROUNDS if svi_rounds == start.effort.rounds else 1
 
@@ -101,19 +103,13 @@ class State:
         with announced("Laplace approximation", start.stages.svi):
             others, some = (
                 range(len(self.approximations), start.effort.restarts),
-                start.coding.codes.thinned(SEARCH_ROWS),
+                start.coding.codes.thinned(EVIDENCE_ROWS),
             )
             found = [approximate(self.estimate, r, some, None, TERM_ROUNDS) for r in others]
             targets = [target_posterior(each, self.estimate.layout)[None] for each in found]
         return replace(
             self, approximations=self.approximations + found, targets=torch.cat([self.targets, *targets])
         )
-
-    def of_all_rows(self, start: Start) -> "State":
-        with announced("Laplace approximation", start.stages.svi):
-            return replace(
-                self, approximations=[each.of_rows(start.coding.codes) for each in self.approximations]
-            )
 
     @property
     def settled(self) -> bool:

@@ -6,10 +6,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-HELD_OUT_SHARE = 0.2
+HELD_OUT_SHARE = 0.2  # of an environment, to stop the stages and for the checks
 HELD_OUT_MOST = 1000  # rows an environment
 SAMPLE_MOST = 4096  # likewise
-SAMPLE_VALUES = 1 << 24
+SAMPLE_VALUES = 1 << 24  # bounds the memory of a sample
 BATCH_SHARE = 0.15  # of the rows. A step that is more exact than the data are gains nothing
 
 

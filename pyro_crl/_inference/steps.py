@@ -97,6 +97,7 @@ def _svi_and_laplace(start: Start, rows: Rows, request: Request) -> Approximated
         targets,
         torch.arange(len(targeted), device=targeted.device),
         codes,
+        coding.codes,
         state.approximations[0],
         restarts,
         lambda mode: Experiments.of(mode, targeted, coding.reduction, codes),

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .noise_shapes import BINS, BOUND, SplineNoise
 
-SIZE = 8
+SIZE = 8  # functions in a term; a budget, which allows up to four waves across a parent's range
 ROUGHNESS = 1.25  # the prior scale of cosine k falls as this power of k
 LOG_AMPLITUDE = (
     0.5  # of a log-scale or a log-slope, relative to a mean's; at 1, typical scales would vary e²-fold

@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 
 from .linear import OFFSET_SCALE, RATE, SHAPE, LinearGuide, active
 
+# Of the one normal that stands for the weights' mixture, where the prior must be conjugate.
 WEIGHT_SCALE = 2.0
 
 

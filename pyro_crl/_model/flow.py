@@ -10,7 +10,7 @@ from .graphs import MAX_FULL
 from .layers import Affine, Coupling, Layer, QuantileSpline, Spline, Whitening
 from .maps import Map
 
-BLOCKS = 4
+BLOCKS = 4  # a budget: the time of a step is linear in it
 UNCOUPLED_BLOCKS = 16  # beyond MAX_FULL latents, where couplings learn less in the same time than depth does
 ROWS_AT_ONCE = 1 << 16  # summed over copies; bounds the memory of a pass over a whole data set
 VALUES_AT_ONCE = 1 << 22  # likewise, of its output

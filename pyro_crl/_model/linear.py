@@ -21,11 +21,11 @@ from torch.nn.functional import pad
 from .mechanisms import Family, Kind, MechanismGuide, by_environment
 from .scm import SCM
 
-SHAPE = 1.0
+SHAPE = 1.0  # of the Gamma prior on a precision. With the rate, it is worth two rows of variance 0.1
 RATE = 0.1
 # Faint, ordinary and very strong edges. Without faint ones, an edge that the rows can't rule out would look ruled out.
 WEIGHT_SCALES = {0.2: 0.475, 1.0: 0.475, 5.0: 0.05}
-OFFSET_SCALE = 10.0
+OFFSET_SCALE = 10.0  # of the prior on an intercept or a target's mean, in noise terms: all but flat
 
 
 def active(graph: Tensor) -> Tensor:

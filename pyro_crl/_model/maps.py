@@ -10,8 +10,8 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
-BINS = 64
-BOUND = 4.0
+BINS = 64  # of a spline; a budget, which resolves an eighth of a standard deviation
+BOUND = 4.0  # standard deviations, beyond which a spline is straight, as rows there are too few
 
 
 def affine(matrix: Tensor, x: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from .pointwise import LOG_SCALE_LIMIT, Pointwise
 from .scm import SCM
 
 NOISES: dict[Kind, type[Noise]] = {"location_scale": GaussianNoise, "flow": SplineNoise}
-WIDTH = 16
+WIDTH = 16  # hidden units, as in files of format 1
 SHARED = ("hidden", "middle", "output", "direct")
 READING = ("hidden", "direct")  # the weights that are applied to (parents, 1)
 

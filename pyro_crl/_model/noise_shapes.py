@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-BINS = 16
-BOUND = 3.2
+BINS = 16  # as in saved files, whose coefficients refer to these knots
+BOUND = 3.2  # standard deviations, within which 99.9% of a normal noise term lies
 WIDTH = 2 * BOUND / BINS
 
 

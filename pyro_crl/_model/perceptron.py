@@ -6,7 +6,7 @@ from torch.nn.functional import silu
 
 from .maps import affine
 
-WIDTH = 64
+WIDTH = 64  # hidden units; a budget, above the most latents
 ROWS_AT_ONCE = 1 << 15  # bounds the memory of the hidden layers
 
 

@@ -13,7 +13,7 @@ from .mechanisms import Family, Kind, MechanismGuide, by_environment
 
 # Of the prior; any other weight has a scale of 1.
 SCALES = {"middle": 0.5, "output": 0.25, "direct": 2.0, "intervened": 3.0, "units": 0.1}
-LOG_SCALE_LIMIT = 8.0
+LOG_SCALE_LIMIT = 8.0  # keeps a scale and its inverse square finite in single precision
 
 
 class PointGuide(MechanismGuide):

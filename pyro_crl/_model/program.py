@@ -22,7 +22,7 @@ from .mechanisms import Family, Kind, MechanismGuide
 from .observation import FlowMixing, Observation
 from .priors import GraphPrior, target_log_prior
 
-MAX_FLOWS = 1000
+MAX_FLOWS = 1000  # a budget, which the 543 DAGs of four latents fit
 
 
 class Model(nn.Module):

@@ -16,7 +16,7 @@ from .surface import Background, Surface
 
 DRAWS = 32  # for importance sampling
 WIDER = 1.5  # the scale of its proposal
-VALUES_AT_ONCE, MOST_ROWS = 1 << 18, 512
+VALUES_AT_ONCE, MOST_ROWS = 1 << 18, 512  # budgets of a block of rows
 
 
 class Readout(nn.Module):

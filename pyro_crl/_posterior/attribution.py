@@ -16,14 +16,14 @@ from .departures import departures
 from .fitted import Fitted
 from .record import Record
 
-LEAST_ROWS = 20
-MOST_ROWS = 5000
-MOST_VALUES = 1 << 21
+LEAST_ROWS = 20  # as for an environment of a fit
+MOST_ROWS = 5000  # a budget. By then the fit's own error outweighs that of the rows
+MOST_VALUES = 1 << 21  # likewise, for many columns
 GRAPHS = 8  # the most probable, over which the answer is averaged
 FLOOR = 0.04  # the departure that a fit's error gives a term when nothing has changed
 LEAK = 0.1  # the share of the largest other departure that an imperfect unmixing passes on to it
 SIZES = (0.1, 0.3, 1.0, 3.0)  # of a real change, all equally likely
-ITERATIONS = 20
+ITERATIONS = 20  # a budget
 
 
 def attribute(record: Record, x: Measured) -> np.ndarray:

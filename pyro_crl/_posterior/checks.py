@@ -11,8 +11,8 @@ from .text import PAPER, describe, headlines, named, wrap
 UNEXPLAINED = 0.05  # of a column's variance
 MISFIT = 0.2  # standard deviations
 UNEXPLAINED_SHARE = 0.4  # of an experiment's change in its target, or else of a standard deviation
-VARIATION = 0.1
-DEPENDENCE = 0.1
+VARIATION = 0.1  # of a noise term between environments, in its standard deviations
+DEPENDENCE = 0.1  # a multiple correlation, which explains 1% of a target's variance
 AGREEMENT = 0.9  # between two restarts' versions of a latent, as a rank correlation within environments
 DISPUTE, QUARREL = 0.5, 0.9  # between restarts, in an edge's probability: for a note, and for a failure
 CONTRAST = 0.05  # nats a row, as from a shift of 0.3 standard deviations

@@ -21,8 +21,8 @@ from .fitted import Fitted
 
 ROWS = 20_000  # an environment, real and simulated
 VALUES = 1 << 22  # likewise, if there are very many columns
-ENERGY_ROWS = 1000
-LEAST_ROWS, LEAST_SIMULATED = 10, 200
+ENERGY_ROWS = 1000  # a budget, as the energy distance is quadratic in the rows
+LEAST_ROWS, LEAST_SIMULATED = 10, 200  # under which moments say next to nothing
 ENERGY_ERRORS = 4.0  # standard errors
 FAR = 8.0  # standard deviations at which a value is clipped
 FALSE_ALARMS = 0.01  # in all of a fit's environments and latents

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-NEIGHBOURS = 64
+NEIGHBOURS = 64  # for a local regression, which needs more than the most latents
 RIDGE = 1e-4  # as a share of the neighbours' variance
-VALUES_AT_ONCE = 1 << 22
+VALUES_AT_ONCE = 1 << 22  # bounds the memory of the distances
 
 
 def filled(x: Tensor, simulated: Tensor) -> Tensor:

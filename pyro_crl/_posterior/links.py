@@ -6,7 +6,7 @@ import pandas as pd
 from .influence import mechanism_draws
 from .record import Record
 
-LINKED = 0.9
+LINKED = 0.9  # the probability from which a pair is called linked
 FAINT = 0.2  # a weight, in standard deviations of the two latents' noise terms
 RULED_OUT = 0.05  # the probability of a link that is more than faint, as a share of the link's prior
 LEARNED = 3.0  # the Bayes factor, for or against, under which the data have said next to nothing of a link

@@ -33,7 +33,7 @@ from .shifts import Shifts
 from .summary import summarise
 from .text import named
 
-VALUES_AT_ONCE = 1 << 20
+VALUES_AT_ONCE = 1 << 20  # bounds the memory of ``log_prob``
 
 
 class BasePosterior:

@@ -26,7 +26,7 @@ from .responses import loadings, reference_rows, reliabilities
 from .shifts import Shifts
 
 KEPT_ROWS = 600  # held out, over all environments
-KEPT_VALUES = 1 << 16
+KEPT_VALUES = 1 << 16  # a budget of those, which keeps a file small
 
 
 @dataclass(frozen=True)

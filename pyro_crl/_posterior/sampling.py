@@ -16,8 +16,8 @@ from .._model.mixing import Mixing
 from .fitted import Fitted
 from .record import Record
 
-QUANTILE_ROWS = 20_000
-VALUES_AT_ONCE = 1 << 20
+QUANTILE_ROWS = 20_000  # a budget, for an error of 0.01 standard deviations in a median
+VALUES_AT_ONCE = 1 << 20  # bounds the memory of a pass through the mixing
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from .._model.screen import Screen
 from .fitted import Fitted
 
 SIMULATED = 10_000  # rows an environment, where the fit has to stand in for them; a budget
-VALUES_AT_ONCE = 1 << 20
+VALUES_AT_ONCE = 1 << 20  # bounds the memory of a pass over the rows
 
 Parts = Iterable[
     tuple[Tensor, Tensor]

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._environments.tables import listing
 
-WIDTH = 100
+WIDTH = 100  # characters a line
 SHOWN = 0.05  # the least probability of an edge, a target or a rival graph that is worth showing
 TOP = 3  # columns named for each latent
 NO_EDGE = f"No edge has a probability of {SHOWN} or more."

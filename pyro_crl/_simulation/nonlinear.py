@@ -5,8 +5,8 @@ from graphlib import TopologicalSorter
 
 import numpy as np
 
-UNITS = 6
-RANGE = np.linspace(-3.5, 3.5, 71)
+UNITS = 6  # tanh functions in a random curve
+RANGE = np.linspace(-3.5, 3.5, 71)  # a parent's usual values, over which a curve is standardised
 
 # Each has mean 0 and variance 1.
 NOISES: dict[str, Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]] = {

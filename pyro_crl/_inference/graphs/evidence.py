@@ -15,7 +15,7 @@ from ..._model.terms import Terms
 from ..laplace.gaussian import Block, Quadratic
 from ..laplace.mixture import Integral, TermPosterior, places_of
 
-VALUES_AT_ONCE = 1 << 21
+VALUES_AT_ONCE = 1 << 21  # bounds the memory of a batch of graphs' matrices
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-MOST = 128
-RIDGE = 1e-3
+MOST = 128  # axes that are found of wide data; a budget, well above the most latents
+RIDGE = 1e-3  # a tolerance: whitening must not blow up the axes that hold next to no variance
 
 
 def principal_axes(x: Tensor) -> tuple[Tensor, Tensor]:

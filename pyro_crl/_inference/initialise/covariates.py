@@ -6,7 +6,7 @@ from torch import Tensor
 from ..._environments.records import Environments
 
 WILD = 0.001  # the share of a column's values, at each end, that is winsorised for the regression
-COLUMNS_AT_ONCE = 256
+COLUMNS_AT_ONCE = 256  # bounds the memory of the regression
 ROWS, VALUES, NEIGHBOURS, STEPS = 4000, 1 << 21, 8, 6  # budgets of the alignment
 
 

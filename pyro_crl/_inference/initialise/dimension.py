@@ -12,8 +12,8 @@ from .axes import principal_axes
 from .reduce import FLAT
 
 AXES = 40  # principal axes that are looked at
-PATCHES = 200
-MOST_ROWS = 100_000
+PATCHES = 200  # neighbourhoods whose spectra are pooled; a budget
+MOST_ROWS = 100_000  # a budget of the search for neighbours
 ENOUGH_ROWS = 1000  # for an environment to show a dimension of its own
 WIDER = 8  # times as many rows in a wide patch as in a narrow one
 CLEAR = 1.0  # the fall in log-variance, beyond chance, from the last axis of a surface to the next

@@ -18,8 +18,8 @@ from ..layout import Layout
 from ..moments import Moments
 from .bfgs import minimise
 
-STARTS = 12
-STEPS = 200
+STARTS = 12  # a budget, as each choice of targets is a local optimum
+STEPS = 200  # of BFGS; a budget
 MOVES = 12  # environments that are tried on an untargeted latent
 TOLERANCE = 0.01  # nats
 TRUSTED_ROWS = 100  # so few rows are never discounted, as chance outweighs the flow's error in them

@@ -16,7 +16,6 @@ from ..._model.drift import (
 )
 from ..._model.mixing import OFFSET_SCALES
 from ..._model.terms import OFF
-from ..rows import Rows
 from .expansion import Laplace, weights_of
 from .gaussian import Block, Quadratic
 from .mixture import TermPosterior
@@ -36,13 +35,12 @@ class Approximation:
     likelihoods: Quadratic
 
     @classmethod
-    def of(cls, laplace: Laplace, sample: Laplace | None = None) -> Self:
-        """``sample`` is the same expansion of fewer rows, which then serve to correct the terms' curvature."""
+    def of(cls, laplace: Laplace) -> Self:
         laplace = _with_own_widths_fixed(laplace)
         first = cls._over_scales(laplace, laplace.prior)
         favoured = first._terms(laplace.prior.edges.T > 0).favoured(laplace.model.terms)
         if favoured.any():
-            laplace = with_secants(laplace, first.best, favoured, sample or laplace)
+            laplace = with_secants(laplace, first.best, favoured)
         if first.largest_drift > min(DRIFT_SCALES):
             return cls._over_scales(laplace, _shared_out(laplace, first.best))
         return cls._over_scales(laplace, laplace.prior) if favoured.any() else first
@@ -63,14 +61,6 @@ class Approximation:
             if max(evidence[first:]) < max(evidence) - HOPELESS:
                 break
         return cls(laplace, priors, Quadratic.stack(likelihoods))
-
-    def of_rows(self, codes: Rows) -> Self:
-        """Expanded around the same point, which some of these rows have put near enough to their mode."""
-        laplace = self.laplace
-        if len(codes.values) == len(laplace.model.codes.values):
-            return self
-        models = laplace.model.of_rows(codes), laplace.model
-        return self.of(*(Laplace.at(model, laplace.prior, laplace.point, final=True) for model in models))
 
     @cached_property
     def evidence(self) -> Tensor:

@@ -114,8 +114,11 @@ def with_cosines(laplace: Laplace, frequencies: Tensor, scales: Tensor, final: b
     return Laplace.at(model, prior, widened(laplace.point), final)
 
 
-def under_graph(found: Approximation, graph: Tensor, terms: Terms) -> Laplace:
-    """At the mode of the model that has only these edges and terms, and the most probable scale of the offsets."""
+def under_graph(found: Approximation, graph: Tensor, terms: Terms, codes: Rows) -> Laplace:
+    """At the mode of the model that has only these edges and terms, and the most probable scale of the offsets.
+
+    It is fitted to ``codes``, of which ``found`` may have taken only some.
+    """
     laplace = found.laplace
     if not terms.same(laplace.model.terms).any(1).all():
         laplace = with_terms(laplace, replace(terms, units=laplace.model.terms.units), free=True)
@@ -133,7 +136,10 @@ def under_graph(found: Approximation, graph: Tensor, terms: Terms) -> Laplace:
     own = laplace.model.terms[kept].under(graph)
     fits = (with_terms(Laplace.at(laplace.model, prior, start), own) for start in starts)
     best = max(fits, key=lambda fit: fit.model.log_likelihood(fit.point) + fit.prior.log_prob(fit.point))
-    return best.climbed(max(2, min(2 * STEPS, STEPPED_ROWS // len(best.model.codes.values))))
+    if len(codes.values) > len(best.model.codes.values):
+        best = best.climbed(2 * STEPS)
+        best = Laplace.at(best.model.of_rows(codes), best.prior, best.point)
+    return best.climbed(max(2, min(2 * STEPS, STEPPED_ROWS // len(codes.values))))
 
 
 def target_posterior(found: Approximation, layout: Layout) -> Tensor:

@@ -17,12 +17,8 @@ SURE = 1000.0  # a budget: nats promised, of which enough would be left in any c
 STEP = 0.5  # of the finite difference, in standard errors
 
 
-def with_secants(laplace: Laplace, prior: Prior, which: Tensor, sample: Laplace) -> Laplace:
-    """For some (G,) terms: add the curvature that the outer products miss on the way to each one's own mode.
-
-    It is measured on ``sample``, the same expansion of some or all of the rows.
-    """
-    ratio = len(laplace.model.codes.values) / len(sample.model.codes.values)
+def with_secants(laplace: Laplace, prior: Prior, which: Tensor) -> Laplace:
+    """For some (G,) terms: add the curvature that the outer products miss on the way to each one's own mode."""
     marginal, point, size = laplace.marginal(prior), laplace.point, laplace.model.terms.size
     result, index = laplace, torch.arange(len(which), device=which.device)
     for k in index[which].tolist():
@@ -41,8 +37,7 @@ def with_secants(laplace: Laplace, prior: Prior, which: Tensor, sample: Laplace)
         # All other parameters follow the term, as they do in the integral.
         shared, each = marginal.complete(torch.cat([mean, mean - columns @ slope]), random=False)
         share = STEP / squared**0.5
-        step = share * ratio**0.5  # as many of the sample's standard errors
-        missed = _missed(sample, step * (shared[0] - shared[1]), step * (each[0] - each[1]))
+        missed = _missed(laplace, share * (shared[0] - shared[1]), share * (each[0] - each[1]))
         result = result.informed(own[:, None], own, missed / (share * squared) ** 2 * slope.outer(slope))
     return result
 

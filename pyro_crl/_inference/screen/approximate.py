@@ -68,7 +68,7 @@ def approximate_screen(screening: Screening, possible: Terms, restarts: int, sta
         return screening.experiments(lambda e: screening.measurements(e, unmix, linear), point.weights, stage)
 
     targets = screening.probs.clamp(min=1e-300).log().expand(len(each), -1, -1)
-    return Approximated(screening.layout, targets, panel, rows, each[0], each, experiments)
+    return Approximated(screening.layout, targets, panel, rows, rows, each[0], each, experiments)
 
 
 def _first_point(screening: Screening, panel: Tensor, root: Tensor, curves: Tensor) -> Parameters:

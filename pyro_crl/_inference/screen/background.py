@@ -16,7 +16,7 @@ MOST_FACTORS, SPARE = 30, 8  # a budget, and further directions that the search 
 COLUMNS_A_FACTOR = 3  # fewer can't tell a factor from their own noise
 FAINT = 0.2  # a factor's variance over that of its error, under which it is not worth its cost
 WILD = 5.0  # standard deviations at which a residual is clipped in that search
-PLAIN_PASSES, POWER_PASSES, FACTOR_PASSES = 3, 3, 8
+PLAIN_PASSES, POWER_PASSES, FACTOR_PASSES = 3, 3, 8  # budgets, as each reads all rows
 PASSES = 1 + PLAIN_PASSES + POWER_PASSES + FACTOR_PASSES
 
 

@@ -22,7 +22,7 @@ FREEDOM = 3.0  # of the t prior on a loading. Each hidden value and each covaria
 LEAST_SCALE, BROAD = 1e-3, 10.0  # of that prior, and of an intercept's
 FIXED = 1e12  # the precision that holds a loading on the depth at 1
 LONGEST_STEP = 1.0  # of a loading
-COLUMNS_AT_ONCE = 2048
+COLUMNS_AT_ONCE = 2048  # bounds the memory of the columns' regressions
 MEAN_PRECISION = 0.01  # of the prior on an experiment's mean code
 
 

@@ -13,7 +13,7 @@ from .direct import clearest, improved_effects
 from .sums import Sums
 from .table import Table
 
-PASSES = 8
+PASSES = 8  # of EM; a budget, as each reads all rows
 ALIGNED = 0.25  # the squared sine of an angle with the latents' directions, within which a factor is taken for theirs
 LEAST_VARIANCE = 0.1  # that a code starts with, as a share of its error's
 

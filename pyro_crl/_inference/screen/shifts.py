@@ -21,7 +21,7 @@ INFORMED = (
 )
 DIRECT_SPREAD = 20.0  # of a direct effect's prior, in standard errors. An experiment is expected to have one
 FEW, FEW_SHARE = 8, 0.1  # the most columns on which an experiment without a latent has direct effects
-SHRINKING_STEPS = 40
+SHRINKING_STEPS = 40  # a budget
 PRIOR_ROWS = 10  # for each factor: the weight of all environments' covariance beside the control's
 
 

@@ -19,7 +19,7 @@ from .shifts import Shifts, even_odds
 from .sums import Sums
 from .table import Table
 
-DIRECT_PASSES = 5
+DIRECT_PASSES = 5  # a budget, as each reads all rows
 CLEAR = (
     0.5  # the share of the clearest experiment's shift, in standard errors, from which one may name a latent
 )

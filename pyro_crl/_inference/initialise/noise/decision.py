@@ -18,8 +18,8 @@ from .opening import clamps_of
 AXES = 64  # principal axes that hold nearly all of a surface, however it curves
 BEYOND = 0.02  # the share of variance that may lie outside them
 SAMPLE = 4096  # rows over all environments
-PROBES = 1000
-MOST_ROWS = 50_000
+PROBES = 1000  # rows that are compared with their neighbours; a budget
+MOST_ROWS = 50_000  # among which those are sought; a budget
 ROUGH = 0.6  # how much neighbours' residuals must differ, as a share of what independent ones would
 FAINT = 0.002  # the share of the columns' variance under which noise is ignored
 CHANCE = 4.0  # standard errors of a correlation
