@@ -166,7 +166,7 @@ def test_three_latents_in_ten_columns():
 
 def test_rows_beyond_those_of_the_evidence_still_fit_the_mixing(truth, monkeypatch):
     monkeypatch.setattr(rounds, "EVIDENCE_ROWS", 500)
-    post = pyro_crl.infer(truth.envs, effort="quick", progress=False)
-    assert score(post, truth, 0)["right"] and pyro_crl.metrics.mcc(post.latents, truth.latents) > 0.98
+    post = infer(truth.envs, effort="quick", progress=False)
+    assert score(post, truth, 0)["right"] and metrics.mcc(post.latents, truth.latents) > 0.98
     assert [len(p) for p in post.perturbed.values()] == [1500] * 3
     assert post.perturbed[1].min() > 0.9 and not post.perturbed[0].any()

@@ -125,7 +125,7 @@ def laplace(x):
         hess=lambda flat: hessian(loss, torch.tensor(flat), vectorize=True).numpy(),
         tol=0.01,
     )
-    return torch.tensor(mode.x[:2]), torch.tensor(mode.hess).inverse()[:2, :2]
+    return torch.tensor(mode.x[:2]).float(), torch.tensor(mode.hess).inverse()[:2, :2].float()
 
 
 estimate, covariance = laplace(x)
