@@ -20,13 +20,13 @@ import torch
 from pyro_crl import Simulation, metrics
 
 from ..study import Result
-from . import baseline, flows
+from . import baseline, flows, parts
 from .cases import CASES, Case
 
 ROOT = Path(__file__).parents[2]
 RELEASED = "2ac2d4c44647fb9e6b5f0c9dee7c8a0141e84cfd"
 LOOK = 0.25  # seconds between looks at the memory
-PARTS = (*CASES, "flows")
+PARTS = (*CASES, "flows", "parts")
 
 
 def run(names: Sequence[str], folder: Path, draws: int | None, device: str, against: str | None) -> None:
@@ -61,6 +61,8 @@ def run(names: Sequence[str], folder: Path, draws: int | None, device: str, agai
         )
     if "flows" in names:
         print(f"\nForward and backward passes of the flows alone\n{flows.table(device).round(1)}")
+    if "parts" in names:
+        print(f"\nThe library's own parts, on the CPU\n{parts.table().round(2)}")
 
 
 def summary(rows: list[Result]) -> pd.DataFrame:
