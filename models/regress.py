@@ -4,14 +4,18 @@ from pathlib import Path
 
 import pandas as pd
 
+from pyro_crl._posterior.links import LINKED
+
 RECORD = Path(__file__).with_name("regress.csv")
 # How far each figure may move for the worse. Time is shown but not judged, as it depends on the machine.
 SLACK = {"mcc": -0.01, "shd": 1, "expected_shd": 0.5, "false_edge": 0.5}
-LINKED = 0.9  # the probability from which ``links()`` calls a pair linked. No record excuses a false one
 
 
 def compare(table: pd.DataFrame, record: pd.DataFrame) -> pd.DataFrame:
-    """The figures of each study, with a column ``worse`` that names those that fell behind."""
+    """The figures of each study, with a column ``worse`` that names those that fell behind.
+
+    No record excuses a false link.
+    """
     now = table.set_index("study")
     change = now[list(SLACK)] - record.set_index("study").reindex(now.index)[list(SLACK)]
     worse = (change / pd.Series(SLACK) > 1).assign(false_link=~(now.false_link <= LINKED))

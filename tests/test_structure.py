@@ -26,10 +26,11 @@ def imports():
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom):
                 start = resolve_name("." * node.level + (node.module or ""), name.rpartition(".")[0])
-                used = {start, *(f"{start}.{alias.name}" for alias in node.names)}
-                graph.add_edges_from((name, other) for other in used & files.keys())
-            elif isinstance(node, ast.Import):
-                graph.add_edges_from((name, alias.name) for alias in node.names if alias.name in files)
+                whole = [f"{start}.{alias.name}" for alias in node.names]
+                used = [each if each in files else start for each in whole]
+            else:
+                used = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            graph.add_edges_from((name, other) for other in used if other.split(".")[0] == "pyro_crl")
     graph.remove_node("pyro_crl.__init__")
     return graph
 
@@ -37,6 +38,7 @@ def imports():
 def test_imports_point_only_back_along_the_flow_of_data():
     graph = imports()
     assert ("pyro_crl._inference.fit", "pyro_crl._model.graphs") in graph.edges
+    assert "pyro_crl" not in graph  # its public names come from the end of the list
     place = {name: PARTS.index(name.split(".")[1]) for name in graph}
     assert [(user, used) for user, used in graph.edges if place[used] > place[user]] == []
 

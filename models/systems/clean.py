@@ -104,38 +104,30 @@ def size(draw: int) -> int:
 def well_specified(draw: int) -> Simulation:
     """A quarter are noisy, and a quarter have no edge."""
     n, kind = size(draw), draw % 20 // 5
-    return simulate(
+    return usual(
+        draw,
         n,
         n_columns=10 if kind == 2 else n,
         measurement_noise=0.3 * (kind == 2),
         weights=np.zeros((n, n)) if kind == 3 else None,
-        mixing=mixing(draw),
-        seed=draw,
     )
 
 
 def soft(draw: int) -> Simulation:
     """Soft interventions. In half of the systems they also change the target's weights."""
     rng, n = np.random.default_rng([draw, 2]), size(draw)
-    return simulate(
+    return usual(
+        draw,
         n,
         rows=3000,
         interventions="soft",
         intervened_weights=rng.uniform(0, 0.6, n) if draw // 4 % 2 else None,
         intervened_scales=rng.uniform(0.5, 1.5, n),
-        mixing=mixing(draw),
-        seed=draw,
     )
 
 
 def split(draw: int) -> list[np.ndarray]:
     """One observational data set, split at random. Some draws have more columns, and some noise too."""
     n, kind = size(draw), draw % 5
-    truth = simulate(
-        n,
-        n_columns=n if kind < 3 else 10,
-        measurement_noise=0.3 * (kind == 4),
-        mixing=mixing(draw),
-        seed=draw,
-    )
+    truth = usual(draw, n, n_columns=n if kind < 3 else 10, measurement_noise=0.3 * (kind == 4))
     return np.array_split(truth.envs[0], n + 1)

@@ -7,7 +7,6 @@ import numpy as np
 from pyro_crl import Simulation, simulate
 
 from .clean import size, usual
-from .program import mixing
 
 
 def small(draw: int, **changes: Any) -> Simulation:
@@ -16,7 +15,7 @@ def small(draw: int, **changes: Any) -> Simulation:
     rows = round(200 * 10 ** rng.uniform())
     weights = np.triu(rng.normal(0, rng.choice([0.2, 1], (n, n))) * (rng.random((n, n)) < 0.5), 1)
     given: dict[str, Any] = {"rows": rows, "weights": weights, "intervened_means": rng.choice([-2, 2], n)}
-    return simulate(n, mixing=mixing(draw), seed=draw, **given | changes)
+    return usual(draw, n, **given | changes)
 
 
 def spare(draw: int) -> Simulation:
@@ -32,7 +31,7 @@ def large(draw: int, n: int) -> Simulation:
     rng = np.random.default_rng([draw, 1])
     weights = simulate(n, rows=2, seed=draw).graph * rng.normal(0, rng.choice([0.2, 1], (n, n)))
     means = rng.choice([-2, 2], n)
-    return simulate(n, rows=2000, weights=weights, intervened_means=means, mixing=mixing(draw), seed=draw)
+    return usual(draw, n, rows=2000, weights=weights, intervened_means=means)
 
 
 def chain() -> Simulation:

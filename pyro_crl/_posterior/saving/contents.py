@@ -197,8 +197,10 @@ def _observation(header: Header, tensors: Tensors) -> Observation:
         reduction = Readout(counts, counts and header["size_column"] is None, Surface(**surface), **own)
     elif kind is Autoencoder:
         reduction = Autoencoder(d, n, sum(name.startswith("reduction.encoder.") for name in tensors) - 1)
+    elif kind is Variational:
+        reduction = Variational(environments, d, n)
     else:
-        reduction = Variational(environments, d, n) if kind is Variational else Reduction(d, n)
+        reduction = Reduction(d, n)
     if not n:
         return behind(reduction, Observation(0))
     copies, blocks = tensors["flow.affine"].shape[:2]
