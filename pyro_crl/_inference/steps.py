@@ -43,6 +43,8 @@ def run_steps(request: Request, noise: bool | Literal["auto"], rows: Rows, count
     """From cleaned rows, and a first count of their latents, to the posterior."""
     # 1. Reduce each row to a code of n numbers, warm up flows without a graph, and find the targets.
     start, runner_up = initialise(replace(request, noise=noise), rows, count, stage)
+    reduction = start.coding.reduction
+    lost = unexplained(reduction, rows[rows.held_out]) if isinstance(reduction, Reduction) else []
 
     # 2. Fit the saturated model, which has a weight for every ordered pair of latents, by SVI.
     # 3. Integrate out all but the mechanisms' coefficients, by a Laplace approximation. It may call for more SVI.
@@ -53,9 +55,6 @@ def run_steps(request: Request, noise: bool | Literal["auto"], rows: Rows, count
     result = _graphs(found, request, stage)
     if not result.program.is_finite():
         raise Diverged("a fitted parameter was not finite")
-
-    reduction = start.coding.reduction
-    lost = unexplained(reduction, rows[rows.held_out]) if isinstance(reduction, Reduction) else []
     return Fit(result, _notes(request, result, lost, runner_up), _checked_rows(rows, result), stage.curves)
 
 
