@@ -3,12 +3,24 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-__all__ = ["Mechanism", "Model", "Posterior", "Simulation", "infer", "load", "metrics", "plot", "simulate"]
+__all__ = [
+    "Mechanism",
+    "Model",
+    "Noise",
+    "Posterior",
+    "Simulation",
+    "infer",
+    "load",
+    "metrics",
+    "plot",
+    "simulate",
+]
 
 if _TYPE_CHECKING:
     from . import metrics, plot
     from ._infer import infer
     from ._model.mechanisms import Mechanism
+    from ._model.own_noise import Noise
     from ._model.program import Model
     from ._result import Posterior, load
     from ._simulation.simulate import Simulation, simulate
@@ -16,6 +28,7 @@ else:  # torch takes seconds to import, and `pyro-crl --help` must not wait for 
     _HOMES = {
         "Mechanism": "._model.mechanisms",
         "Model": "._model.program",
+        "Noise": "._model.own_noise",
         "Posterior": "._result",
         "Simulation": "._simulation.simulate",
         "infer": "._infer",

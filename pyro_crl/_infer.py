@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 
-from ._environments.counts import check_counts
+from ._environments.counts import check_counts, glanced
 from ._environments.knowledge import Knowledge, read_knowledge
 from ._environments.limits import check_limits
 from ._environments.read import Reading, read
@@ -20,11 +20,12 @@ from ._inference.layout import Layout
 from ._inference.request import Request
 from ._isolation import exclusive
 from ._memory import memory_explained
-from ._model import custom
+from ._model import custom, own_noise
 from ._model.families import check_kind
 from ._model.graphs import MAX_FULL, MAX_LATENTS
 from ._model.interventions import INTERVENTIONS
 from ._model.mechanisms import Mechanism
+from ._model.own_noise import Noise
 from ._posterior.provenance import Provenance
 from ._posterior.record import Record, latent_names
 from ._posterior.text import target_lines, wrap
@@ -44,7 +45,7 @@ def infer(
     size_column: Hashable = None,
     covariates: Iterable[Hashable] | None = None,
     mechanisms: Literal["auto", "linear", "location_scale", "flow"] | type[Mechanism] = "auto",
-    noise: bool | Literal["auto"] = "auto",
+    noise: bool | Literal["auto"] | Noise = "auto",
     interventions: Literal["perfect", "soft"] = "perfect",
     pairs: Iterable[tuple[Hashable, Hashable]] | None = None,
     max_targets: int = 1,
@@ -75,7 +76,8 @@ def infer(
         covariates: columns of the table or of ``.obs``, categorical or numeric, that act on the measurements.
         mechanisms: how a latent may depend on its parents. "auto" lets each edge be straight or curved, and each noise
             term normal or not. A subclass of :class:`Mechanism` is a kind of your own.
-        noise: whether the measurements have noise. "auto" decides from the data.
+        noise: whether the measurements have noise. "auto" decides from the data. An instance of :class:`Noise` is a law
+            of your own.
         interventions: "perfect" ones cut their target from its parents. "soft" ones keep those, and perhaps their
             weights.
         pairs: environments, two at a time, that are known to share one unknown target.
@@ -100,8 +102,14 @@ def infer(
     if not isinstance(seed, Integral) or not 0 <= seed < 1 << 63:
         raise ValueError(f"seed={seed!r} can't be used. Pass a whole number from 0 to 2**63 - 1.")
     check_kind(mechanisms, "auto")
-    if not isinstance(noise, bool) and noise != "auto":
-        raise ValueError(f"noise={noise!r} is unknown. Pass 'auto', True or False.")
+    if not isinstance(noise, bool | Noise) and noise != "auto":
+        raise ValueError(f"noise={noise!r} is unknown. Pass 'auto', True, False, or an instance of a Noise.")
+    law, noisy = (noise, True) if isinstance(noise, Noise) else (None, noise)
+    if law is not None and (counts is True or size_column is not None or covariates is not None):
+        raise ValueError(
+            f"{type(law).__name__} is the law of the readings as they are, so it leaves no place for counts=True, "
+            "size_column= or covariates=. Leave out those, or noise=."
+        )
     if interventions not in tuple(INTERVENTIONS):
         raise ValueError(f"interventions={interventions!r} is unknown. Pass 'perfect' or 'soft'.")
     if n_jobs is not None and (not isinstance(n_jobs, Integral) or not n_jobs):
@@ -110,20 +118,20 @@ def infer(
         )
     place = _device(device)
     most = min(int(n_latents), MAX_LATENTS) if isinstance(n_latents, Integral) else MAX_FULL
-    reading = Reading(
-        check_counts(counts, size_column, noise, observational is not None), layer, covariates, size_column
-    )
+    as_counts = check_counts(counts, size_column, noisy, observational is not None)
+    reading = Reading(as_counts if law is None else False, layer, covariates, size_column)
     data = read(envs, observational, columns, env_column, most, reading)
     pairs = list(pairs) if isinstance(pairs, Iterator) else pairs
     knowledge = read_knowledge(data, n_latents, max_targets, targets, pairs, edge_prior)
-    plain = mechanisms in ("auto", "linear") and noise is not True and not data.columns.counts
+    plain = mechanisms in ("auto", "linear") and noisy is not True and not data.columns.counts
     room = check_limits(data, knowledge, MAX_LATENTS if plain else MAX_FULL, MAX_FULL)
     request = Request(
         data,
         knowledge,
         room,
         mechanisms,
-        noise,
+        noisy,
+        law,
         INTERVENTIONS[interventions],
         EFFORTS[effort],
         n_jobs and int(n_jobs),
@@ -152,6 +160,8 @@ def infer(
     with exclusive(int(seed), place):
         if isinstance(mechanisms, type):
             custom.check(mechanisms, knowledge.n_latents or room)
+        if law is not None:
+            own_noise.check(law, torch.from_numpy(glanced(data.values)), data.columns.fitted)
         record = Record.of(request, fit(request, place, progress), effort, int(seed), provenance, progress)
     posterior = Posterior(record)
     for finding in posterior.check().findings:

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from ._model.mechanisms import Mechanism
+from ._model.own_noise import Noise
 from ._pictures.markup import overview
 from ._posterior.posterior import BasePosterior
 from ._posterior.saving import files
@@ -28,12 +29,16 @@ class Posterior(BasePosterior):
         return overview(self)
 
 
-def load(path: str | os.PathLike[str], *, mechanisms: type[Mechanism] | None = None) -> Posterior:
+def load(
+    path: str | os.PathLike[str], *, mechanisms: type[Mechanism] | None = None, noise: Noise | None = None
+) -> Posterior:
     """Open a file written by :meth:`Posterior.save`. No code in it is run.
 
     Args:
         path: the file.
         mechanisms: your class, if the fit had one. Without it, the graphs, latents and checks still open, but
             what evaluates a mechanism raises a ``ValueError``.
+        noise: your law of the readings, if the fit had one. Without it, what draws readings or gives their density
+            raises a ``ValueError``.
     """
-    return Posterior(files.read(Path(path).expanduser(), mechanisms))
+    return Posterior(files.read(Path(path).expanduser(), mechanisms, noise))

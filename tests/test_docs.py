@@ -8,7 +8,7 @@ from matplotlib import pyplot
 
 import pyro_crl
 from pyro_crl import metrics
-from pyro_crl._model import mechanisms, program
+from pyro_crl._model import mechanisms, own_noise, program
 from pyro_crl._simulation import simulate
 
 ROOT = Path(__file__).parents[1]
@@ -44,7 +44,7 @@ def test_links_lead_somewhere(page):
             ]
 
 
-@pytest.mark.parametrize("module", [mechanisms, program, simulate, metrics])
+@pytest.mark.parametrize("module", [mechanisms, own_noise, program, simulate, metrics])
 def test_the_examples_in_docstrings_run(module):
     failed, tried = doctest.testmod(module)
     assert tried and not failed

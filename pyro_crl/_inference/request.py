@@ -12,6 +12,7 @@ from .._environments.knowledge import Knowledge
 from .._environments.records import Environments
 from .._model.interventions import Interventions
 from .._model.mechanisms import Kind
+from .._model.own_noise import Noise
 from .._model.priors import GraphPrior
 from .effort import Effort
 from .layout import Layout
@@ -27,6 +28,7 @@ class Request:
     room: int
     mechanisms: Kind | Literal["auto"]
     noise: bool | Literal["auto"]
+    own_noise: Noise | None  # with it, ``noise`` is True
     interventions: Interventions
     effort: Effort
     n_jobs: int | None

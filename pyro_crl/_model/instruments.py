@@ -8,6 +8,7 @@ f is a linear map plus a network. Each column's scale s is a floor plus a part t
 
 import math
 from collections.abc import Sequence
+from copy import copy
 
 import torch
 from pyro.distributions import TorchDistribution, constraints
@@ -75,9 +76,9 @@ class Readings(TorchDistribution):
 
     def clamping(self, clamps: Tensor | float) -> "Readings":
         """The same law with other clamps."""
-        return Readings(
-            self.signal, self.scale, self.tails, self.shared, torch.zeros_like(self.clamps) + clamps
-        )
+        other = copy(self)
+        other.clamps = torch.zeros_like(self.clamps) + clamps
+        return other
 
     def log_prob(self, value: Tensor) -> Tensor:
         free = self.clamps.isnan()

@@ -13,11 +13,11 @@ from torch.nn.functional import silu
 
 from .linear import active
 from .mechanisms import Kind
-from .noise_shapes import GaussianNoise, Noise, SplineNoise
+from .noise_shapes import GaussianNoise, NoiseShape, SplineNoise
 from .pointwise import LOG_SCALE_LIMIT, Pointwise
 from .scm import SCM
 
-NOISES: dict[Kind, type[Noise]] = {"location_scale": GaussianNoise, "flow": SplineNoise}
+NOISES: dict[Kind, type[NoiseShape]] = {"location_scale": GaussianNoise, "flow": SplineNoise}
 WIDTH = 16  # hidden units, as in files of format 1
 SHARED = ("hidden", "middle", "output", "direct")
 READING = ("hidden", "direct")  # the weights that are applied to (parents, 1)
@@ -26,7 +26,9 @@ READING = ("hidden", "direct")  # the weights that are applied to (parents, 1)
 class NeuralSCM(SCM):
     """The latents' joint distribution, given every weight. Inside, values are (..., n, rows)."""
 
-    def __init__(self, weights: dict[str, Tensor], graph: Tensor, targeted: Tensor, noise: Noise) -> None:
+    def __init__(
+        self, weights: dict[str, Tensor], graph: Tensor, targeted: Tensor, noise: NoiseShape
+    ) -> None:
         reads = active(graph)[..., None, :]
         masked = {name: weights[name] * reads if name in READING else weights[name] for name in SHARED}
         # The rows' plate gives every batched site a dimension of size 1, which the products below don't want.
@@ -63,7 +65,7 @@ class NeuralSCM(SCM):
 class Neural(Pointwise):
     """The prior above, for one kind of noise."""
 
-    def __init__(self, kind: Kind, n: int, noise: Noise) -> None:
+    def __init__(self, kind: Kind, n: int, noise: NoiseShape) -> None:
         size = 2 + noise.size
         shapes = {
             "hidden": (n, WIDTH, n + 1),

@@ -14,7 +14,7 @@ BOUND = 3.2  # standard deviations, within which 99.9% of a normal noise term li
 WIDTH = 2 * BOUND / BINS
 
 
-class Noise(nn.Module, ABC):
+class NoiseShape(nn.Module, ABC):
     """An increasing map to a standard normal, with ``size`` parameters that may depend on the parents."""
 
     size: int
@@ -27,7 +27,7 @@ class Noise(nn.Module, ABC):
     def inverse(self, normal: Tensor, shape: Tensor) -> Tensor: ...
 
 
-class GaussianNoise(Noise):
+class GaussianNoise(NoiseShape):
     size = 0
 
     def forward(self, value: Tensor, shape: Tensor) -> tuple[Tensor, Tensor]:
@@ -37,7 +37,7 @@ class GaussianNoise(Noise):
         return normal
 
 
-class SplineNoise(Noise):
+class SplineNoise(NoiseShape):
     """A quadratic spline with even knots and linear tails. The parameters, smoothed, are its log-slopes."""
 
     size = BINS + 1

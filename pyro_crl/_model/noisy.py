@@ -17,10 +17,15 @@ WIDER = 3.0  # the scale of the proposal's defensive half
 
 
 class Variational(nn.Module):
-    """The noisy counterpart of a reduction, which all graphs share: the instruments, and their guide."""
+    """The noisy counterpart of a reduction, which all graphs share: the instruments, and their guide.
+
+    Inference knows the law of the readings only through the last four methods. They take rows in the user's units, and
+    a signal in those of the standardised columns.
+    """
 
     mean: Tensor
     scale: Tensor
+    even = True  # whether a column's readings all have the same efficiency
 
     def __init__(self, n_environments: int, d: int, n: int) -> None:
         super().__init__()
@@ -44,8 +49,23 @@ class Variational(nn.Module):
 
     def readings(self, code: Tensor, environments: Tensor | slice = slice(None)) -> Readings:
         """The law of (..., environments, rows, d) values in the user's units."""
-        standard = self.instruments.readings(self.instruments.signal(code), environments)
-        return standard.in_units(self.mean, self.scale)
+        return self.readings_of(self.instruments.signal(code), environments)
+
+    def readings_of(self, signal: Tensor, environments: Tensor | slice = slice(None)) -> Readings:
+        """Likewise, given their signal."""
+        return self.instruments.readings(signal, environments).in_units(self.mean, self.scale)
+
+    def log_likelihood(self, x: Tensor, signal: Tensor) -> Tensor:
+        """Of (environments, rows, d) values, up to a constant."""
+        return self.instruments.readings(signal).log_prob(self.standardise(x).to(signal))
+
+    def residuals(self, x: Tensor, signal: Tensor) -> Tensor:
+        """For a step of Fisher scoring, in the signal's units. A missing value's is 0."""
+        return (self.standardise(x) - signal).nan_to_num()
+
+    def efficiency(self, signal: Tensor) -> Tensor:
+        """Each reading's Fisher information on its signal, over that of normal noise of the same scale."""
+        return signal.new_ones(signal.shape[-1])
 
 
 class Noisy(Observation):

@@ -6,6 +6,7 @@ import pandas as pd
 from .._model.graphs import MAX_FULL
 from .._model.mechanisms import name_of
 from .._model.mixing import Mixing
+from .._model.own_noise import OwnVariational
 from . import screens
 from .checks import judge
 from .identification import SOFT, coverage, perfection
@@ -107,6 +108,8 @@ def _noise(record: Record) -> str:
     verdict = f"Measurement noise: {'not modelled' if record.reliabilities is None else 'modelled'}"
     if record.columns.counts:
         return f"{verdict}, as that of counts"
+    if isinstance(instruments := record.program.model._observation.reduction, OwnVariational):
+        return f"{verdict}, by {type(instruments.law).__name__}"
     if record.notes.noise_was_given:
         return f"{verdict}, as given"
     if len(record.columns.fitted) == len(record.all_names):

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from ..._model.noisy import Variational
 from ..._model.reduction import Reduction
 from ..effort import Stages
 from ..layout import Layout
+from ..request import Request
 from ..rows import Rows
 from .clean import dequantised
 from .missing import filled
@@ -32,15 +32,14 @@ class Coding:
         return torch.ones_like(self.codes.values[0]) if self.noise is None else self.noise.reliabilities
 
 
-def encode(
-    given: Rows, noise: bool | Literal["auto"], layout: Layout, n_is_given: bool, stages: Stages
-) -> Coding | None:
+def encode(given: Rows, request: Request, layout: Layout, stages: Stages) -> Coding | None:
     """None if the rows have noise, and there are too many latents to model it."""
     rough = cache(lambda: fit_reduction(given, layout.n, stages.probe))
-    if has_noise(given, layout.n, rough) if noise == "auto" else noise:
+    if has_noise(given, layout.n, rough) if request.noise == "auto" else request.noise:
         if layout.n > MAX_FULL:
             return None
-        return Coding(*fit_codes(given, filled(given), layout, n_is_given, stages))
+        n_is_given = request.knowledge.n_latents is not None
+        return Coding(*fit_codes(given, filled(given), request.own_noise, layout, n_is_given, stages))
     reduction = polished(rough(), given, stages.reduction)
     return Coding(reduction, expected_codes(reduction, dequantised(given)), None)
 

@@ -100,7 +100,7 @@ def initialise(request: Request, given: Rows, count: Count, base: Stage) -> tupl
         stages = Stages.of(effort, given, count.n, base)
         layout = request.layout(count.n, given.values.device)
         with own_stream(given.values.device):
-            coding = encode(given, request.noise, layout, request.knowledge.n_latents is not None, stages)
+            coding = encode(given, request, layout, stages)
         if coding is None:
             if max(request.knowledge.n_latents or 0, len(request.knowledge.names)) > MAX_FULL:
                 raise ValueError(

@@ -31,7 +31,9 @@ MANY = 10  # directions of shifts. Latents beyond the factors' budget pass for n
 
 def may_be_screen(request: Request) -> bool:
     data = request.data
-    wide = len(data.columns.fitted) >= LEAST_COLUMNS and request.noise is not False
+    wide = (
+        len(data.columns.fitted) >= LEAST_COLUMNS and request.noise is not False and request.own_noise is None
+    )
     few = (request.knowledge.n_latents or len(request.knowledge.names)) <= MAX_FULL
     return data.columns.counts or (wide and few and bool(data.controls))
 

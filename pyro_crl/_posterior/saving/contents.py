@@ -13,6 +13,7 @@ from ..._environments.records import Columns
 from ..._inference.program import MechanismDraws, Program, behind
 from ..._inference.request import Notes
 from ..._inference.training import Curve
+from ..._model import own_noise
 from ..._model.curved import Curved
 from ..._model.curves import Curves
 from ..._model.custom import Custom, absent
@@ -26,6 +27,7 @@ from ..._model.mixing import Mixing
 from ..._model.neural import NOISES, Neural
 from ..._model.noisy import Noisy, Variational
 from ..._model.observation import FlowMixing, Observation, Reduced
+from ..._model.own_noise import Noise, OwnVariational, variational
 from ..._model.pointwise import Pointwise
 from ..._model.program import Guide, Model
 from ..._model.reduction import Autoencoder, Reduction
@@ -53,6 +55,7 @@ def to_contents(record: Record) -> tuple[Header, Tensors]:
     program = record.program
     observation, mechanisms = program.model._observation, program.model._mechanisms
     assert isinstance(observation, Reduced | Noisy | Screen)
+    reduction = observation.reduction
     tensors = to_file(program.model.state_dict(), names.MODEL) | {
         "graphs.log_probs": torch.stack([guide.graph_logits for guide in program.restarts]),
         "targets.log_probs": torch.stack([guide.target_logits for guide in program.restarts]),
@@ -85,7 +88,8 @@ def to_contents(record: Record) -> tuple[Header, Tensors]:
         **to_file(vars(record.columns), names.COLUMNS),
         "covariates": [to_file(vars(covariate), names.COVARIATE) for covariate in record.columns.covariates],
         "index_names": [index.names for index in record.indices],
-        "reduction": REDUCTIONS[type(observation.reduction)],
+        "reduction": next(REDUCTIONS[kind] for kind in type(reduction).__mro__ if kind in REDUCTIONS),
+        "own_noise": type(reduction.law).__name__ if isinstance(reduction, OwnVariational) else None,
         "mechanisms": name_of(mechanisms.kind),
         "interventions": program.model._interventions.name,
         "own_weights": mechanisms.own if isinstance(mechanisms, Custom) else None,
@@ -100,11 +104,15 @@ def to_contents(record: Record) -> tuple[Header, Tensors]:
     return header, tensors
 
 
-def from_contents(header: Header, tensors: Tensors, mechanisms: type[Mechanism] | None) -> Record:
+def from_contents(
+    header: Header, tensors: Tensors, mechanisms: type[Mechanism] | None, noise: Noise | None
+) -> Record:
     places = range(len(header["environments"]))
     latents = tuple(tensors[f"latents.{e}"].numpy() for e in places)
     return Record(
-        program=_program(header, tensors, _kind(header, tensors["edges"].shape[-1], mechanisms)),
+        program=_program(
+            header, tensors, _kind(header, tensors["edges"].shape[-1], mechanisms), _law(header, noise)
+        ),
         notes=Notes(**from_file(header["notes"], names.NOTES)),
         diagnostics=Diagnostics(**from_file(header["diagnostics"], names.DIAGNOSTICS)),
         environments=_names(header["environments"]),
@@ -151,9 +159,20 @@ def _kind(header: Header, n: int, given: type[Mechanism] | None) -> Kind:
     return given
 
 
-def _program(header: Header, tensors: Tensors, kind: Kind) -> Program:
+def _law(header: Header, given: Noise | None) -> Noise | None:
+    name = header["own_noise"]
+    if given is None:
+        return None if name is None else own_noise.absent(name)
+    if name is None:
+        raise ValueError("This fit has no law of the readings of your own. Leave out noise=.")
+    if type(given).__name__ != name or not isinstance(given, Noise):
+        raise ValueError(f"This fit has noise of a class {name}. Pass an instance of it, as for infer().")
+    return given
+
+
+def _program(header: Header, tensors: Tensors, kind: Kind, law: Noise | None) -> Program:
     graphs, targets = tensors["graphs.edges"], tensors["targets.candidates"]
-    n, observation = graphs.shape[-1], _observation(header, tensors)
+    n, observation = graphs.shape[-1], _observation(header, tensors, law)
     model = Model(n, graphs=graphs.numpy(), targets=targets.numpy(), mixing=observation)
     model._mechanisms = _family(kind, n, tensors)
     model._drift = Drift(1, len(targets), n) if "drift.scale" in tensors else None
@@ -183,7 +202,7 @@ def _family(kind: Kind, n: int, tensors: Tensors) -> Family:
     return Neural(kind, n, NOISES[kind]()) if kind in NOISES else family(kind, n)
 
 
-def _observation(header: Header, tensors: Tensors) -> Observation:
+def _observation(header: Header, tensors: Tensors, law: Noise | None) -> Observation:
     environments, _, n = tensors["targets.candidates"].shape
     (kind,) = (kind for kind, name in REDUCTIONS.items() if name == header["reduction"])
     d = len(header["fitted_columns"])
@@ -198,7 +217,7 @@ def _observation(header: Header, tensors: Tensors) -> Observation:
     elif kind is Autoencoder:
         reduction = Autoencoder(d, n, sum(name.startswith("reduction.encoder.") for name in tensors) - 1)
     elif kind is Variational:
-        reduction = Variational(environments, d, n)
+        reduction = variational(environments, d, n, law)
     else:
         reduction = Reduction(d, n)
     if not n:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..._isolation import exclusive
 from ..._model.mechanisms import Mechanism
+from ..._model.own_noise import Noise
 from ..record import Record
 from .contents import from_contents, to_contents
 from .version_1 import upgrade
@@ -28,7 +29,7 @@ def write(record: Record, path: Path) -> None:
     write_atomically(path, safetensors.torch.save(tensors, {KEY: text, "sha256": _digest(text, tensors)}))
 
 
-def read(path: Path, mechanisms: type[Mechanism] | None) -> Record:
+def read(path: Path, mechanisms: type[Mechanism] | None, noise: Noise | None) -> Record:
     if path.is_dir():
         raise IsADirectoryError(
             f"{str(path)!r} is a folder. Pass the file in it, such as posterior.safetensors."
@@ -54,7 +55,7 @@ def read(path: Path, mechanisms: type[Mechanism] | None) -> Record:
     with exclusive(0):  # new modules draw random weights, which the saved ones replace
         if header["version"] == 1:
             header, tensors = upgrade(header, tensors)
-        return from_contents(header, tensors, mechanisms)
+        return from_contents(header, tensors, mechanisms, noise)
 
 
 def _digest(header: str, tensors: dict[str, Tensor]) -> str:

@@ -60,7 +60,8 @@ def upgrade(header: Header, old: Tensors) -> tuple[Header, Tensors]:
         (1 - idle).clamp(min=0).mul(new["targets.candidates"].any((1, 2))).repeat_interleave(sizes)
     )
     controls = [] if header["observational"] is None else [header["observational"]]
-    return header | {"controls": controls, "covariates": [], "interventions": "perfect"}, new
+    added = {"controls": controls, "covariates": [], "interventions": "perfect", "own_noise": None}
+    return header | added, new
 
 
 def _prior_links(header: Header) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...._model.flow import MarginalFlow
 from ...._model.noisy import Variational
+from ...._model.own_noise import Noise
 from ...effort import Stages
 from ...layout import Layout
 from ...moments import Moments
@@ -47,14 +48,14 @@ class NoisyStart:
 
 
 def fit_codes(
-    given: Rows, whole: Rows, layout: Layout, n_is_given: bool, stages: Stages
+    given: Rows, whole: Rows, law: Noise | None, layout: Layout, n_is_given: bool, stages: Stages
 ) -> tuple[Variational, Rows, NoisyStart]:
     """The fitted model is in float64, and each row has a drawn code. ``whole`` has the missing values filled."""
-    model, rows = opening(whole, clamps_of(given), layout.n)
-    problem = Problem.of(model, rows, given.values.isnan())
+    model = opening(whole, clamps_of(given), layout.n, law)
+    problem = Problem(given, model.encoder.features(model.standardise(whole.values).float()))
     problem.imitate(model, stages.opening)
     first = problem.features[:, : layout.n]
-    first_codes = replace(rows, values=first + JITTER * torch.randn_like(first))
+    first_codes = replace(given, values=first + JITTER * torch.randn_like(first))
     # A spare code with a free law can stand in for the columns' bends, and would then be counted as a latent.
     flow = _first_flow(first_codes, layout).requires_grad_(n_is_given)
     # A latent that the codes let go of becomes shared noise for good, so at first they pay less for what they hold.
@@ -122,7 +123,7 @@ def _covering_starts(moments: Moments, layout: Layout) -> list[Tensor]:
 
 @torch.no_grad()
 def _draw(model: Variational, problem: Problem) -> Rows:
-    return replace(problem.table, values=model.encoder(problem.features, problem.table.environment).sample())
+    return replace(problem.rows, values=model.encoder(problem.features, problem.rows.environment).sample())
 
 
 @torch.no_grad()

@@ -24,41 +24,32 @@ JITTER = 0.1  # of the first codes, in standard deviations over all rows
 
 @dataclass(frozen=True)
 class Problem:
-    """Standardised rows. ``table`` has the encoder's features beside them, so that one draw serves both."""
+    """The rows as they were measured, and the encoder's features of each. A batch is (E, rows) places among them."""
 
-    table: Rows
-    d: int
-
-    @classmethod
-    def of(cls, model: Variational, rows: Rows, missing: Tensor) -> "Problem":
-        values = torch.cat(
-            [rows.values.masked_fill(missing, torch.nan), model.encoder.features(rows.values)], 1
-        )
-        return cls(replace(rows, values=values), rows.values.shape[1])
-
-    @property
-    def features(self) -> Tensor:
-        return self.table.values[:, self.d :]
+    rows: Rows
+    features: Tensor
 
     @property
     def _batch_size(self) -> int:
-        return max(LEAST, min(BATCH, VALUES // self.d) // len(self.table.sizes))
+        return max(LEAST, min(BATCH, VALUES // self.rows.values.shape[1]) // len(self.rows.sizes))
+
+    @cached_property
+    def _places(self) -> Rows:
+        return replace(self.rows, values=torch.arange(len(self.features), device=self.features.device))
 
     @cached_property
     def _training(self) -> Rows:
-        places = torch.arange(len(self.table.values), device=self.table.values.device)
-        return replace(self.table, values=places)[~self.table.held_out]
+        return self._places[~self.rows.held_out]
 
     @cached_property
     def _check(self) -> tuple[Tensor, Tensor]:
         """Held-out rows, and the normal values that their codes are always drawn with."""
-        rows = self.table[self.table.held_out].batch(CHECKED * self._batch_size)
-        return rows, torch.randn(1, *rows.shape[:2], self.features.shape[1]).to(rows)
+        batch = self._places[self.rows.held_out].batch(CHECKED * self._batch_size)
+        return batch, torch.randn(*batch.shape, self.features.shape[1]).to(self.features)
 
-    @cached_property
-    def _spread(self) -> Tensor:
-        """Each column's standard deviation within environments."""
-        x = self._check[0][..., : self.d]
+    def _spread(self, model: Variational) -> Tensor:
+        """Each standardised column's standard deviation within environments."""
+        x = model.standardise(self.rows.values[self._check[0]]).float()
         variances = (x - x.nanmean(1, keepdim=True)).square().nanmean((0, 1)) * x.shape[1] / (x.shape[1] - 1)
         return variances.nan_to_num(1).sqrt().clamp(min=0.01)
 
@@ -66,15 +57,14 @@ class Problem:
         """Fit the instruments and the guide to the first codes, so that the ascent does not set out from a plane."""
         n = model.encoder.n
 
-        def log_density(rows: Tensor, normal: Tensor) -> Tensor:
-            x, features = rows.tensor_split([self.d], -1)
-            codes = features[..., :n] + JITTER * normal[0, ..., :n]
-            readings = model.instruments.readings(model.instruments.signal(codes))
-            return readings.log_prob(x) + model.encoder(features, _labels(rows)).log_prob(codes)
+        def log_density(batch: Tensor, normal: Tensor) -> Tensor:
+            features = self.features[batch]
+            codes = features[..., :n] + JITTER * normal[..., :n]
+            fit = model.log_likelihood(self.rows.values[batch], model.instruments.signal(codes))
+            return fit + model.encoder(features, _labels(batch)).log_prob(codes)
 
         def loss() -> Tensor:
-            rows = self._batch()
-            return -log_density(rows, torch.randn_like(rows[None, ..., :n])).mean()
+            return -log_density(*self._batch(n)).mean()
 
         train(model, loss, lambda: -_robust(log_density(*self._check)).mean(), stage)
 
@@ -84,16 +74,15 @@ class Problem:
         Over the first ``ramp`` steps the weight of the guide's divergence from the prior rises to 1.
         """
         sizes = self._training.sizes
-        total, n = int(sizes.sum()), model.encoder.n
+        total, spread = int(sizes.sum()), self._spread(model)
         prices = chain(np.linspace(FIRST_PRICE, 1, ramp).tolist(), repeat(1.0))
 
         def loss() -> Tensor:
-            rows = self._batch()
-            normal = torch.randn_like(rows[None, ..., :n])
-            elbo, codes, bends = self._elbo(model, prior, rows, normal, next(prices))
+            batch, normal = self._batch(model.encoder.n)
+            elbo, codes, bends = self._elbo(model, prior, batch, normal, next(prices))
             # The guide for an unknown environment learns the mixture of those for the known ones.
-            elbo = elbo + model.encoder(rows[..., self.d :]).log_prob(codes.detach()).mean(0)
-            bend = bend_penalty(bends.square().mean((0, 1, 2)) / self._spread.square(), total)
+            elbo = elbo + model.encoder(self.features[batch]).log_prob(codes.detach()).mean(0)
+            bend = bend_penalty(bends.square().mean((0, 1, 2)) / spread.square(), total)
             weights = [*model.instruments.network.matrices, model.instruments.shared]
             penalty = (
                 bend + (sum(each.square().sum() for each in weights) / 2 + prior.flow.penalty()[0]) / total
@@ -107,26 +96,27 @@ class Problem:
         train(nn.ModuleList([model, prior]), loss, lambda: -held_out().mean(1) @ (sizes / total), stage)
         return held_out()
 
-    def _batch(self) -> Tensor:
-        return self.table.values[self._training.batch(self._batch_size)]
+    def _batch(self, n: int) -> tuple[Tensor, Tensor]:
+        """Training rows, and n normal values for each."""
+        batch = self._training.batch(self._batch_size)
+        return batch, self.features.new_empty(*batch.shape, n).normal_()
 
     def _elbo(
-        self, model: Variational, prior: CodePrior, rows: Tensor, normal: Tensor, price: float = 1.0
+        self, model: Variational, prior: CodePrior, batch: Tensor, normal: Tensor, price: float = 1.0
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Each row's ELBO, the codes drawn, and the network's part of their signal."""
-        x, features = rows.tensor_split([self.d], -1)
-        guide = model.encoder(features, _labels(rows))
-        step = (guide.scale_tril * normal[0, ..., None, : model.encoder.n]).sum(-1)
+        guide = model.encoder(self.features[batch], _labels(batch))
+        step = (guide.scale_tril * normal[..., None, : model.encoder.n]).sum(-1)
         # A mirrored pair cancels most of the gradient's noise.
         codes = guide.mean + torch.stack([step, -step])
         bends = model.instruments.network(codes)
-        readings = model.instruments.readings(model.instruments.straight(codes) + bends)
+        fit = model.log_likelihood(self.rows.values[batch], model.instruments.straight(codes) + bends)
         divergence = -prior.log_prob(codes).mean(0) - guide.entropy()
-        return readings.log_prob(x).mean(0) - price * divergence, codes, bends
+        return fit.mean(0) - price * divergence, codes, bends
 
 
-def _labels(rows: Tensor) -> Tensor:
-    return torch.arange(len(rows), device=rows.device)[:, None]
+def _labels(batch: Tensor) -> Tensor:
+    return torch.arange(len(batch), device=batch.device)[:, None]
 
 
 def _robust(values: Tensor) -> Tensor:

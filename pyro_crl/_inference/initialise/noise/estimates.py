@@ -7,6 +7,7 @@ From the guide's proposal m, one step of Fisher scoring on log p(x | code) gives
 with J the slope of the signal f, and Ψ the covariance of the noise. Unlike an expected or a drawn code, that owes
 nothing to the prior that the guide was trained under. It is the true code plus an error, whose covariance the evidence
 integrates out. A column's bend counts as further noise, so that the estimate rests on the straightest columns.
+Under a user's law, x − f(m) is the working residual of a generalised linear model, and Ψ⁻¹ its Fisher information.
 """
 
 from dataclasses import dataclass, replace
@@ -47,32 +48,28 @@ class Estimates:
         own, seen = scales.square() + bends.squares, _reliability(model, rows, drawn)
         usual = bends.slopes.T @ _weighted(bends.slopes, 1 / own, shared)
 
-        codes, errors, doubts, gappy = [], [], [], bool(rows.values.isnan().any())
+        codes, errors, doubts, uneven = [], [], [], bool(rows.values.isnan().any()) or not model.even
         size = max(1, VALUES_AT_ONCE // d)
         parts = zip(rows.by_environment(rows.values.T), drawn.by_environment(drawn.values.T), strict=True)
         for clamped, (values, draws) in zip(instruments.clamped, parts, strict=True):
             for x, draw in zip(values.T.split(size), draws.T.split(size), strict=True):
-                proposal, standard = model.guide(x).mean, model.standardise(x)
+                proposal = model.guide(x).mean
+                signals = instruments.signal(proposal), instruments.signal(draw.double())
                 # Along a direction that the rows barely show, the network's own slope is arbitrary.
                 slopes = bends.slopes + (_slopes(instruments, proposal) - bends.slopes) @ seen
-                precisions = (~clamped & ~x.isnan() if gappy else ~clamped) / own
-                weighted = _weighted(slopes, precisions, shared).mT
-                misses = [
-                    (standard - instruments.signal(code)).nan_to_num() for code in (proposal, draw.double())
-                ]
-                information = (weighted @ slopes).lerp(usual, DAMPING)
-                steps = torch.linalg.solve(information, weighted @ torch.stack(misses, -1))
+                precisions = (~clamped & ~x.isnan() if uneven else ~clamped) / own
+                weighted, efficiency = _weighted(slopes, precisions, shared).mT, model.efficiency(signals[0])
+                residuals = torch.stack([model.residuals(x, signal) for signal in signals], -1)
+                information = (weighted @ (efficiency[..., None] * slopes)).lerp(usual, DAMPING)
+                steps = torch.linalg.solve(information, weighted @ residuals)
                 codes.append(proposal + steps[..., 0])
                 errors.append(steps[..., 1])
-                if gappy:
-                    doubts.append(
-                        (bends.slopes.T @ _weighted(bends.slopes, precisions, shared))
-                        .lerp(usual, DAMPING)
-                        .inverse()
-                    )
+                if uneven:
+                    flat = bends.slopes.T @ _weighted(bends.slopes, precisions * efficiency, shared)
+                    doubts.append(flat.lerp(usual, DAMPING).inverse())
         error = torch.cat(errors).T @ torch.cat(errors) / count
-        uneven = _differences(torch.cat(doubts), error) if gappy else None
-        return cls(replace(rows, values=torch.cat(codes).float(), errors=uneven), error, bends)
+        differences = _differences(torch.cat(doubts), error) if uneven else None
+        return cls(replace(rows, values=torch.cat(codes).float(), errors=differences), error, bends)
 
 
 def _differences(expected: Tensor, error: Tensor) -> Tensor:

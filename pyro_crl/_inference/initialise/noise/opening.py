@@ -1,13 +1,12 @@
 """Where the fit of noisy instruments starts: at the directions that tell the environments apart."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ...._model.encoder import AXES
 from ...._model.noisy import Variational
+from ...._model.own_noise import Noise, variational
 from ...rows import Rows
 from ..axes import discriminants, principal_axes
 
@@ -23,8 +22,8 @@ def clamps_of(rows: Rows) -> Tensor:
     return torch.stack([torch.where(low == high, low, torch.nan) for low, high in ranges])
 
 
-def opening(rows: Rows, clamps: Tensor, n: int) -> tuple[Variational, Rows]:
-    """A linear model in float32, and the rows in its units. Environments count alike, whatever their sizes."""
+def opening(rows: Rows, clamps: Tensor, n: int, law: Noise | None) -> Variational:
+    """A linear model in float32. Environments count alike, whatever their sizes."""
     sample = rows.sample(SAMPLE)
     x = torch.where(clamps.isnan()[:, None], sample, torch.nan)
     mean = x.nanmean((0, 1)).nan_to_num()
@@ -39,7 +38,7 @@ def opening(rows: Rows, clamps: Tensor, n: int) -> tuple[Variational, Rows]:
     up = codes.T @ x / len(x)
     rest = axes[:, -AXES:] - first @ up @ axes[:, -AXES:]
 
-    model = Variational(len(clamps), len(mean), n).to(x.device)
+    model = variational(len(clamps), len(mean), n, law).to(x.device)
     with torch.no_grad():
         model.encoder.down.copy_(torch.cat([first, rest / (x @ rest).std(0).max().clamp(min=LEAST_NOISE)], 1))
         model.instruments.linear.copy_(pad(up.T, (0, 1)))
@@ -48,7 +47,7 @@ def opening(rows: Rows, clamps: Tensor, n: int) -> tuple[Variational, Rows]:
         model.instruments.clamped.copy_(clamps.isfinite())
         model.instruments.clamps.copy_(((clamps - mean) / scale).nan_to_num())
     model.mean, model.scale = mean, scale
-    return model, replace(rows, values=model.standardise(rows.values).float())
+    return model
 
 
 def _within(x: Tensor) -> Tensor:
