@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 
-from ._environments.counts import check_counts, glanced
+from ._environments.counts import check_counts
 from ._environments.knowledge import Knowledge, read_knowledge
 from ._environments.limits import check_limits
 from ._environments.read import Reading, read
@@ -20,7 +20,7 @@ from ._inference.layout import Layout
 from ._inference.request import Request
 from ._isolation import exclusive
 from ._memory import memory_explained
-from ._model import custom, own_noise
+from ._model import custom
 from ._model.families import check_kind
 from ._model.graphs import MAX_FULL, MAX_LATENTS
 from ._model.interventions import INTERVENTIONS
@@ -160,8 +160,6 @@ def infer(
     with exclusive(int(seed), place):
         if isinstance(mechanisms, type):
             custom.check(mechanisms, knowledge.n_latents or room)
-        if law is not None:
-            own_noise.check(law, torch.from_numpy(glanced(data.values)), data.columns.fitted)
         record = Record.of(request, fit(request, place, progress), effort, int(seed), provenance, progress)
     posterior = Posterior(record)
     for finding in posterior.check().findings:

@@ -94,6 +94,6 @@ def _correlations(latents: _Latents, true_latents: _Latents, method: str) -> np.
 
 def _pooled(latents: _Latents) -> np.ndarray:
     values = np.concatenate(list(latents.values())) if isinstance(latents, Mapping) else np.asarray(latents)
-    if values.ndim < 2 or not np.isfinite(values).all():
-        raise ValueError("The latents are not a table of finite numbers. Pass (rows, n) arrays.")
+    if values.ndim < 2 or not values.size or not np.isfinite(values).all():
+        raise ValueError("The latents are empty, or not a table of finite numbers. Pass (rows, n) arrays.")
     return values.reshape(-1, values.shape[-1]).astype(float)

@@ -128,3 +128,18 @@ def test_experiments_that_share_a_target_add_no_latent():
     post = pyro_crl.infer(truth.envs, mechanisms="linear", effort="quick", progress=False)
     assert post.noise and post.latent_names == [1, 3]
     assert np.array_equal(post.target_probs > 0.5, targets)
+
+
+def test_clipped_columns_are_fitted_as_censored_and_open_so(hasty, tmp_path):
+    envs = list(pyro_crl.simulate(n_columns=6, rows=200, measurement_noise=0.3).envs.values())
+    limit = np.median(envs[0][:, 0])
+    for x in envs:
+        x[:, 0] = x[:, 0].clip(max=limit)
+    envs[1][:, 0] = limit
+    post = hasty(envs, n_latents=2, noise=True, mechanisms="linear")
+    post.save(tmp_path / "fit")
+    loaded = pyro_crl.load(tmp_path / "fit")
+    drawn = loaded.sample(500, seed=0)[0][:, 0]
+    assert drawn.max() == limit and 0.2 < (drawn == limit).mean() < 0.8
+    assert np.array_equal(loaded.log_prob(envs[1][:20], 1), post.log_prob(envs[1][:20], 1))
+    assert "Clipped at a limit: 0" in str(loaded)

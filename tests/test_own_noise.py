@@ -114,6 +114,19 @@ class Mismatched(Normal):
         return super().sample(signal, scale).clamp(0.1, 0.7)
 
 
+class Unscaled(Normal):
+    def log_prob(self, x, signal, scale):
+        return -((x - signal) / scale).square() / 2
+
+
+def test_a_law_must_allow_for_a_heap(hasty):
+    envs = [
+        x.clip(max=0.1) for x in pyro_crl.simulate(n_columns=5, rows=200, measurement_noise=0.3).envs.values()
+    ]
+    with pytest.raises(ValueError, match="often reads exactly 0.1, which Normal never draws"):
+        hasty(envs, noise=Normal())
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [
@@ -121,11 +134,12 @@ class Mismatched(Normal):
         ({"noise": Summed()}, "must each return a tensor of that shape"),
         ({"noise": Underflowing()}, "not finite for the value"),
         ({"noise": Mismatched()}, "does not draw from the law"),
+        ({"noise": Unscaled()}, "all of its terms"),
         ({"noise": Normal(), "counts": True}, "no place for counts=True"),
         ({"noise": Normal(), "covariates": ["batch"]}, "Leave out those"),
     ],
 )
 def test_a_mistake_is_named_before_any_fitting(given, message, switches, monkeypatch):
-    monkeypatch.delattr("pyro_crl._infer.fit")
+    monkeypatch.delattr("pyro_crl._inference.fit.run_steps")
     with pytest.raises(ValueError, match=message):
         pyro_crl.infer(switches, **given)

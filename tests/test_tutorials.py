@@ -78,3 +78,11 @@ def test_a_crispr_screen(run):
     assert effects.high["IRF1", "JAK2"] < -0.5 and abs(effects.effect["IRF1", "STAT1"]) < 0.25
     assert found["receptor"].obs.kind.value_counts()["IFNGR1, escaped"] / 1341 == pytest.approx(0.27, abs=0.1)
     assert verdict.targets_ok and not verdict.graph_ok
+
+
+def test_censored_readings(run):
+    found = run(7)
+    scores = found["scores"]
+    assert scores.MCC.min() > 0.96 and scores["heat → drug"].max() < 0.2 and scores["checks pass"].all()
+    assert scores["drug → heat"].min() > 0.5 and scores["drug → heat"]["Censored"] > 0.9
+    assert (found["expected"] - found["clipped"]).abs().max(axis=None) < 0.04

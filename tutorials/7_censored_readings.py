@@ -4,7 +4,8 @@
 # ## The question
 #
 # Our instrument clips: a value beyond a column's lower or upper limit is reported as that limit. Such a reading
-# says only "this much or less", or "this much or more". How do we tell `infer`, and does it matter?
+# says only "this much or less", or "this much or more". `infer` allows for that by itself. Here we
+# write the model ourselves, as a pattern for any other law of the readings, and check it against the library's.
 #
 # ## The assumptions
 #
@@ -118,8 +119,9 @@ expected = pd.DataFrame(
 (expected - clipped).T.round(2)
 
 # %% [markdown]
-# The shares agree to within 0.03. Was the class worth writing? We compare with the default, which warns of failed
-# checks here. As this is a simulation, we can also give the default the readings before they were clipped.
+# The shares agree to within 0.03. We compare with the default, which takes the limits from the heaps, and
+# must also fit heavy tails and noise that columns share. As this is a simulation, we can also give the default
+# the readings before they were clipped.
 
 # %%
 default = pyro_crl.infer(envs, observational="control", progress=False)
@@ -127,8 +129,7 @@ ideal = pyro_crl.infer(unclipped, observational="control", progress=False)
 fits = {"Censored": post, "default": default, "default, unclipped": ideal}
 
 # %% [markdown]
-# The MCC is the correlation of the fitted latents with the true ones. We leave out `log_prob`: at a limit one fit
-# gives a probability and the other a density, and those can't be compared.
+# The MCC is the correlation of the fitted latents with the true ones.
 
 
 # %%
@@ -156,32 +157,8 @@ for column, (title, fit) in zip(axes.T, fits.items(), strict=True):
 axes[0, 0].legend(markerscale=4);
 
 # %% [markdown]
-# With the class, the latents are recovered almost as well as without clipping. The default recovers them less well,
-# and is sure of the reversed edge. Its checks do fail, but their remedies point to the experiments, and not to the
-# instrument.
-#
-# ## How far this holds
-#
-# The default reverses the edge on only one of four seeds. On the others it leaves the link undecided. Change `seed`
-# and `weight` above for these rows. Each entry has the probabilities of drug → heat and heat → drug, then the MCC.
-#
-# | `weight` | `seed` | `Censored` | default |
-# | --- | --- | --- | --- |
-# | 0.8 | 0 | 1.00, 0.00; 0.98 | 0.00, 1.00; 0.84 |
-# | 0.8 | 1 | 1.00, 0.00; 0.98 | 0.19, 0.09; 0.85 |
-# | 0.8 | 2 | 0.99, 0.00; 0.98 | 0.61, 0.09; 0.97 |
-# | 0.8 | 3 | 0.99, 0.00; 0.98 | 0.21, 0.11; 0.82 |
-# | 0 | 0 | 0.20, 0.17; 0.98 | 0.25, 0.12; 0.96 |
-# | 0 | 1 | 0.08, 0.15; 0.98 | 0.18, 0.13; 0.97 |
-# | 0 | 2 | 0.09, 0.10; 0.98 | 0.12, 0.14; 0.94 |
-#
-# The checks passed in all seven fits with the class, and failed in all seven without. Where there is no edge, the
-# class does little for the graph: neither fit invents a link, and the class rules it out only on seed 2. All these
-# signals are linear in the latents, and the class is the true law, which favours it.
-#
-# On clipped data the default is erratic, and not always wrong. With `effort="quick"` on seed 0 it finds the true edge,
-# with an MCC of 0.98, though it misses it on the other three. With that effort, seed 0 and a weight of 0, it is sure
-# of an edge that does not exist, **and no check fails.**
+# Both recover the latents almost as well as without clipping, and both favour the true edge. The class is the true
+# law and has less to learn, so it can be the surer of the two.
 #
 # ## Effects and saving
 #

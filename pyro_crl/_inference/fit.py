@@ -5,11 +5,13 @@ from dataclasses import replace
 import torch
 
 from .._isolation import isolated, own_stream
+from .._model import own_noise
 from .._model.graphs import MAX_FULL
 from .initialise.clean import tame
 from .initialise.covariates import adjusted
 from .initialise.dimension import Count, count_latents
 from .initialise.missing import filled, whole_rows, with_gaps
+from .initialise.noise.opening import limits_of
 from .request import Request
 from .rows import Rows
 from .screen.screening import Screening
@@ -18,6 +20,7 @@ from .steps import Fit, finish_screen, run_steps
 from .training import Diverged, Stage
 
 RATES = (0.005, 0.0015, 0.0005)  # of learning, tried in turn if a fit diverges
+TRIED_ROWS = 2000  # on which a user's law of the readings is tried; a budget
 
 
 def fit(request: Request, device: torch.device, progress: bool) -> Fit:
@@ -50,6 +53,13 @@ def _screening(request: Request, device: torch.device, stage: Stage) -> Screenin
 def _of_instruments(request: Request, device: torch.device, base: Stage) -> Fit:
     knowledge, (tables, covariate_effects) = request.knowledge, adjusted(request.data, device)
     given = Rows.split(tables)
+    if request.own_noise is not None:
+        own_noise.check(
+            request.own_noise,
+            given.sample(TRIED_ROWS).flatten(0, 1),
+            limits_of(given),
+            request.data.columns.fitted,
+        )
     whole = filled(given)
     kept = tame(whole, knowledge.n_latents or min(request.room, knowledge.experiments))
     if knowledge.n_latents:

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._model.censored import CensoredVariational
 from .._model.noisy import Noisy, Variational
 from .._model.observation import Observation, Reduced
+from .._model.own_noise import Noise, OwnVariational
 from .._model.program import Guide, Model
 from .._model.reduction import Reduction
 from .._model.screen import Readout, Screen
@@ -70,7 +72,17 @@ class Program:
             *(part.state_dict() for part in (self.model, *self.restarts)),
             vars(self.draws) if self.draws else {},
         ]
-        return all(value.isfinite().all() for part in parts for value in part.values())
+        fitted = (value for part in parts for name, value in part.items() if not name.endswith("limits"))
+        return all(value.isfinite().all() for value in fitted)
+
+
+def variational(n_environments: int, d: int, n: int, law: Noise | None, limits: Tensor | None) -> Variational:
+    """Unfitted noisy instruments: with a user's law, or else the library's, which clips at any (2, d) limits."""
+    if law is not None:
+        return OwnVariational(n_environments, d, n, law)
+    if limits is not None and limits.isfinite().any():
+        return CensoredVariational(n_environments, d, n, limits)
+    return Variational(n_environments, d, n)
 
 
 def behind(reduction: Reduction | Variational | Readout, mixing: Observation) -> Reduced | Noisy | Screen:

@@ -84,6 +84,10 @@ class Readings(TorchDistribution):
         free = self.clamps.isnan()
         if not value.is_cpu or value.isnan().any():  # a GPU would wait for the answer
             free, value = free & ~value.isnan(), value.nan_to_num()
+        return self.given(value, free)[0]
+
+    def given(self, value: Tensor, free: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The log-density of the ``free`` values, and R and m: given those, the shared sources are N(Rᵀ m, Rᵀ R)."""
         free = free.to(value)
         stretched = (value - self.signal) * (self.tails * free) / self.scale
         root = (stretched.square() + 1).sqrt()
@@ -93,11 +97,10 @@ class Readings(TorchDistribution):
         eye = value.new_ones(self.shared.shape[1]).diag()
         among = (free @ (self.shared[:, :, None] * self.shared[:, None]).flatten(1)).unflatten(-1, eye.shape)
         factor = torch.linalg.cholesky_ex(among + eye)[0]
-        explained = (
-            torch.linalg.solve_triangular(factor, eye, upper=False) * (normal @ self.shared)[..., None, :]
-        ).sum(-1)
+        inverse = torch.linalg.solve_triangular(factor, eye, upper=False)
+        explained = (inverse * (normal @ self.shared)[..., None, :]).sum(-1)
         log_det = factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-        return explained.square().sum(-1) / 2 - log_det - (each * free).sum(-1)
+        return explained.square().sum(-1) / 2 - log_det - (each * free).sum(-1), inverse, explained
 
     @torch.no_grad()
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:

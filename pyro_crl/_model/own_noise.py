@@ -85,29 +85,29 @@ class OwnVariational(Variational):
         """The score in the signal, times the variance of the noise. For a normal law that is x less the signal."""
         usual = self.readings_of(signal)
         possible = x.where(~x.isnan(), self.law.sample(usual.signal, usual.scale))
-        scores = _scores(self.law, possible, usual.signal, usual.scale) * ~x.isnan()
+        scores = _scores(self.law, possible, usual.signal, usual.scale)[0] * ~x.isnan()
         return scores * usual.scale.square() / self.scale
 
     def efficiency(self, signal: Tensor) -> Tensor:
         usual, total = self.readings_of(signal), torch.zeros_like(signal)
         for _ in range(DRAWS):
             drawn = self.law.sample(usual.signal, usual.scale)
-            total += _scores(self.law, drawn, usual.signal, usual.scale).square()
+            total += _scores(self.law, drawn, usual.signal, usual.scale)[0].square()
         return total / DRAWS * usual.scale.square()
-
-
-def variational(n_environments: int, d: int, n: int, law: Noise | None) -> Variational:
-    return Variational(n_environments, d, n) if law is None else OwnVariational(n_environments, d, n, law)
 
 
 @torch.enable_grad()
 def _scores(law: Noise, x: Tensor, signal: Tensor, scale: Tensor) -> Tensor:
-    signal = signal.detach().requires_grad_()
-    return torch.autograd.grad(law.log_prob(x, signal, scale).sum(), signal)[0]
+    """The slopes of each log-density in its signal and in its scale, stacked."""
+    both = torch.stack([signal, scale]).detach().requires_grad_()
+    return torch.autograd.grad(law.log_prob(x, *both).sum(), both)[0]
 
 
-def check(law: Noise, x: Tensor, columns: Sequence[Hashable]) -> None:
-    """Try a user's law on some (rows, d) values, with signals as spread as those, and little noise or much."""
+def check(law: Noise, x: Tensor, limits: Tensor, columns: Sequence[Hashable]) -> None:
+    """Try a user's law on some (rows, d) values, with signals as spread as those, and little noise or much.
+
+    ``limits`` has the (2, d) values at which the rows heap up.
+    """
     name, mean = type(law).__name__, x.nanmean(0).nan_to_num()
     spread = (x - mean).square().nanmean(0).sqrt().nan_to_num()
     spread = spread.where(spread > 0, 1)
@@ -123,9 +123,10 @@ def check(law: Noise, x: Tensor, columns: Sequence[Hashable]) -> None:
     except (TypeError, ValueError, RuntimeError, AttributeError, IndexError) as error:
         raise ValueError(
             f"{name} failed on tensors of shape {tuple(signal.shape)} ({error}). Its sample() and log_prob() must "
-            "each return a tensor of that shape, and log_prob() must be differentiable in the signal."
+            "each return a tensor of that shape, and log_prob() must be differentiable in the signal. The last "
+            f"dimension has the {len(columns)} fitted columns, from {columns[0]!r} to {columns[-1]!r}."
         ) from error
-    if len(faults := (~(log_probs + scores).isfinite()).nonzero()):
+    if len(faults := (~(log_probs + scores.sum(0)).isfinite()).nonzero()):
         at = tuple(faults[0])
         raise ValueError(
             f"{name}.log_prob or its gradient is not finite for the value {given[at]:g} of column {columns[at[-1]]!r}, "
@@ -133,11 +134,17 @@ def check(law: Noise, x: Tensor, columns: Sequence[Hashable]) -> None:
             "torch.special.log_ndtr, and keep both branches of a torch.where finite."
         )
     # Under its own law a score has mean 0, on either side of the column's mean.
-    own = own * scale * torch.stack([signal < mean, signal >= mean])
+    own = own * scale * torch.stack([signal < mean, signal >= mean])[:, None]
     if len(faults := (own.sum(-2).abs() > CHANCE * own.norm(dim=-2).clamp(min=1)).nonzero()):
         raise ValueError(
             f"In column {columns[faults[0, -1]]!r}, {name}.sample does not draw from the law of {name}.log_prob. Make "
             "the two agree, and give log_prob all of its terms that depend on the signal or the scale."
+        )
+    at_limits = limits.where(limits.isfinite(), mean)[:, None].expand_as(signal)
+    if len(faults := (limits.isfinite() & (law.sample(at_limits, scale) != at_limits).all(1)).nonzero()):
+        raise ValueError(
+            f"Column {columns[int(faults[0, 1])]!r} often reads exactly {limits[tuple(faults[0])].item()!r}, which {name} "
+            "never draws. Give that value a probability of its own, and keep it in float64; or leave out noise=."
         )
 
 

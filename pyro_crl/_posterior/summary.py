@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from .._model.censored import CensoredVariational
 from .._model.graphs import MAX_FULL
 from .._model.mechanisms import name_of
 from .._model.mixing import Mixing
@@ -24,7 +25,7 @@ from .text import (
     wrap,
 )
 
-LISTED = 10  # undecided pairs, and unlinked ones
+LISTED = 10  # undecided pairs, unlinked ones and clipped columns
 
 
 def summarise(record: Record, graphs: np.ndarray, probs: np.ndarray, edges: pd.DataFrame) -> str:
@@ -100,8 +101,17 @@ def outline(record: Record) -> list[str]:
         *[f"Mechanisms: {name_of(record.program.model._mechanisms.kind)}, {reason}"] * bool(n),
         *screens.values(record),
         _noise(record),
+        *_clipped(record),
         *_drift(record),
     ]
+
+
+def _clipped(record: Record) -> list[str]:
+    if not isinstance(instruments := record.program.model._observation.reduction, CensoredVariational):
+        return []
+    names = [str(record.columns.fitted[j]) for j in instruments.limits.isfinite().any(0).nonzero()[:, 0]]
+    more = f" and {len(names) - LISTED} more" if len(names) > LISTED else ""
+    return [f"Clipped at a limit: {', '.join(names[:LISTED])}{more}"]
 
 
 def _noise(record: Record) -> str:

@@ -2,6 +2,9 @@ import pytest
 import torch
 from torch.distributions import MultivariateNormal
 
+from pyro_crl._inference.initialise.noise.opening import limits_of
+from pyro_crl._inference.rows import Rows
+from pyro_crl._model.censored import CensoredReadings
 from pyro_crl._model.instruments import Readings
 
 NAN = torch.nan
@@ -34,3 +37,35 @@ def test_heavy_tails_have_a_density_that_their_draws_follow():
         return (x[..., 0] > 5) & (x[..., 1] < -4)
 
     assert abs(corner(law.sample()).double().mean() - mass[corner(grid)].sum()) < 0.005
+
+
+LIMITS = torch.tensor([[0.8, -torch.inf, -1.0], [torch.inf, 0.5, 1.0]]).double()
+
+
+def test_a_clipped_value_has_the_mass_beyond_its_limit():
+    beyond = torch.linspace(0.5, 400, 200_000).double()
+    rows = torch.stack([torch.full_like(beyond, 1.2), beyond, torch.full_like(beyond, 0.3)], -1)[None]
+    exact = torch.trapezoid(readings(len(beyond), 0.6, [NAN] * 3).log_prob(rows).exp(), beyond).log()
+    found = CensoredReadings(readings(1, 0.6, [NAN] * 3), LIMITS).log_prob(rows[:, :1])
+    assert found.item() == pytest.approx(exact.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("tails", [1e-4, 0.4])
+def test_clipped_residuals_have_mean_zero_and_rise_with_the_signal_by_their_efficiency(tails):
+    law, moved = (CensoredReadings(readings(400_000, tails, [NAN] * 3), LIMITS) for _ in range(2))
+    step, means = 0.05 * law.scale, []
+    for sign in (-1, 0, 1):
+        torch.manual_seed(1)
+        moved.signal = law.signal + sign * step
+        means.append(law.residuals(moved.sample())[0].mean(0))
+    assert (means[1] / law.scale).abs().max() < 0.01
+    torch.testing.assert_close((means[2] - means[0]) / (2 * step), law.efficiency()[0, 0], atol=0.015, rtol=0)
+
+
+def test_a_heap_is_a_limit_and_neither_rounding_nor_a_clamp_is():
+    x = torch.randn(2, 2000, 4).double()
+    x[..., 0].clamp_(-1.1, 2.0)
+    x[..., 1].round_()
+    x[1, :, 2] = -9
+    x[0, :99, 3] = NAN
+    assert limits_of(Rows.split(list(x))).T.tolist() == [[-1.1, 2.0]] + [[-torch.inf, torch.inf]] * 3

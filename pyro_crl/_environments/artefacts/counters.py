@@ -30,7 +30,8 @@ def refuse_clocks(x: np.ndarray, columns: Sequence[Hashable], where: str) -> Non
 
 def refuse_numbering(x: np.ndarray, columns: Sequence[Hashable], where: str) -> None:
     """Row and well numbers, in any order, fill their range more evenly than independent draws of any law would."""
-    for place in np.flatnonzero(x.std(0) > np.ptp(x, 0) / 5).tolist():
+    widths = np.ptp(x, 0)  # that of a constant is 0, where rounding can leave it a standard deviation
+    for place in np.flatnonzero((widths > 0) & (x.std(0) > widths / 5)).tolist():
         levels, counts = np.unique(x[:, place], return_counts=True)
         steps = min(np.ptp(levels) / np.diff(levels).min() + 1, len(x) ** 3.0)
         if counts.min() == counts.max() > 1:  # as when wells are numbered 101 to 112, 201 to 212 and so on

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._environments.covariates import Covariate
 from ..._environments.records import Columns
-from ..._inference.program import MechanismDraws, Program, behind
+from ..._inference.program import MechanismDraws, Program, behind, variational
 from ..._inference.request import Notes
 from ..._inference.training import Curve
 from ..._model import own_noise
@@ -27,7 +27,7 @@ from ..._model.mixing import Mixing
 from ..._model.neural import NOISES, Neural
 from ..._model.noisy import Noisy, Variational
 from ..._model.observation import FlowMixing, Observation, Reduced
-from ..._model.own_noise import Noise, OwnVariational, variational
+from ..._model.own_noise import Noise, OwnVariational
 from ..._model.pointwise import Pointwise
 from ..._model.program import Guide, Model
 from ..._model.reduction import Autoencoder, Reduction
@@ -217,7 +217,7 @@ def _observation(header: Header, tensors: Tensors, law: Noise | None) -> Observa
     elif kind is Autoencoder:
         reduction = Autoencoder(d, n, sum(name.startswith("reduction.encoder.") for name in tensors) - 1)
     elif kind is Variational:
-        reduction = variational(environments, d, n, law)
+        reduction = variational(environments, d, n, law, tensors.get("instruments.limits"))
     else:
         reduction = Reduction(d, n)
     if not n:

@@ -27,6 +27,7 @@ MODEL = {
     "instruments.least_noise": f"{_REDUCTION}.instruments.floor",
     "instruments.clamped": f"{_REDUCTION}.instruments.clamped",
     "instruments.clamps": f"{_REDUCTION}.instruments.clamps",
+    "instruments.limits": f"{_REDUCTION}.limits",
     "encoder.down": f"{_REDUCTION}.encoder.down",
     "encoder.linear": f"{_REDUCTION}.encoder.linear",
     **{f"encoder.network.{k}": f"{_REDUCTION}.encoder.network.matrices.{k}" for k in range(3)},

@@ -19,7 +19,7 @@ from ...rows import Rows
 from ..targets import cover_targets, find_targets, noise_terms, without_the_unchanged
 from .elbo import JITTER, Problem
 from .estimates import Estimates
-from .opening import clamps_of, opening
+from .opening import opening
 from .prior import CodePrior, NoiseTerms
 from .reliability import reliabilities
 
@@ -51,7 +51,7 @@ def fit_codes(
     given: Rows, whole: Rows, law: Noise | None, layout: Layout, n_is_given: bool, stages: Stages
 ) -> tuple[Variational, Rows, NoisyStart]:
     """The fitted model is in float64, and each row has a drawn code. ``whole`` has the missing values filled."""
-    model = opening(whole, clamps_of(given), layout.n, law)
+    model = opening(given, whole, layout.n, law)
     problem = Problem(given, model.encoder.features(model.standardise(whole.values).float()))
     problem.imitate(model, stages.opening)
     first = problem.features[:, : layout.n]

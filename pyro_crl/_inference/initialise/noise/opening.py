@@ -6,11 +6,14 @@ from torch.nn.functional import pad
 
 from ...._model.encoder import AXES
 from ...._model.noisy import Variational
-from ...._model.own_noise import Noise, variational
+from ...._model.own_noise import Noise
+from ...program import variational
 from ...rows import Rows
 from ..axes import discriminants, principal_axes
 
 SAMPLE = 24_000  # rows over all environments
+HEAP_VALUES = 1 << 22  # a budget of the search for heaps
+CHANCE = 3.0  # standard errors of a count. Taking a column's end for a limit by mistake costs only time
 LEAST_NOISE = 1e-3  # of a column's standard deviation
 FIRST_NOISE = 0.1  # likewise: the least that the fit starts from
 
@@ -22,8 +25,26 @@ def clamps_of(rows: Rows) -> Tensor:
     return torch.stack([torch.where(low == high, low, torch.nan) for low, high in ranges])
 
 
-def opening(rows: Rows, clamps: Tensor, n: int, law: Noise | None) -> Variational:
-    """A linear model in float32. Environments count alike, whatever their sizes."""
+def limits_of(rows: Rows) -> Tensor:
+    """(2, d): each column's least and greatest value if rows heap up there, and otherwise ∓∞.
+
+    A heap has over twice the rows of the value beside it, beyond chance. So a column that is only rounded has none.
+    """
+    step = 1 + len(rows.values) // max(1000, HEAP_VALUES // rows.values.shape[1])
+    x = rows.values[::step].where(clamps_of(rows).isnan()[rows.environment[::step]], torch.nan)
+    limits = []
+    for sign in (-1, 1):
+        end = (sign * x).nan_to_num(-torch.inf).amax(0)
+        beside = (sign * x).where(sign * x < end, -torch.inf).amax(0)
+        heap, usual = ((sign * x == level).sum(0) for level in (end, beside))
+        limits.append(sign * end.where(heap - 2 * usual > CHANCE * (heap + 4 * usual).sqrt(), torch.inf))
+    return torch.stack(limits)
+
+
+def opening(given: Rows, rows: Rows, n: int, law: Noise | None) -> Variational:
+    """A linear model in float32, from ``rows`` with the missing values filled. Environments count alike."""
+    clamps, limits = clamps_of(given), limits_of(given)
+    clamps = clamps.where((clamps[:, None] != limits).all(1), torch.nan)  # such a column is wholly clipped
     sample = rows.sample(SAMPLE)
     x = torch.where(clamps.isnan()[:, None], sample, torch.nan)
     mean = x.nanmean((0, 1)).nan_to_num()
@@ -38,7 +59,7 @@ def opening(rows: Rows, clamps: Tensor, n: int, law: Noise | None) -> Variationa
     up = codes.T @ x / len(x)
     rest = axes[:, -AXES:] - first @ up @ axes[:, -AXES:]
 
-    model = variational(len(clamps), len(mean), n, law).to(x.device)
+    model = variational(len(clamps), len(mean), n, law, limits).to(x.device)
     with torch.no_grad():
         model.encoder.down.copy_(torch.cat([first, rest / (x @ rest).std(0).max().clamp(min=LEAST_NOISE)], 1))
         model.instruments.linear.copy_(pad(up.T, (0, 1)))
