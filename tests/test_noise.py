@@ -142,4 +142,4 @@ def test_clipped_columns_are_fitted_as_censored_and_open_so(hasty, tmp_path):
     drawn = loaded.sample(500, seed=0)[0][:, 0]
     assert drawn.max() == limit and 0.2 < (drawn == limit).mean() < 0.8
     assert np.array_equal(loaded.log_prob(envs[1][:20], 1), post.log_prob(envs[1][:20], 1))
-    assert "Clipped at a limit: 0" in str(loaded)
+    assert "fitted as censored: 0" in str(loaded)

@@ -25,7 +25,13 @@ def parser() -> argparse.ArgumentParser:
     fit.add_argument("--device", help="cpu or cuda; by default a GPU if there is one")
     fit.add_argument("--n-jobs", type=int, metavar="N", help="the most processes that a large fit may use")
     fit.add_argument("--no-progress", action="store_true", help="show no progress bar")
-    fit.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder for the result")
+    fit.add_argument(
+        "--out",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="the folder for the report, the tables and the saved fit",
+    )
     fit.add_argument("--force", action="store_true", help="replace an earlier result in DIR")
 
     show = command("show", "print the summary of a result")
@@ -41,7 +47,10 @@ def parser() -> argparse.ArgumentParser:
 
 def _add_effort(command: argparse.ArgumentParser) -> None:
     command.add_argument(
-        "--effort", choices=["quick", "default", "thorough"], default="default", help="time against certainty"
+        "--effort",
+        choices=["quick", "default", "thorough"],
+        default="default",
+        help="time against certainty (default: default)",
     )
 
 

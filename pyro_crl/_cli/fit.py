@@ -2,6 +2,7 @@
 
 import csv
 import logging
+import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,6 +38,7 @@ def run(args: Namespace) -> None:
         post = _infer(envs, columns, covariates, edge_prior, args)
     folder.write(post, args.out, args.force)
     print(post)
+    print(f"The report is {args.out / 'report.html'}", file=sys.stderr)
 
 
 def _infer(

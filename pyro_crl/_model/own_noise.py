@@ -142,8 +142,9 @@ def check(law: Noise, x: Tensor, limits: Tensor, columns: Sequence[Hashable]) ->
         )
     at_limits = limits.where(limits.isfinite(), mean)[:, None].expand_as(signal)
     if len(faults := (limits.isfinite() & (law.sample(at_limits, scale) != at_limits).all(1)).nonzero()):
+        side, column = faults[0].tolist()
         raise ValueError(
-            f"Column {columns[int(faults[0, 1])]!r} often reads exactly {limits[tuple(faults[0])].item()!r}, which {name} "
+            f"Column {columns[column]!r} often reads exactly {limits[side, column].item()!r}, which {name} "
             "never draws. Give that value a probability of its own, and keep it in float64; or leave out noise=."
         )
 

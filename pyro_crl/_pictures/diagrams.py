@@ -28,7 +28,8 @@ MISSING = {"color": GREY, "linewidth": 1, "linestyle": ":", "alpha": 0.6}
 def graph(post: BasePosterior, *, ax: Axes | None = None) -> Axes:
     """The latents, the environments that target each, and each edge whose probability is at least 0.05.
 
-    The edges of a ``linked`` pair are bold and blue, and the others faint and grey. A likelier edge is thicker.
+    The edges of a ``linked`` pair are bold and blue, those of an ``undecided`` one faint and grey, and an ``unlinked``
+    one has none. A likelier edge is thicker.
     """
     names, probs, places = post.latent_names, post.edge_probs, _places(post)
     notes = [_experiments(post, j) for j in range(len(names))]
@@ -36,7 +37,8 @@ def graph(post: BasePosterior, *, ax: Axes | None = None) -> Axes:
     core, lines = _size(len(names)), max(note.count("\n") for note in notes) + 2
     ax = ax or new_axes(core + 2 * margin, max(_height(len(names), core), 0.1 * lines * len(names)) + 0.6)
     _nodes(ax, places, short(names), 2 * margin / core, 10, notes)
-    shown = np.argwhere(probs >= SHOWN)
+    unlinked = {frozenset(pair) for pair in post.links().query("verdict == 'unlinked'").to_numpy()[:, :2]}
+    shown = np.argwhere((probs >= SHOWN) & [[{a, b} not in unlinked for b in names] for a in names])
     linked = probs + probs.T >= LINKED
     numbered = linked | (len(shown) <= NUMBERED)
     for i, j in shown:
@@ -46,7 +48,7 @@ def graph(post: BasePosterior, *, ax: Axes | None = None) -> Axes:
     if len(shown):
         samples = [
             Line2D([], [], label=name, **_style(p, p == 1))
-            for name, p in {"linked": 1, "not decided": 0.3}.items()
+            for name, p in {"linked": 1, "undecided": 0.3}.items()
         ]
         ax.legend(
             handles=samples, ncols=2, frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), fontsize=9

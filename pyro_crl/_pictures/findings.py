@@ -63,6 +63,7 @@ class Findings:
         shown = {
             self.columns[j]: self.effects[0, experiments, j].mean()
             for j in self.strongest(experiments, count)
+            if self.certain[experiments, j].any()
         }
         least = SLIGHT * max(map(abs, shown.values()), default=0)
         return ", ".join(f"{name} ({effect:+.2f})" for name, effect in shown.items() if abs(effect) >= least)

@@ -11,7 +11,7 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .._posterior.links import learned_nothing
+from .._posterior.links import FAINT, LINKED, learned_nothing
 from .._posterior.posterior import BasePosterior
 from .._posterior.summary import assumptions, outline
 from .._posterior.text import NO_LATENT, NOTHING_LEARNED, rounded, some
@@ -28,6 +28,15 @@ NAMING = (
     "Experiments that move the columns in the same way are taken to act on one hidden variable, or latent. Unless it "
     "was given a name, it borrows that of one of them, and is signed so that this experiment raises it."
 )
+EXPERIMENTS = (
+    "The probability is that of the latent beside it, or of none. A perturbed row is one that has a target and did not "
+    "escape the intervention. A column has changed if its effect's 90% interval excludes 0."
+)
+VERDICTS = (
+    f"A pair is linked from a probability of {LINKED}. It is unlinked if the data all but rule out an edge with a "
+    f"standardised weight over {FAINT}. A fainter one may remain, so its probability need not be near 0."
+)
+SURE = 0.9  # the probability of a target under which it is written out
 RIVAL = 0.01  # the least probability of a graph that is drawn
 # Budgets, which keep the page light.
 GROUP_COLUMNS, MOST_EFFECTS, MOST_COLUMNS = 8, 5000, 5000
@@ -57,12 +66,7 @@ def _findings(post: BasePosterior, found: Findings) -> list[str]:
     def listed(experiments: list[int]) -> str:
         return some([str(post.environments[e]) for e in experiments])
 
-    groups = [
-        tag("dt", f"Latent {name}")
-        + tag("dd", f"Experiments: {listed(own) or 'none'}")
-        + tag("dd", f"Columns: {found.changes(own, GROUP_COLUMNS) or 'none surely changed'}")
-        for name, own in zip(post.latent_names, found.groups, strict=True)
-    ]
+    groups = [_latent(post, found, j) for j in range(len(post.latent_names))]
     if found.direct:
         each = [f"{post.environments[e]} → {found.changes([e], 1)}" for e in found.direct]
         groups.append(
@@ -72,16 +76,46 @@ def _findings(post: BasePosterior, found: Findings) -> list[str]:
         groups.append(
             tag("dt", f"Did nothing that can be seen ({len(found.idle)})") + tag("dd", listed(found.idle))
         )
-    measure = f"Numbers are effects: the {unit(post.counts)}, on average over an experiment's rows."
-    parts = [tag("p", NAMING if post.latent_names else NO_LATENT), f"<dl>{''.join(groups)}</dl>"]
-    parts += [tag("p", measure, "aside"), markup.headline(post, 0)]
+    measure = (
+        f"Beside a column is its effect: the {unit(post.counts)}, on average over the experiments listed. The surest "
+        "come first. An experiment with few rows can have effects that are not seen."
+    )
+    parts = [tag("p", NAMING if post.latent_names else NO_LATENT), tag("p", measure, "aside")]
+    parts += [f"<dl>{''.join(groups)}</dl>", markup.headline(post, 0)]
+    if failed := sum(finding.failed for finding in post.check().findings):
+        parts.append(
+            tag(
+                "p",
+                f"Failed checks in all: {failed}. Read Checks, below, before you use the latents or the graph.",
+            )
+        )
     if found.certain.any():
         parts.append(
             _picture(
                 heat_maps.effects(post), "The strongest experiments, on the columns that they change most."
             )
         )
-    return [*parts, "<h3>Experiments</h3>", _experiments(post, found), *_effects(post, found)]
+    return [
+        *parts,
+        "<h3>Experiments</h3>",
+        _experiments(post, found),
+        tag("p", EXPERIMENTS, "aside"),
+        *_effects(post, found),
+    ]
+
+
+def _latent(post: BasePosterior, found: Findings, j: int) -> str:
+    own, probs, shares = found.groups[j], post.target_probs[:, j], post._record.reliabilities
+    experiments = [
+        f"{post.environments[e]}" + f" (probability {rounded(probs[e])})" * bool(probs[e] < SURE) for e in own
+    ]
+    lines = [
+        f"Experiments: {some(experiments) or 'none'}",
+        f"Columns: {found.changes(own, GROUP_COLUMNS) or 'none surely changed'}",
+        *([] if shares is None else [f"A row reveals {shares[j]:.0%} of this latent's variance."]),
+    ]
+    doubt = ", tentative: no experiment surely targets it" * bool(probs.max() < SURE)
+    return tag("dt", f"Latent {post.latent_names[j]}{doubt}") + "".join(tag("dd", line) for line in lines)
 
 
 def _experiments(post: BasePosterior, found: Findings) -> str:
@@ -134,13 +168,15 @@ def _graph(post: BasePosterior) -> list[str]:
         f"{links.verdict.eq(name).sum()} {name}" for name in ("linked", "unlinked", "undecided")
     )
     caption = (
-        "Links that the data decide are bold, and undecided ones faint. Numbers are edges' probabilities."
+        "Linked pairs have bold arrows, undecided ones faint, and unlinked ones none. A number is an edge's "
+        "probability, and “do:” names the experiments on a latent."
     )
     return [
         tag("p", f"Pairs of latents: {counts}. " + NOTHING_LEARNED * learned_nothing(links)),
         markup.headline(post, 1),
         _picture(diagrams.graph(post), caption, "whole"),
         markup.links(post, sortable=True),
+        tag("p", VERDICTS, "aside"),
         *_next(post),
         "<h3>Directions</h3>",
         markup.edges(post, sortable=True),

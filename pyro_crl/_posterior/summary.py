@@ -111,7 +111,7 @@ def _clipped(record: Record) -> list[str]:
         return []
     names = [str(record.columns.fitted[j]) for j in instruments.limits.isfinite().any(0).nonzero()[:, 0]]
     more = f" and {len(names) - LISTED} more" if len(names) > LISTED else ""
-    return [f"Clipped at a limit: {', '.join(names[:LISTED])}{more}"]
+    return [f"Clipped at a limit, and fitted as censored: {', '.join(names[:LISTED])}{more}"]
 
 
 def _noise(record: Record) -> str:

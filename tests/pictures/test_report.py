@@ -59,6 +59,15 @@ def test_findings_come_first_and_each_part_has_its_own_verdict(post, tmp_path):
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     order = r"Latent drug.*?Targets: no check failed.*?<h2>Graph.*?Graph: a check failed.*?<img.*?Failed \(stability\)"
     assert re.search(order, page, re.DOTALL)
+    assert page.index("Failed checks in all: 1.") < page.index("<h2>Graph") and "tentative" not in page
+
+
+def test_a_latent_whose_experiment_is_in_doubt_is_tentative(post, tmp_path, monkeypatch):
+    monkeypatch.setattr(Posterior, "target_probs", post.target_probs * [0.6, 1])
+    post.report(tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "Latent drug, tentative" in page and "drug (probability 0.60)" in page
+    assert "Latent heat, tentative" not in page
 
 
 def test_in_a_browser_tables_sort_by_number_and_filter_by_text(awkward, browser, tmp_path):
