@@ -143,3 +143,11 @@ def test_clipped_columns_are_fitted_as_censored_and_open_so(hasty, tmp_path):
     assert drawn.max() == limit and 0.2 < (drawn == limit).mean() < 0.8
     assert np.array_equal(loaded.log_prob(envs[1][:20], 1), post.log_prob(envs[1][:20], 1))
     assert "fitted as censored: 0" in str(loaded)
+
+
+def test_a_heap_in_as_many_columns_as_latents_is_no_link():
+    truth = pyro_crl.simulate(rows=1500, weights=np.zeros((2, 2)), seed=1)
+    limits = np.quantile(np.concatenate(list(truth.envs.values())), 0.9, 0)
+    with pytest.warns(UserWarning, match="Failed"):
+        post = pyro_crl.infer([x.clip(max=limits) for x in truth.envs.values()], progress=False)
+    assert post.edge_probs.sum() < 0.5 and metrics.mcc(post.latents, truth.latents) > 0.94

@@ -1,4 +1,4 @@
-"""Two things that a maximum-likelihood flow would chase: wild rows, and the ties of rounded columns."""
+"""Two things that a maximum-likelihood flow would chase: wild rows, and the ties of rounded or clipped columns."""
 
 from dataclasses import replace
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..rows import Rows
 from .axes import principal_axes
+from .noise.opening import limits_of
 
 FENCE = 20.0  # widths of a column's bulk
 DISTANCE = 40.0  # standard deviations
@@ -29,6 +30,19 @@ def tame(rows: Rows, n: int) -> Tensor:
     variances, axes = principal_axes(x)
     squared = (x @ axes[:, -2 * n :]).square_() @ variances[-2 * n :].clamp(min=1e-10).reciprocal() / weight
     return kept.masked_scatter(kept, squared < DISTANCE**2 * (1 - weight * squared))
+
+
+def excesses(rows: Rows) -> Tensor:
+    """How far each clipped value lay beyond its limit: a draw from an exponential tail that continues the density."""
+    values = torch.zeros_like(rows.values)
+    for side, limits in zip((-1, 1), limits_of(rows), strict=True):
+        for j in limits.isfinite().nonzero()[:, 0].tolist():
+            inside = side * (limits[j] - rows.values[:, j])
+            clipped, depths = inside <= 0, inside[inside > 0].sort().values
+            count = min(int(clipped.sum()), len(depths)) // 2
+            scale = depths[count] * clipped.sum() / (count + 1)
+            values[:, j] += side * clipped * scale * torch.empty_like(inside).exponential_()
+    return values
 
 
 def dequantised(rows: Rows) -> Rows:

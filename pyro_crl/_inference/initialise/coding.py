@@ -13,7 +13,7 @@ from ..effort import Stages
 from ..layout import Layout
 from ..request import Request
 from ..rows import Rows
-from .clean import dequantised
+from .clean import dequantised, excesses
 from .missing import filled
 from .noise.codes import NoisyStart, fit_codes
 from .noise.decision import has_noise
@@ -41,7 +41,10 @@ def encode(given: Rows, request: Request, layout: Layout, stages: Stages) -> Cod
         n_is_given = request.knowledge.n_latents is not None
         return Coding(*fit_codes(given, filled(given), request.own_noise, layout, n_is_given, stages))
     reduction = polished(rough(), given, stages.reduction)
-    return Coding(reduction, expected_codes(reduction, dequantised(given)), None)
+    untied = dequantised(given)
+    if given.values.shape[1] == layout.n:  # no further column makes up for one that clips
+        untied = replace(untied, values=untied.values + excesses(given))
+    return Coding(reduction, expected_codes(reduction, untied), None)
 
 
 def expected_codes(reduction: Reduction | Variational, rows: Rows) -> Rows:
