@@ -103,7 +103,9 @@ def infer(
         raise ValueError(f"seed={seed!r} can't be used. Pass a whole number from 0 to 2**63 - 1.")
     check_kind(mechanisms, "auto")
     if not isinstance(noise, bool | Noise) and noise != "auto":
-        raise ValueError(f"noise={noise!r} is unknown. Pass 'auto', True, False, or an instance of a Noise.")
+        raise ValueError(
+            f"noise={noise!r} is unknown. Pass 'auto', True or False, or an instance of a Noise."
+        )
     law, noisy = (noise, True) if isinstance(noise, Noise) else (None, noise)
     if law is not None and (counts is True or size_column is not None or covariates is not None):
         raise ValueError(

@@ -7,6 +7,7 @@ from .._model.censored import CensoredVariational
 from .._model.graphs import MAX_FULL
 from .._model.mechanisms import name_of
 from .._model.mixing import Mixing
+from .._model.noisy import Noisy, Variational
 from .._model.own_noise import OwnVariational
 from . import screens
 from .checks import judge
@@ -106,8 +107,13 @@ def outline(record: Record) -> list[str]:
     ]
 
 
+def _instruments(record: Record) -> Variational | None:
+    observation = record.program.model._observation
+    return observation.reduction if isinstance(observation, Noisy) else None
+
+
 def _clipped(record: Record) -> list[str]:
-    if not isinstance(instruments := record.program.model._observation.reduction, CensoredVariational):
+    if not isinstance(instruments := _instruments(record), CensoredVariational):
         return []
     names = [str(record.columns.fitted[j]) for j in instruments.limits.isfinite().any(0).nonzero()[:, 0]]
     more = f" and {len(names) - LISTED} more" if len(names) > LISTED else ""
@@ -118,7 +124,7 @@ def _noise(record: Record) -> str:
     verdict = f"Measurement noise: {'not modelled' if record.reliabilities is None else 'modelled'}"
     if record.columns.counts:
         return f"{verdict}, as that of counts"
-    if isinstance(instruments := record.program.model._observation.reduction, OwnVariational):
+    if isinstance(instruments := _instruments(record), OwnVariational):
         return f"{verdict}, by {type(instruments.law).__name__}"
     if record.notes.noise_was_given:
         return f"{verdict}, as given"
