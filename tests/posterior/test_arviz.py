@@ -6,6 +6,8 @@ import pytest
 from matplotlib import pyplot
 from scipy import stats
 
+import pyro_crl
+
 OLD = arviz.__version__.startswith("0.")
 GROUPS = ("posterior", "posterior_predictive", "observed_data", "log_likelihood")
 
@@ -15,7 +17,10 @@ def data(post):
     return post.to_arviz()
 
 
-def test_chains_are_aligned_restarts(data, post, truth):
+def test_chains_are_aligned_restarts(frames, truth):
+    # Draws without the edge count in a chain's mean weight, and a quick fit's second restart can have many.
+    post = pyro_crl.infer(frames, observational="control", progress=False, device="cpu")
+    data = post.to_arviz()
     draws = data.posterior
     assert np.array_equal(draws["edges"], draws["weights"] != 0)
     cause, effect, _ = post.edges().iloc[0]

@@ -12,8 +12,9 @@ from ...rows import Rows
 from ..axes import discriminants, principal_axes
 
 SAMPLE = 24_000  # rows over all environments
+HEAP = 4  # a rounded column that saturates smoothly has two or three times the rows in its last step
 HEAP_VALUES = 1 << 22  # a budget of the search for heaps
-CHANCE = 3.0  # standard errors of a count. Taking a column's end for a limit by mistake costs only time
+CHANCE = 3.0  # standard errors of a count
 LEAST_NOISE = 1e-3  # of a column's standard deviation
 FIRST_NOISE = 0.1  # likewise: the least that the fit starts from
 
@@ -28,7 +29,7 @@ def clamps_of(rows: Rows) -> Tensor:
 def limits_of(rows: Rows) -> Tensor:
     """(2, d): each column's least and greatest value if rows heap up there, and otherwise ∓∞.
 
-    A heap has over twice the rows of the value beside it, beyond chance. So a column that is only rounded has none.
+    A heap has over HEAP times the rows of the value beside it, beyond chance.
     """
     step = 1 + len(rows.values) // max(1000, HEAP_VALUES // rows.values.shape[1])
     x = rows.values[::step].where(clamps_of(rows).isnan()[rows.environment[::step]], torch.nan)
@@ -37,7 +38,9 @@ def limits_of(rows: Rows) -> Tensor:
         end = (sign * x).nan_to_num(-torch.inf).amax(0)
         beside = (sign * x).where(sign * x < end, -torch.inf).amax(0)
         heap, usual = ((sign * x == level).sum(0) for level in (end, beside))
-        limits.append(sign * end.where(heap - 2 * usual > CHANCE * (heap + 4 * usual).sqrt(), torch.inf))
+        limits.append(
+            sign * end.where(heap - HEAP * usual > CHANCE * (heap + HEAP**2 * usual).sqrt(), torch.inf)
+        )
     return torch.stack(limits)
 
 
