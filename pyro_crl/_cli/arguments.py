@@ -47,10 +47,7 @@ def parser() -> argparse.ArgumentParser:
 
 def _add_effort(command: argparse.ArgumentParser) -> None:
     command.add_argument(
-        "--effort",
-        choices=["quick", "default", "thorough"],
-        default="default",
-        help="time against certainty (default: default)",
+        "--effort", choices=["quick", "default", "thorough"], default="default", help="time against certainty"
     )
 
 

@@ -10,8 +10,10 @@ from torch import Tensor
 from .instruments import Readings
 from .noisy import Variational
 
-DRAWS = 64  # that estimate a reading's Fisher information; a budget, which gives it to about a fifth
-CHANCE = 6.0  # standard errors by which a mean score may miss 0; a tolerance that 5,000 columns all meet
+DRAWS = (
+    64  # that estimate a reading's Fisher information; a budget. They give it to a fifth, and worse in a tail
+)
+CHANCE = 6.0  # standard errors by which a mean score may miss 0; a tolerance, wide as each column is tested
 
 
 class Noise(ABC):

@@ -21,12 +21,13 @@ from .text import (
     describe,
     headlines,
     rounded,
+    some,
     strongest,
     target_lines,
     wrap,
 )
 
-LISTED = 10  # undecided pairs, unlinked ones and clipped columns
+LISTED = 10  # undecided pairs, and unlinked ones
 
 
 def summarise(record: Record, graphs: np.ndarray, probs: np.ndarray, edges: pd.DataFrame) -> str:
@@ -116,8 +117,7 @@ def _clipped(record: Record) -> list[str]:
     if not isinstance(instruments := _instruments(record), CensoredVariational):
         return []
     names = [str(record.columns.fitted[j]) for j in instruments.limits.isfinite().any(0).nonzero()[:, 0]]
-    more = f" and {len(names) - LISTED} more" if len(names) > LISTED else ""
-    return [f"Clipped at a limit, and fitted as censored: {', '.join(names[:LISTED])}{more}"]
+    return [f"Clipped at a limit, and fitted as censored: {some(names)}"]
 
 
 def _noise(record: Record) -> str:
