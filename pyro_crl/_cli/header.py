@@ -12,7 +12,7 @@ import pandas as pd
 SEPARATORS = "\t;,"  # the likelier to be part of a name, the later
 QUOTED = re.compile(r'(?<![^\n\t;, ])("[^"]*")+')
 UNNAMED = re.compile(r"(Unnamed: \d+)?")
-CHARACTERS, ROWS = 1 << 20, 20  # that are looked at
+CHARACTERS, ROWS = 1 << 20, 20  # a budget: how much of a file is read to recognise its layout
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ import pandas as pd
 
 MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "-nan", "NULL", "null", "None", "<NA>"]
 SPACERS = "'’ \u00a0\u202f"  # these separate thousands, whatever the decimal mark
-FEW = 10  # values that have three decimals by chance, in a column whose trailing zeros are left out
+# A threshold: so few values can all have three decimals by chance, where trailing zeros are left out.
+CHANCE_VALUES = 10
 OTHER = {".": ",", ",": "."}
 
 
@@ -61,7 +62,7 @@ def refuse_grouped(text: pd.DataFrame, separator: str, shown: bool) -> None:
     )
     doubtful = pointed.any(0) & (grouped >= pointed).all(0)
     if shown or (pointed > grouped).any():
-        doubtful &= bare.any(0) & (pointed.sum(0) > FEW)
+        doubtful &= bare.any(0) & (pointed.sum(0) > CHANCE_VALUES)
     elif separator == ",":
         doubtful &= bare.any(0)
     if doubtful.any():

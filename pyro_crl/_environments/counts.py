@@ -11,11 +11,11 @@ from .matrices import Matrix, parts
 from .shards import for_each
 from .tables import listing
 
-LEAST_COLUMNS = 10  # fewer are taken for counts only on the user's word
+LEAST_COLUMNS = 10  # a threshold: fewer are taken for counts only on the user's word
 GLANCED_ROWS, GLANCED_VALUES = 2000, 1 << 22  # budgets: enough to tell counts from other whole numbers
-# Counts reach 0 in some columns, as a sensor's readings do not, and vary at least as much as Poisson counts do, as
-# ratings and flags do not.
-REACHING_ZERO, POISSON = 0.1, 0.95
+# Thresholds. Counts reach 0 in some columns, as a sensor's readings do not, and vary at least as much as Poisson
+# counts do, as ratings and flags do not.
+SHARE_WITH_ZEROS, LEAST_FANO_FACTOR = 0.1, 0.95
 
 
 def check_counts(
@@ -48,7 +48,10 @@ def look_like_counts(x: np.ndarray) -> bool:
     if x.shape[1] < LEAST_COLUMNS or _faults(x).any():
         return False
     seen = pd.DataFrame(x[:, (x > 0).any(0)])
-    return bool(seen.eq(0).any().mean() >= REACHING_ZERO and (seen.var() / seen.mean()).median() > POISSON)
+    return bool(
+        seen.eq(0).any().mean() >= SHARE_WITH_ZEROS
+        and (seen.var() / seen.mean()).median() > LEAST_FANO_FACTOR
+    )
 
 
 def totals(

@@ -13,9 +13,8 @@ from scipy.sparse.csgraph import connected_components
 
 from .tables import listing, plain_name
 
-NUMBERED_LEVELS = (
-    20  # whole numbers with no more distinct values than this are categories, such as batch numbers
-)
+# A threshold: whole numbers with no more distinct values than this are categories, such as batch numbers.
+NUMBERED_LEVELS = 20
 MOST_LEVELS = 200  # a budget, as each level has an effect on every column
 
 

@@ -9,7 +9,8 @@ from .read import SPARE_ROWS, where
 from .records import Environments
 from .tables import bridged, glance, listing
 
-FLAT = 1e-6  # singular value, relative to the largest, that rounding explains
+# Relative to the largest singular value; some ten times the rounding of single precision.
+RANK_TOLERANCE = 1e-6
 GLANCED_COLUMNS = 100  # a budget: twice the most latents, so enough to show the rows' rank
 
 
@@ -88,4 +89,4 @@ def _rank(x: np.ndarray) -> int:
     scale = np.quantile(np.abs(centred), 0.9, axis=0, method="lower")
     scaled = centred / np.where(scale > 0, scale, 1)
     scaled /= np.maximum(1, np.abs(scaled).max(1, keepdims=True))
-    return int(np.linalg.matrix_rank(scaled, rtol=FLAT))
+    return int(np.linalg.matrix_rank(scaled, rtol=RANK_TOLERANCE))

@@ -21,8 +21,10 @@ from .sheets import Sheet, as_sheet, beside, select
 from .tables import MAX_COUNTED, as_numbers, bridged, is_annotated, listing, plain_name, refuse_width
 
 MIN_ROWS, MAX_ENVIRONMENTS = 20, 2000  # the first leaves four rows to hold out; the second is a budget
-SPARE_ROWS = 10  # in each environment, beyond the number of latents
-DENSE_VALUES = 1 << 24  # a matrix with more stays as it came, as counts do whatever their number
+# In each environment, beyond the number of latents, so that its covariance is far from singular.
+SPARE_ROWS = 10
+# A budget of memory: a matrix with more stays as it came, as counts do whatever their number.
+DENSE_VALUES = 1 << 24
 
 
 @dataclass(frozen=True)

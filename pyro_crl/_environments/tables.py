@@ -9,7 +9,8 @@ import torch
 from pandas.api.types import is_complex_dtype, is_numeric_dtype
 
 MAX_COLUMNS, MAX_COUNTED = 5000, 100_000  # budgets. Only counts may stay sparse
-GLANCE = 1000  # evenly spaced rows, on which the checks for clocks and for flat environments run
+# A budget: evenly spaced rows, on which the checks for clocks and for flat environments run.
+GLANCED_ROWS = 1000
 HUGE = 1e100  # the squares of larger values, summed, can overflow
 
 
@@ -20,7 +21,7 @@ def listing(names: Iterable[Hashable], most: int = 8) -> str:
 
 
 def glance(x: np.ndarray) -> np.ndarray:
-    return x[:: max(1, len(x) // GLANCE)]
+    return x[:: max(1, len(x) // GLANCED_ROWS)]
 
 
 def bridged(x: np.ndarray) -> np.ndarray:

@@ -31,7 +31,7 @@ from .request import Request, Result
 from .rows import Rows
 
 KEPT_VALUES = 1 << 22  # a budget: graphs times environments times latents, for which a guide has parameters
-COMPARED_ROWS = 8192  # on which the restarts' latents are compared
+COMPARED_ROWS = 8192  # a budget: on these the restarts' latents are correlated, with an error of about 0.01
 
 
 @torch.no_grad()

@@ -8,7 +8,8 @@ from .._model.graphs import MAX_FULL, MAX_LISTED
 from .rows import Rows
 from .training import Stage
 
-USUAL_ROWS = 30_000  # for which the steps are given. More rows determine a flow more exactly, so it gets more
+# For which the budgets of steps are given. More rows determine a flow more exactly, so it gets more.
+USUAL_ROWS = 30_000
 FEW_ROWS = 0.15  # the share of those under which the steps fall no further
 
 

@@ -10,8 +10,8 @@ from .._model.graphs import MAX_FULL
 from .initialise.clean import tame
 from .initialise.covariates import adjusted
 from .initialise.dimension import Count, count_latents
+from .initialise.heaps import limits_of
 from .initialise.missing import filled, whole_rows, with_gaps
-from .initialise.noise.opening import limits_of
 from .request import Request
 from .rows import Rows
 from .screen.screening import Screening

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from .._model.flow import Flow
 from .rows import Rows
 
-FALSE_ALARMS = 1e-3  # Gaussian rows expected to be called stray in an environment
+SIGNIFICANCE = 1e-3  # the number of Gaussian rows that are expected to be called stray in an environment
 PASSES = 3  # of the search for stray rows; a budget
 
 
@@ -106,6 +106,6 @@ def measure(flow: Flow, rows: Rows, offsets: Tensor | None = None) -> tuple[Mome
 def _stray(y: Tensor, log_det: Tensor, rows: Rows) -> Tensor:
     n, sizes = y.shape[1], rows.sizes.cpu().numpy()
     # The exact null distribution, for a row that is among those that its Gaussian was fitted to.
-    limit = (sizes - 1) * beta.isf(FALSE_ALARMS / sizes, n / 2, (sizes - n - 1) / 2)
+    limit = (sizes - 1) * beta.isf(SIGNIFICANCE / sizes, n / 2, (sizes - n - 1) / 2)
     distances = Moments.of(y, log_det, rows).distances(y, rows)
     return (distances > torch.as_tensor(limit, device=y.device)[rows.environment]).any(0)

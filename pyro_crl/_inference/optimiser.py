@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 MOMENTUM, MEMORY = 0.9, 0.96  # of the mean gradient and of its squares. Longer ones slow a flow down
-REFRESH = 3  # steps between eigendecompositions at first, and four times as many later
-WIDEST = 256  # a longer side of a matrix keeps its own basis, as its covariance would cost too much
-CLIP = 2.0  # times the running norm of a copy's gradient
+REFRESH = 3  # a budget: steps between eigendecompositions at first, and four times as many later
+WIDEST = 256  # a budget: a longer side of a matrix keeps its own basis, as its covariance would cost too much
+CLIP = 2.0  # times the running norm of a copy's gradient, so that only an unusual batch is clipped
 
 
 class Soap:

@@ -14,7 +14,8 @@ from .._model.program import Guide, Model
 from .._model.reduction import Reduction
 from .._model.screen import Readout, Screen
 
-NEGLIGIBLE = 1e-6  # a probability, relative to the most probable, under which a graph or a target is not kept
+# A tolerance: the probability, relative to the largest, under which a graph or a target is not kept.
+NEGLIGIBLE = 1e-6
 
 
 @dataclass(frozen=True)

@@ -18,13 +18,14 @@ from .program import pool
 from .svi import run_svi
 from .training import announced
 
-# Scales of drift. Under the first, a flow's error hardly widens a weight. Over the second, it is worth starting again.
-SLIGHT_DRIFT, MISFIT = 0.06, 0.2
+# Thresholds on the drift's scale, which decide only how much more is tried. Under the first, a flow's error hardly
+# widens a weight. Over the second, it is worth starting again.
+SLIGHT_DRIFT, LARGE_DRIFT = 0.06, 0.2
 TERM_ROUNDS = 2  # of the search for the mode, while further terms turn out to be probable; a budget
 # Of an environment; a budget. Ten times as many resolve errors of the flow that the residual layer can't hold, and
 # those pass for curved edges. The flows and the mixing that is kept take all rows.
 EVIDENCE_ROWS = 20_000
-RETARGETS = 2  # times that an approximation is repeated because it calls for other targets
+RETARGETS = 2  # a budget: times that an approximation is repeated because it calls for other targets
 
 
 def refined(start: Start, possible: Terms) -> "State":
@@ -153,4 +154,4 @@ class State:
     @property
     def misfits(self) -> bool:
         """Whether a restart leaves the largest drift that the prior expects."""
-        return any(each.largest_drift > MISFIT for each in self.approximations)
+        return any(each.largest_drift > LARGE_DRIFT for each in self.approximations)

@@ -6,11 +6,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-HELD_OUT_SHARE = 0.2  # of an environment, to stop the stages and for the checks
-HELD_OUT_MOST = 1000  # rows an environment
-SAMPLE_MOST = 4096  # likewise
+HELD_OUT_SHARE = 0.2  # a budget: of an environment, to stop the stages and for the checks
+HELD_OUT_MOST = 1000  # rows an environment, which give a mean to 0.03 standard deviations
+SAMPLE_MOST = 4096  # a budget: rows an environment in a sample
 SAMPLE_VALUES = 1 << 24  # bounds the memory of a sample
-BATCH_SHARE = 0.15  # of the rows. A step that is more exact than the data are gains nothing
+# A budget, as a share of the rows. A step that is more exact than the data are gains nothing.
+BATCH_SHARE = 0.15
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from .screen.screening import Screening
 from .svi import run_svi
 from .training import Curve, Diverged, Stage, announced
 
-FEW = 0.05  # an environment with a larger share of outliers keeps them for the checks, as a misfit
+MOST_OUTLIERS = 0.05  # a threshold: an environment with a larger share keeps them for the checks, as a misfit
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def _graphs(found: Approximated, request: Request, stage: Stage) -> Result:
 
 
 def _checked_rows(rows: Rows, result: Result) -> Rows:
-    few = torch.stack([part.float().mean() for part in rows.by_environment(result.outliers)]) <= FEW
+    few = torch.stack([part.float().mean() for part in rows.by_environment(result.outliers)]) <= MOST_OUTLIERS
     return rows[~(result.outliers & few[rows.environment])]
 
 

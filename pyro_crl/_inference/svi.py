@@ -30,9 +30,10 @@ from .rows import Rows
 from .training import Stage, robust_loss, train
 from .workers import groups, joined, spread
 
-BATCH = 768  # rows over all environments
-LEAST = 48  # rows an environment
-SAMPLE, WILD = 8000, 0.01  # rows that set the terms' units, and the share at each end that is winsorised
+BATCH = 768  # a budget: rows over all environments
+LEAST_BATCH = 48  # rows an environment
+# A budget of rows that set the terms' units, and the share of those at each end.
+SAMPLE_ROWS, WINSORISED = 8000, 0.01
 FEEDBACK_COST = 4.0  # a cycle with a gain of 1 then costs more than the log 2 that wrapping twice could gain
 FIXED = ("drift", "drift_scale", "drift_precision", "offset_scale", "residual", "latents")
 
@@ -154,7 +155,7 @@ class SaturatedProgram(nn.Module):
         """Keep the terms' units up with the latents of (E, rows, n) codes, whose scale moves as they are fitted."""
         index, environment = (torch.arange(len(x), device=codes.device) for x in (self.model.graphs, codes))
         z = self.mixing.unmix(codes, index[:, None, None], environment[:, None])[0].flatten(1, 2)
-        z = z.clamp(*z.quantile(z.new_tensor([WILD, 1 - WILD]), 1, keepdim=True))
+        z = z.clamp(*z.quantile(z.new_tensor([WINSORISED, 1 - WINSORISED]), 1, keepdim=True))
         units = _by_restart(torch.stack([z.mean(1), 1 / z.std(1)], 1))
         self.curved.units = units.where(units.isfinite(), self.curved.units)
 
@@ -186,8 +187,8 @@ def _train(
     training, held_out = codes[~codes.held_out], codes[codes.held_out]
     program = SaturatedProgram(estimate, targets).to(codes.values)
     sites, elbo = program.sites(), pyro.infer.TraceEnum_ELBO(max_plate_nesting=2)
-    total, batch = training.sizes.sum(), codes.batch_size(BATCH, LEAST)
-    sample = training.sample(SAMPLE) if len(estimate.terms) else None
+    total, batch = training.sizes.sum(), codes.batch_size(BATCH, LEAST_BATCH)
+    sample = training.sample(SAMPLE_ROWS) if len(estimate.terms) else None
 
     def loss() -> Tensor:
         return (

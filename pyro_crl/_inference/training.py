@@ -12,10 +12,10 @@ from tqdm.auto import tqdm
 from .optimiser import Soap
 from .rows import Rows
 
-RAMP = 20  # steps over which the learning rate rises
-HOLD = 0.35  # the share of a stage for which the learning rate is held, before it falls to zero
-BLOW_UP = 1.0  # how far a copy's held-out loss may rise above its lowest
-ROW_LIMIT = 20.0  # nats by which one held-out row may fall short of the median
+RAMP_STEPS = 20  # over which the learning rate rises, while the optimiser learns the gradients' scale
+HELD_SHARE = 0.35  # of a stage, for which the learning rate is held before it falls to zero
+BLOW_UP = 1.0  # a tolerance: nats a row by which a copy's held-out loss may rise above its lowest
+ROW_LIMIT = 20.0  # a tolerance: nats by which one held-out row may fall short of the median
 
 
 class Diverged(ArithmeticError):
@@ -71,7 +71,9 @@ def train(
     with counted(stage.name, end, "step", stage) as bar:
         while step < end:
             loss().backward()
-            optimiser.step(rate * min(1, (optimiser.steps + 1) / RAMP, (end - step) / ((1 - HOLD) * end)))
+            optimiser.step(
+                rate * min(1, (optimiser.steps + 1) / RAMP_STEPS, (end - step) / ((1 - HELD_SHARE) * end))
+            )
             step += 1
             bar.update()
             if step % stage.check_every and step < end:
@@ -86,8 +88,11 @@ def train(
             losses, sound = current, [p.detach().clone() for p in parameters]
             history[step] = losses
             lowest = lowest.minimum(losses)
-            if HOLD * stage.min_steps <= step < HOLD * end and _recent_gain(history) < stage.tolerance:
-                end = bar.total = int(step / HOLD)
+            if (
+                HELD_SHARE * stage.min_steps <= step < HELD_SHARE * end
+                and _recent_gain(history) < stage.tolerance
+            ):
+                end = bar.total = int(step / HELD_SHARE)
     if not losses.isfinite().all():
         raise Diverged(f"the loss was not finite after {stage.name}")
     lines = torch.stack(list(history.values()), -1).view(-1, len(history)).tolist()

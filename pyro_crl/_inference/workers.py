@@ -24,7 +24,7 @@ Result = TypeVar("Result")
 # A flow's work in a step is about its blocks times n². A group with less than this would spend much of each step
 # in Python, which one batch pays for once.
 LEAST_WORK = 750
-IDLE_SECONDS = 20  # after which a worker process ends by itself
+IDLE_SECONDS = 20  # a budget: a worker process then ends by itself, and frees its memory
 _ONE_AT_A_TIME = threading.Lock()  # workers may be threads, which share Pyro's handlers and torch's generator
 
 

@@ -19,9 +19,8 @@ from .noise_shapes import BINS, BOUND, SplineNoise
 
 SIZE = 8  # functions in a term; a budget, which allows up to four waves across a parent's range
 ROUGHNESS = 1.25  # the prior scale of cosine k falls as this power of k
-LOG_AMPLITUDE = (
-    0.5  # of a log-scale or a log-slope, relative to a mean's; at 1, typical scales would vary e²-fold
-)
+# Of the prior on a log-scale or a log-slope, relative to a mean's. At 1, typical scales would vary e²-fold.
+LOG_AMPLITUDE = 0.5
 # The two factors of each function of two parents: the number of a cosine, or 0 for x itself.
 MEAN_PAIRS = ((0, 0), (1, 1), (1, 2), (2, 1), (2, 2), (1, 3), (3, 1), (3, 3))
 SCALE_PAIRS = ((1, 1), (1, 2), (2, 1), (2, 2), (1, 3), (3, 1), (2, 3), (3, 2))

@@ -7,7 +7,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-SIGNAL_LIMIT = 30.0  # of a count's log-mean
+SIGNAL_LIMIT = 30.0  # of a count's log-mean, which keeps its square finite in single precision
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from torch.nn.functional import one_hot
 
 from .perceptron import WIDTH, Perceptron
 
-AXES = 48  # principal axes that it reads, beside the n directions that the codes start from
-EXTREME = 12.0  # standard deviations at which a column is clipped
-START = -2.0  # the log-scale of the first guide
+AXES = 48  # a budget: principal axes that it reads, beside the n directions that the codes start from
+CLIP = 12.0  # standard deviations of a column, so that no lone reading saturates the network
+FIRST_LOG_SCALE = -2.0  # of the guide
 
 
 class Encoder(nn.Module):
@@ -26,7 +26,7 @@ class Encoder(nn.Module):
         self.network = Perceptron(inputs, WIDTH, WIDTH, n + n * n)
 
     def features(self, standard: Tensor) -> Tensor:
-        return standard.clamp(-EXTREME, EXTREME) @ self.down
+        return standard.clamp(-CLIP, CLIP) @ self.down
 
     def forward(self, features: Tensor, environment: Tensor | None = None) -> dist.MultivariateNormal:
         """``environment`` broadcasts against the rows."""
@@ -36,6 +36,6 @@ class Encoder(nn.Module):
         inputs = torch.cat([features, label], -1)
         shift, spread = self.network(inputs).tensor_split([self.n], -1)
         spread = spread.unflatten(-1, (self.n, self.n))
-        scales = (spread.diagonal(dim1=-2, dim2=-1) + START).clamp(-9, 3).exp()
+        scales = (spread.diagonal(dim1=-2, dim2=-1) + FIRST_LOG_SCALE).clamp(-9, 3).exp()
         factor = (spread.tril(-1) + spread.new_ones(self.n).diag()) * scales[..., None, :]
         return dist.MultivariateNormal(inputs @ self.linear[0].T + shift, scale_tril=factor)

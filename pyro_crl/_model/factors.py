@@ -21,7 +21,8 @@ from .surface import Evidence
 
 DIRECT_SCALE = 2.0  # of the normal prior on a direct effect, if there is one
 DEPTH_PRECISION = 0.01  # of the depth's prior, which is all but flat
-LONGEST_STEP = 2.0  # by which one of Newton's steps may move a column's signal, in units of a log-mean
+# Of Newton's method in a column's log-mean. Over a longer one, the likelihood is far from quadratic.
+LONGEST_STEP = 2.0
 NEWTON_STEPS, SETTLED = 12, 1e-3  # a budget, and the move of a log-mean under which a row is done
 
 

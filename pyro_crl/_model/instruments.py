@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from .perceptron import WIDTH, Perceptron
 
-FACTORS = 12  # of shared noise
+FACTORS = 12  # of shared noise; a budget
 GAIN = 3.0  # of the noise's parameters, which have further to go than a network's
 
 

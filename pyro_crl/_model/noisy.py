@@ -11,9 +11,9 @@ from .encoder import Encoder
 from .instruments import Instruments, Readings
 from .observation import Environment, Mixed, Observation
 
-DRAWS = 128  # for importance sampling
-FILLINGS = 10  # steps towards the missing values that agree with the code that they give
-WIDER = 3.0  # the scale of the proposal's defensive half
+DRAWS = 128  # for importance sampling; a budget
+FILLINGS = 10  # a budget: steps towards the missing values that agree with the code that they give
+DEFENSIVE_SCALE = 3.0  # of half of the proposal, which bounds the weights where the guide is too narrow
 
 
 class Variational(nn.Module):
@@ -111,7 +111,7 @@ class Noisy(Observation):
     def candidates(self, x: Tensor, graph: Tensor) -> tuple[Tensor, Tensor]:
         """A column that is constant in these rows is taken to be clamped."""
         guide, clamps = self.reduction.guide(x), torch.where((x == x[0]).all(0), x[0], torch.nan)
-        wide = dist.MultivariateNormal(guide.mean, scale_tril=WIDER * guide.scale_tril)
+        wide = dist.MultivariateNormal(guide.mean, scale_tril=DEFENSIVE_SCALE * guide.scale_tril)
         codes = torch.cat([proposal.sample(torch.Size([DRAWS // 4])) for proposal in (guide, wide)])
         fits = [self.reduction.readings(code[None], slice(1)).clamping(clamps).log_prob(x) for code in codes]
         z, log_det = self.mixing.unmix(codes, graph)
@@ -122,7 +122,7 @@ class Noisy(Observation):
     ) -> Tensor:
         """Half of the draws are the guide's. The rest suit rows of any environment, in case these are foreign."""
         own, unknown = self.reduction.guide(x, graph.new_tensor(environment)), self.reduction.guide(x)
-        wide = dist.MultivariateNormal(unknown.mean, scale_tril=WIDER * unknown.scale_tril)
+        wide = dist.MultivariateNormal(unknown.mean, scale_tril=DEFENSIVE_SCALE * unknown.scale_tril)
         total = x.new_full((), -torch.inf)
         for proposal in [own, wide] * (DRAWS // 2):
             code = proposal.sample()

@@ -13,7 +13,7 @@ from .noisy import Variational
 DRAWS = (
     64  # that estimate a reading's Fisher information; a budget. They give it to a fifth, and worse in a tail
 )
-CHANCE = 6.0  # standard errors by which a mean score may miss 0; a tolerance, wide as each column is tested
+CRITICAL_Z = 6.0  # standard errors by which a mean score may miss 0; high, as each column is tested
 
 
 class Noise(ABC):
@@ -137,7 +137,7 @@ def check(law: Noise, x: Tensor, limits: Tensor, columns: Sequence[Hashable]) ->
         )
     # Under its own law a score has mean 0, on either side of the column's mean.
     own = own * scale * torch.stack([signal < mean, signal >= mean])[:, None]
-    if len(faults := (own.sum(-2).abs() > CHANCE * own.norm(dim=-2).clamp(min=1)).nonzero()):
+    if len(faults := (own.sum(-2).abs() > CRITICAL_Z * own.norm(dim=-2).clamp(min=1)).nonzero()):
         raise ValueError(
             f"In column {columns[faults[0, -1]]!r}, {name}.sample does not draw from the law of {name}.log_prob. Make "
             "the two agree, and give log_prob all of its terms that depend on the signal or the scale."

@@ -19,8 +19,8 @@ from .drift import WEIGHT_DRIFT
 from .mechanisms import Mechanism
 from .terms import TERM_SCALES, Terms
 
-TRIALS = 64  # rows of random parents and weights
-START = 0.1  # the scale of the weights' first values
+TRIALS = 64  # a budget: rows of random parents and weights
+FIRST_SCALE = 0.1  # of the weights, small so that a fit starts near a straight mechanism
 ON = 0.5  # the prior probability that the weights of a parent are not all 0
 
 
@@ -92,7 +92,7 @@ class OwnTerms(Terms):
 
     def start(self) -> tuple[Self, Tensor]:
         gates = self.places[self.role] >= _count(self.mechanism, self.parents.shape[1])
-        return self, START * torch.randn(len(self), self.size).to(self.units) + gates * self._used
+        return self, FIRST_SCALE * torch.randn(len(self), self.size).to(self.units) + gates * self._used
 
     def under(self, graph: Tensor) -> Self:
         return replace(self.within(graph), graph=graph)

@@ -19,7 +19,7 @@ from .graphs import MAX_FULL
 # length, lets a flow's error pass for an edge.
 LENGTH = 1.5  # at n = 2; it grows with the distance between rows, as √n
 FEATURES_A_LATENT, MOST_WEIGHTS = 30, 1500  # a budget: the cost is cubic in the number of weights
-NEWTON_STEPS = 20  # of the inverse
+NEWTON_STEPS = 20  # of the inverse; a budget
 
 
 def random_frequencies(standardising: Tensor, count: int | None = None) -> Tensor:

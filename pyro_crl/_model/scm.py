@@ -11,9 +11,9 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
-POINTS = 1024  # rows over which an influence is averaged
-NODES = 64  # values of the cause that stand for its marginal
-REACH = 3.3  # normal scores that they span
+POINTS = 1024  # a budget: quasi-random rows over which an influence is averaged
+NODES = 64  # a budget: values of the cause that stand for its marginal
+REACH = 3.3  # normal scores that they span, which hold 99.9% of it
 
 
 class SCM(TorchDistribution, ABC):

@@ -14,8 +14,8 @@ from .factors import Factors
 from .observation import Environment, Mixed, Observation
 from .surface import Background, Surface
 
-DRAWS = 32  # for importance sampling
-WIDER = 1.5  # the scale of its proposal
+DRAWS = 32  # for importance sampling; a budget
+PROPOSAL_SCALE = 1.5  # relative to the Laplace approximation's, so that the weights have light tails
 VALUES_AT_ONCE, MOST_ROWS = 1 << 18, 512  # budgets of a block of rows
 
 
@@ -199,12 +199,12 @@ class Screen(Observation):
         marginal = (law.log_prob(x.nan_to_num()) * ~x.isnan()).sum(1) + root.diagonal(
             dim1=1, dim2=2
         ).log().sum(1)
-        standard = WIDER * mode.new_empty(DRAWS, len(mode), n).normal_()
+        standard = PROPOSAL_SCALE * mode.new_empty(DRAWS, len(mode), n).normal_()
         codes = mode[:, :n] + (root[:, :n, :n] @ standard[..., None])[..., 0]
         # The likelihood is the normal posterior over the normal prior that it was found under.
         squares = (codes @ prior[:n, :n] * codes).sum(-1) - (mode @ prior * mode).sum(-1)
-        ratio = (squares - standard.square().sum(-1) * (1 - WIDER**-2)) / 2
-        return codes, marginal + ratio + n * math.log(WIDER * math.sqrt(2 * math.pi))
+        ratio = (squares - standard.square().sum(-1) * (1 - PROPOSAL_SCALE**-2)) / 2
+        return codes, marginal + ratio + n * math.log(PROPOSAL_SCALE * math.sqrt(2 * math.pi))
 
     def _known(self, *shape: int) -> Tensor:
         examples = self.reduction.examples

@@ -19,10 +19,11 @@ from .record import Record
 LEAST_ROWS = 20  # as for an environment of a fit
 MOST_ROWS = 5000  # a budget. By then the fit's own error outweighs that of the rows
 MOST_VALUES = 1 << 21  # likewise, for many columns
-GRAPHS = 8  # the most probable, over which the answer is averaged
-FLOOR = 0.04  # the departure that a fit's error gives a term when nothing has changed
-LEAK = 0.1  # the share of the largest other departure that an imperfect unmixing passes on to it
-SIZES = (0.1, 0.3, 1.0, 3.0)  # of a real change, all equally likely
+GRAPHS = 8  # a budget: the most probable, over which the answer is averaged
+ERROR_SCALE = 0.04  # of the prior on the departure that a fit's error gives a term when nothing has changed
+# Likewise, on the share of the largest other departure that an imperfect unmixing passes on to it.
+LEAK_SCALE = 0.1
+CHANGE_SCALES = (0.1, 0.3, 1.0, 3.0)  # of the prior on a real change, all equally likely
 ITERATIONS = 20  # a budget
 
 
@@ -37,7 +38,7 @@ def attribute(record: Record, x: Measured) -> np.ndarray:
     weights = program.guide.graph_logits[:GRAPHS].softmax(0)
     weights = weights[weights > weights[0] / 100]
     worth = len(rows) * torch.tensor(record.reliabilities or [1.0])[:, None] ** 2
-    error = 1 / worth + record.notes.temperature / sum(map(len, record.latents)) + FLOOR**2
+    error = 1 / worth + record.notes.temperature / sum(map(len, record.latents)) + ERROR_SCALE**2
     each = [_changed(Fitted(program.model, program.guide, k), rows, error) for k in range(len(weights))]
     return (weights @ torch.stack(each) / weights.sum()).numpy().clip(max=1)
 
@@ -48,12 +49,12 @@ def _changed(fitted: Fitted, x: Tensor, error: Tensor) -> Tensor:
     n = len(own)
     scale = own[:, 1].clamp(min=-1)  # a latent that is held still leaks little
     size = own[:, 0].hypot(scale).hypot(dependence[:, :n].norm(dim=1))
-    null = error + (LEAK * (size * (1 - torch.eye(n))).amax(1, keepdim=True)) ** 2
+    null = error + (LEAK_SCALE * (size * (1 - torch.eye(n))).amax(1, keepdim=True)) ** 2
     # A change may spare the mean, the scale, the shape or the dependence, so each of them counts on its own.
     used = torch.cat([torch.ones_like(own), fitted.graph.T.repeat(1, 2)], 1)
     values = torch.cat([own, dependence], 1)
-    changed = Normal(0, (null + torch.tensor(SIZES)[:, None, None] ** 2).sqrt()).log_prob(values)
-    ratio = (changed - Normal(0, null.sqrt()).log_prob(values)).logsumexp(0) - math.log(len(SIZES))
+    changed = Normal(0, (null + torch.tensor(CHANGE_SCALES)[:, None, None] ** 2).sqrt()).log_prob(values)
+    ratio = (changed - Normal(0, null.sqrt()).log_prob(values)).logsumexp(0) - math.log(len(CHANGE_SCALES))
     log_odds = ((ratio.logaddexp(torch.zeros(())) - math.log(2)) * used).sum(1) - math.log(max(n - 1, 1))
     return log_odds.sigmoid()
 

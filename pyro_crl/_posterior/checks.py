@@ -8,16 +8,17 @@ import numpy as np
 from .record import Record
 from .text import PAPER, describe, headlines, named, wrap
 
-UNEXPLAINED = 0.05  # of a column's variance
-MISFIT = 0.2  # standard deviations
-UNEXPLAINED_SHARE = 0.4  # of an experiment's change in its target, or else of a standard deviation
-VARIATION = 0.1  # of a noise term between environments, in its standard deviations
-DEPENDENCE = 0.1  # a multiple correlation, which explains 1% of a target's variance
-AGREEMENT = 0.9  # between two restarts' versions of a latent, as a rank correlation within environments
-DISPUTE, QUARREL = 0.5, 0.9  # between restarts, in an edge's probability: for a note, and for a failure
-CONTRAST = 0.05  # nats a row, as from a shift of 0.3 standard deviations
-FLAT = 0.05  # of the observational rows
-GENERICITY = 0.08  # as a Kolmogorov distance
+# Thresholds of the checks, as docs/checks.md lists them. They change what is reported, and never a probability.
+MOST_UNEXPLAINED = 0.05  # of a column's variance
+MOST_MISFIT = 0.2  # standard deviations
+MOST_TARGET_MISFIT = 0.4  # of an experiment's change in its target, or else of a standard deviation
+MOST_VARIATION = 0.1  # of a noise term between environments, in its standard deviations
+MOST_DEPENDENCE = 0.1  # a multiple correlation, which explains 1% of a target's variance
+LEAST_AGREEMENT = 0.9  # between two restarts' versions of a latent, as a rank correlation within environments
+NOTED_RANGE, MOST_RANGE = 0.5, 0.9  # of a probability over restarts: for a note, and for a failure
+LEAST_CONTRAST = 0.05  # nats a row, as from a shift of 0.3 standard deviations
+NOTED_FLAT_SHARE = 0.05  # of the observational rows
+NOTED_GENERICITY = 0.08  # as a Kolmogorov distance
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def _targets(record: Record) -> Iterator[Finding]:
     found, restarts = record.diagnostics, record.program.restarts
     left = np.maximum(found.misfit, np.max(np.array(found.variation)[:, : record.n], axis=1, initial=0))
     own = np.sqrt(2 * np.sum(found.contrast, axis=1).clip(min=0))
-    if worst := _above("experiment", left - UNEXPLAINED_SHARE * own.clip(min=1), 0, record.environments):
+    if worst := _above("experiment", left - MOST_TARGET_MISFIT * own.clip(min=1), 0, record.environments):
         yield Finding(
             "targets",
             True,
@@ -83,7 +84,7 @@ def _targets(record: Record) -> Iterator[Finding]:
         (guide.target_logits.exp()[..., None] * record.program.model.targets).sum(1).numpy()
         for guide in restarts
     ]
-    if worst := _above("experiment", np.ptp(each, axis=0).max(1, initial=0), QUARREL, record.environments):
+    if worst := _above("experiment", np.ptp(each, axis=0).max(1, initial=0), MOST_RANGE, record.environments):
         yield Finding(
             "targets",
             True,
@@ -94,7 +95,7 @@ def _targets(record: Record) -> Iterator[Finding]:
 
 def _fit(record: Record) -> Iterator[Finding]:
     shares, misfit = np.array(record.notes.unexplained), np.array(record.diagnostics.misfit)
-    if worst := _above("column", shares, UNEXPLAINED, record.columns.fitted):
+    if worst := _above("column", shares, MOST_UNEXPLAINED, record.columns.fitted):
         yield Finding(
             "fit",
             True,
@@ -102,24 +103,24 @@ def _fit(record: Record) -> Iterator[Finding]:
             "has no measurement noise, and may turn it into false edges.",
             "Pass noise=True, leave out noisy or unrelated columns with columns=, or raise n_latents.",
         )
-    if worst := _above("experiment", misfit, MISFIT, record.environments):
+    if worst := _above("experiment", misfit, MOST_MISFIT, record.environments):
         yield Finding(
             "fit",
             True,
             f"Held-out rows of {worst} are unlike the model's, in the worst by at least a shift of "
-            f"{misfit.max():.2f} standard deviations.",
+            f"{misfit.max():.2f} standard deviations. The limit is {MOST_MISFIT}.",
             "Try more latents or max_targets=2; or leave out an experiment that was measured in another way.",
         )
 
 
 def _invariance(record: Record) -> Iterator[Finding]:
     sizes = np.array(record.diagnostics.variation)[:, : record.n]
-    if sizes.max() > VARIATION:
+    if sizes.max() > MOST_VARIATION:
         yield Finding(
             "invariance",
             True,
-            f"A latent changed in an experiment that did not target it ({_places(record, sizes, VARIATION)}), "
-            f"in the worst case by at least {sizes.max():.2f} standard deviations.",
+            f"A latent changed in an experiment that did not target it ({_places(record, sizes, MOST_VARIATION)}), "
+            f"in the worst case by at least {sizes.max():.2f} standard deviations. The limit is {MOST_VARIATION}.",
             "If an experiment may hit two latents, pass max_targets=2. Otherwise look for a hidden common cause, "
             "or for instruments that changed between experiments.",
         )
@@ -127,12 +128,12 @@ def _invariance(record: Record) -> Iterator[Finding]:
 
 def _perfect_interventions(record: Record) -> Iterator[Finding]:
     sizes = np.array(record.diagnostics.dependence)
-    if sizes.max() > DEPENDENCE and record.program.model._interventions.cuts:
+    if sizes.max() > MOST_DEPENDENCE and record.program.model._interventions.cuts:
         yield Finding(
             "perfect interventions",
             True,
-            f"A target still depends on latents that it does not cause ({_places(record, sizes, DEPENDENCE)}), with "
-            f"correlations whose norm is at least {sizes.max():.2f}.",
+            f"A target still depends on latents that it does not cause ({_places(record, sizes, MOST_DEPENDENCE)}), "
+            f"with a multiple correlation of at least {sizes.max():.2f}. The limit is {MOST_DEPENDENCE}.",
             "Of the experiments on that latent, leave out any that may shift it without cutting it from its causes; or "
             'pass interventions="soft".',
         )
@@ -144,12 +145,12 @@ def _stability(record: Record) -> Iterator[Finding]:
         np.array(record.notes.agreement)[: record.n],
         np.ptp(record.program.edges.numpy(), axis=0)[: record.n, : record.n],
     )
-    if worst := _above("latent", -agreement, -AGREEMENT, record.latent_names):
+    if worst := _above("latent", -agreement, -LEAST_AGREEMENT, record.latent_names):
         message = f"Restarts find different versions of {worst}, with a correlation as low as {agreement.min():.2f}."
         yield Finding("stability", True, message, f"{remedy} may settle it.")
-    if spread.max() > DISPUTE:
-        message = f"Restarts disagree about the edges {describe(spread > DISPUTE, names)}."
-        yield Finding("stability", bool(spread.max() > QUARREL), message, f"{remedy} may settle it.")
+    if spread.max() > NOTED_RANGE:
+        message = f"Restarts disagree about the edges {describe(spread > NOTED_RANGE, names)}."
+        yield Finding("stability", bool(spread.max() > MOST_RANGE), message, f"{remedy} may settle it.")
     if not record.notes.settled:
         yield Finding(
             "stability", False, "The search ended before it settled on a graph.", f"{remedy} may help."
@@ -180,16 +181,16 @@ def _coverage(record: Record) -> Iterator[Finding]:
     if together := _above("latent", twins, 1, names):
         message = f"The {together} are only ever targeted together, so they can't be told apart."
         yield Finding("coverage", True, message, "Add an experiment on one of them alone.")
-    if weak := _above("latent", np.where(targeted, -contrast.max(0), -np.inf), -CONTRAST, names):
+    if weak := _above("latent", np.where(targeted, -contrast.max(0), -np.inf), -LEAST_CONTRAST, names):
         yield Finding(
             "coverage",
             True,
-            f"The experiments on {weak} change it too little to identify it: by under {CONTRAST} nats a row.",
+            f"The experiments on {weak} change it too little to identify it: by under {LEAST_CONTRAST} nats a row.",
             "Add a stronger one.",
         )
     share = np.where(targets, flat, np.inf).min(0)
     share[~targeted] = 0
-    if worst := _above("latent", share, FLAT, names):
+    if worst := _above("latent", share, NOTED_FLAT_SHARE, names):
         yield Finding(
             "coverage",
             False,
@@ -207,7 +208,7 @@ def _genericity(record: Record) -> Iterator[Finding]:
         probable
         and record.program.model._interventions.cuts
         and distance is not None
-        and distance < GENERICITY
+        and distance < NOTED_GENERICITY
     ):
         yield Finding(
             "genericity",

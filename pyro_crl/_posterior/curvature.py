@@ -10,8 +10,9 @@ from torch.nn.functional import pad
 from .._model import conjugate
 from .._model.linear import active
 
-RIDGE = 1e-6  # for the mechanism of a latent that no environment leaves alone
-HEAD_PRECISION = 1.0  # of a change in the head; it matters only where the data leave the head open
+RIDGE = 1e-6  # a tolerance, for the mechanism of a latent that no environment leaves alone
+# Of the prior on a change in the head; it matters only where the data leave the head open.
+HEAD_PRECISION = 1.0
 
 
 @dataclass(frozen=True)

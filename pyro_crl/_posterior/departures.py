@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-WILD = 4.0  # standard deviations from the median, at which a value is clipped
-RIDGE = 1e-6  # as a latent may be held still
+CLIP = 4.0  # standard deviations from the median, which one normal value in 16,000 passes
+RIDGE = 1e-6  # a tolerance, as a latent may be held still
 
 
 def departures(noise: Tensor, latents: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
@@ -31,7 +31,7 @@ def departures(noise: Tensor, latents: Tensor, others: Tensor) -> tuple[Tensor, 
 def _clipped(x: Tensor) -> Tensor:
     """A flow's tails are wild, and one row must not pass for a change."""
     low, middle, high = x.quantile(x.new_tensor([0.05, 0.5, 0.95]), dim=0)
-    margin = WILD * (high - low) / 3.29
+    margin = CLIP * (high - low) / 3.29
     return x.clamp(middle - margin, middle + margin)
 
 

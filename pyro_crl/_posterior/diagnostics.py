@@ -19,15 +19,16 @@ from .._model.screen import Screen
 from .departures import departures
 from .fitted import Fitted
 
-ROWS = 20_000  # an environment, real and simulated
+ROWS = 20_000  # a budget: of an environment, real and simulated
 VALUES = 1 << 22  # likewise, if there are very many columns
 ENERGY_ROWS = 1000  # a budget, as the energy distance is quadratic in the rows
 LEAST_ROWS, LEAST_SIMULATED = 10, 200  # under which moments say next to nothing
-ENERGY_ERRORS = 4.0  # standard errors
-FAR = 8.0  # standard deviations at which a value is clipped
-FALSE_ALARMS = 0.01  # in all of a fit's environments and latents
-FLAT = 0.1  # a slope of the log-ratio in (4.1), for each standard deviation of the noise
-STEP = 0.1  # over which that slope is taken
+CRITICAL_Z = 4.0  # standard errors of the energy distance that are put down to chance
+CLIP = 8.0  # standard deviations, so that no lone row decides a distance
+SIGNIFICANCE = 0.01  # over all of a fit's environments and latents
+# A threshold on the slope of the log-ratio in (4.1), for each standard deviation of the noise.
+FLAT_SLOPE = 0.1
+DIFFERENCE_STEP = 0.1  # over which that slope is taken
 
 
 @dataclass(frozen=True)
@@ -119,14 +120,14 @@ def _relative_energy(real: Tensor, simulated: Tensor) -> float:
     """The energy distance beyond chance, over the mean distance. A shift δ of n normals gives about δ² / 2n."""
     low, middle, high = simulated.nanquantile(simulated.new_tensor([0.16, 0.5, 0.84]), dim=0)
     scale = torch.where(high > low, (high - low) / 2, torch.inf)
-    a, b = (((x - middle) / scale).nan_to_num().clamp(-FAR, FAR) for x in (real, simulated))
+    a, b = (((x - middle) / scale).nan_to_num().clamp(-CLIP, CLIP) for x in (real, simulated))
     within = torch.cdist(b, b)
     energy = 2 * torch.cdist(a, b).mean() - sum(
         d.sum() / (len(d) ** 2 - len(d)) for d in (torch.cdist(a, a), within)
     )
     centred = within - within.mean(0) - within.mean(1, keepdim=True) + within.mean()
     error = (2 * centred.square().mean()).sqrt() * (1 / len(a) + 1 / len(b))
-    return ((energy - ENERGY_ERRORS * error) / within.mean().clamp(min=1e-9)).item()
+    return ((energy - CRITICAL_Z * error) / within.mean().clamp(min=1e-9)).item()
 
 
 def _sizes(
@@ -139,7 +140,7 @@ def _sizes(
 
     def size(statistics: Tensor, freedom: Tensor) -> Tensor:
         chance = torch.as_tensor(
-            chi2.isf(FALSE_ALARMS / max(int(targets[rows > 0].numel()), 1), freedom.clamp(min=1).numpy())
+            chi2.isf(SIGNIFICANCE / max(int(targets[rows > 0].numel()), 1), freedom.clamp(min=1).numpy())
         )
         return (statistics.square().sum(-1) - chance * variance).clamp(min=0).sqrt()
 
@@ -155,11 +156,10 @@ def _contrast(fitted: Fitted, environment: int) -> tuple[list[float], list[float
     divergence = (changed.terms(z, z) - usual.terms(z, z)).mean(0)
     noise = torch.randn_like(z)
     z = usual.solve(noise)
-    above, below = (usual.from_noise(noise + step, z) for step in (STEP / 2, -STEP / 2))
+    above, below = (usual.from_noise(noise + step, z) for step in (DIFFERENCE_STEP / 2, -DIFFERENCE_STEP / 2))
     high, low = (changed.terms(v, z) - usual.terms(v, z) for v in (above, below))
-    return (divergence * targets).tolist(), (((high - low).abs() < FLAT * STEP) & targets).double().mean(
-        0
-    ).tolist()
+    flat = ((high - low).abs() < FLAT_SLOPE * DIFFERENCE_STEP) & targets
+    return (divergence * targets).tolist(), flat.double().mean(0).tolist()
 
 
 def _genericity(fitted: Fitted) -> float | None:

@@ -22,9 +22,10 @@ from .curvature import HeadDoubt
 from .fitted import Fitted
 from .record import Record
 
-BENDING = 2.0  # by which the rows are discounted, as a flow can err in more ways than a head
-ROWS = 1000  # simulated for each environment's moments, which they match exactly under linear mechanisms
-AT_ONCE = 200  # draws
+DESIGN_EFFECT = 2.0  # the rows that count as one, as a flow can err in more ways than a head
+# A budget: simulated for each environment's moments, which they match exactly under linear mechanisms.
+ROWS = 1000
+DRAWS_AT_ONCE = 200  # bounds their memory
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Doubt:
         """For some graphs of one restart. Large ones have one head, and so share its costly expansion."""
         model, heads, places = record.program.model, None, torch.arange(len(record.latents))
         reference = places if record.observational is None else places[record.observational, None]
-        worth = torch.tensor([len(z) for z in record.latents]) / (BENDING * record.notes.temperature)
+        worth = torch.tensor([len(z) for z in record.latents]) / (DESIGN_EFFECT * record.notes.temperature)
         noise = torch.randn(ROWS, len(record.latent_names), dtype=torch.float64)
         noise = torch.linalg.qr(noise - noise.mean(0)).Q * ROWS**0.5
         for fitted in (Fitted(model, guide, index) for index in graphs):
@@ -78,7 +79,7 @@ class Doubt:
         return conjugate.posterior(scatter, graphs, self.fitted.model.targets[:, 0])
 
     def _many(self, targeted: Tensor) -> dict[str, Tensor]:
-        parts = [self._sites(part) for part in targeted.split(AT_ONCE)]
+        parts = [self._sites(part) for part in targeted.split(DRAWS_AT_ONCE)]
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
     def _sites(self, targeted: Tensor) -> dict[str, Tensor]:

@@ -16,16 +16,10 @@ from scipy.special import expit, logit, ndtr, softmax
 from .shifts import Shifts
 
 INTERVAL = (0.05, 0.95)
-DEPARTURES = (
-    0.01,
-    0.03,
-    0.06,
-    0.1,
-    0.2,
-    0.5,
-    1.0,
-)  # from the line, as a share of the effect; all equally likely
-LEAST_DEPARTURE = 0.25  # in standard errors, so that a weak experiment need not follow its line
+# The prior's scales of a departure from the line, as a share of the effect. All are equally likely.
+DEPARTURES = (0.01, 0.03, 0.06, 0.1, 0.2, 0.5, 1.0)
+# The least such scale, in standard errors, so that a weak experiment need not follow its line.
+LEAST_DEPARTURE = 0.25
 RESPONSE_SCALE = (
     2.0  # of a response's prior, in root mean square responses. It is wider for a column that stands out
 )
@@ -34,9 +28,9 @@ OWN_COLUMN = (
     0.5  # the prior probability that an experiment acts on a column of its own name, as a guide on its gene
 )
 MOST_DIRECT = 0.01  # that of any other direct effect is 1 / d, up to this
-POSSIBLE = 0.02  # the probability of a target under which an experiment is left off its line
-ALONG_THE_LINE = 0.7  # the largest share of a shift's error that is taken to be one of strength
-INFORMED = 0.1  # the variance of a shift under which it is near enough to normal to show how guides differ
+TARGET_TOLERANCE = 0.02  # the probability of a target under which an experiment is left off its line
+MOST_ALONG_LINE = 0.7  # a tolerance: the share of a shift's error that may be one of strength
+MOST_VARIANCE = 0.1  # a threshold: under it, a shift is near enough to normal to show how guides differ
 STEPS, BISECTIONS = 5, 20  # budgets
 
 
@@ -57,8 +51,8 @@ class Line:
         targeted = probs * candidates.any(2)
         best, chances = candidates[np.arange(len(probs)), targeted.argmax(1)], targeted.sum(1)
         usual, found = np.concatenate([latents[e] for e in controls or range(len(latents))]), []
-        for targets in np.unique(best[chances > POSSIBLE], axis=0) if best.size else ():
-            members = np.flatnonzero((best == targets).all(1) & (chances > POSSIBLE))
+        for targets in np.unique(best[chances > TARGET_TOLERANCE], axis=0) if best.size else ():
+            members = np.flatnonzero((best == targets).all(1) & (chances > TARGET_TOLERANCE))
             moved = np.stack([latents[e].mean(0) - usual.mean(0) for e in members]) * targets
             axis = np.linalg.svd(moved, full_matrices=False)[2][0]
             errors = np.array([(latents[e] @ axis).var() / len(latents[e]) for e in members])
@@ -96,7 +90,7 @@ Part = tuple[np.ndarray, np.ndarray, np.ndarray]  # a normal's weight, mean and 
 def _with_design_effect(shifts: Shifts, idle: np.ndarray) -> Shifts:
     """Rows may be related, as clones of a cell are. Experiments without a target show by how much that adds."""
     variances = shifts.variances[idle] + shifts.control_variances
-    squares = ((shifts.means[idle] - shifts.counts) ** 2 / variances)[variances < INFORMED]
+    squares = ((shifts.means[idle] - shifts.counts) ** 2 / variances)[variances < MOST_VARIANCE]
     ratio = max(1.0, float(np.median(np.r_[squares / 0.455, np.ones(30)])))  # 0.455 is the median of χ²₁
     return replace(shifts, variances=ratio * shifts.variances)
 
@@ -143,7 +137,7 @@ def _on_line(shifts: Shifts, line: Line, log_odds: np.ndarray) -> list[Part]:
     for step in range(STEPS):
         values, errors = _normal(shifts, rows, mean) if step else _direct(shifts, rows)
         errors = errors.clip(max=1e6)
-        along = np.minimum(line.errors[:, None] * response**2, ALONG_THE_LINE * errors)
+        along = np.minimum(line.errors[:, None] * response**2, MOST_ALONG_LINE * errors)
         weights = targeted * (1 - direct) + 1e-9
         if not step:
             doubt = 1 / (weights * a**2 / errors).sum(0)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-NEIGHBOURS = 64  # for a local regression, which needs more than the most latents
-RIDGE = 1e-4  # as a share of the neighbours' variance
+NEIGHBOURS = 64  # a budget, for a local regression, which needs more than the most latents
+RIDGE = 1e-4  # a tolerance, as a share of the neighbours' variance
 VALUES_AT_ONCE = 1 << 22  # bounds the memory of the distances
 
 

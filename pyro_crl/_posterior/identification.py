@@ -22,8 +22,12 @@ def coverage(targets: np.ndarray, groups: Sequence[int]) -> str:
         return "No result covers this layout: some latent has no intervention of its own."
     if targets.any(1).all():
         return "No result covers this layout: it has neither a control nor a known pair on each latent."
-    result = "Theorem 4.1" if targets.shape[1] <= 2 else "The conjecture of §6"
-    return f"{result} of {PAPER} applies: a control, and an intervention on each latent."
+    if targets.shape[1] <= 2:
+        return f"Theorem 4.1 of {PAPER} applies: a control, and an intervention on each latent."
+    return (
+        "There is a control, and an intervention on each latent. That this identifies two latents is proved. For more "
+        f"it is the conjecture of §6 of {PAPER}."
+    )
 
 
 def perfection(targets: np.ndarray) -> str:

@@ -11,8 +11,8 @@ from .effects import INTERVAL
 from .fitted import Fitted
 from .record import Record
 
-DRAWS = 1000  # a restart
-LOTS = 200  # in which they are dealt to graphs
+DRAWS = 1000  # a restart; a budget
+LOTS = 200  # a budget: batches in which they are dealt to graphs
 COSTLY_LOTS = 20  # likewise, where an influence has no closed form
 
 

@@ -6,6 +6,7 @@ import pandas as pd
 from .influence import mechanism_draws
 from .record import Record
 
+# Thresholds that define the verdicts. They change no probability.
 LINKED = 0.9  # the probability from which a pair is called linked
 FAINT = 0.2  # a weight, in standard deviations of the two latents' noise terms
 RULED_OUT = 0.05  # the probability of a link that is more than faint, as a share of the link's prior

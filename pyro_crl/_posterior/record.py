@@ -25,7 +25,7 @@ from .provenance import Provenance
 from .responses import loadings, reference_rows, reliabilities
 from .shifts import Shifts
 
-KEPT_ROWS = 600  # held out, over all environments
+KEPT_ROWS = 600  # a budget: held-out rows, over all environments
 KEPT_VALUES = 1 << 16  # a budget of those, which keeps a file small
 
 

@@ -12,7 +12,7 @@ from .fitted import Fitted
 
 ROWS, LEAST_ROWS, VALUES = 2000, 100, 1 << 22  # budgets
 SMALL_SHIFT = 0.25  # of a latent, at which its experiments' effects and the mixing's slope count alike
-WILD = 0.005  # the share of the changes that is winsorised at each end, as a flow's inverse has wild tails
+WINSORISED = 0.005  # the share of the changes at each end, as a flow's inverse has wild tails
 
 
 def reference_rows(fitted: Fitted, data: Environments) -> Tensor:
@@ -83,7 +83,7 @@ def mixing_slopes(
             (observation.mix(z[None], graph)[0] for z in (before, after)),
         )
         products = (end - start).nan_to_num() * steps[:, None]
-        products = products.clamp(*products.quantile(products.new_tensor([WILD, 1 - WILD]), 0))
+        products = products.clamp(*products.quantile(products.new_tensor([WINSORISED, 1 - WINSORISED]), 0))
         slopes[:, j] = (
             products.sum(0) / steps.square().sum() / spread.where(varies, start.std(0)).clamp(min=1e-300)
         )

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.distributions import MultivariateNormal
 
-from pyro_crl._inference.initialise.noise.opening import limits_of
+from pyro_crl._inference.initialise.heaps import limits_of
 from pyro_crl._inference.rows import Rows
 from pyro_crl._model.censored import CensoredReadings
 from pyro_crl._model.instruments import Readings

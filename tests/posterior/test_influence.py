@@ -31,7 +31,7 @@ def test_influences_are_those_of_the_environment(exact):
 
 
 def test_draws_spread_as_fits_with_an_unknown_affine_map_do(exact, monkeypatch):
-    monkeypatch.setattr(doubt, "BENDING", 1)
+    monkeypatch.setattr(doubt, "DESIGN_EFFECT", 1)
     latents, graph, targets = chain(500)
     draws = exact(latents, graph, targets).to_arviz().posterior["weights"].sel(cause="a", effect="b")
 

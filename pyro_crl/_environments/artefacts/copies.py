@@ -7,8 +7,10 @@ import pandas as pd
 
 from ..tables import listing
 
-COPIED_ROWS, COPIED_SHARE = 10, 0.02  # fewer copies can be a sensor's limits, and add next to no evidence
-TILED_ROWS = 25  # so many distinct rows all recur an even number of times with a chance under 1e-7
+# Thresholds: fewer copies can be a sensor's limits, and add next to no evidence.
+COPIED_ROWS, COPIED_SHARE = 10, 0.02
+# A threshold: so many distinct rows all recur an even number of times with a chance under 1e-7.
+TILED_ROWS = 25
 
 
 def copies(x: np.ndarray) -> np.ndarray:

@@ -5,10 +5,12 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 from scipy.stats import chi2, rankdata
 
-from ..tables import GLANCE, glance, listing
+from ..tables import GLANCED_ROWS, glance, listing
 
-CLOCK = 0.9  # rank correlation with the row number
-CHANCE = 1e-6  # at which a column's values are too evenly spread to have been measured
+# A threshold: the rank correlation with the row number above which a column is a clock.
+CLOCK_CORRELATION = 0.9
+# Of the test that a column is too evenly spread to have been measured; low, as all columns are tested.
+SIGNIFICANCE = 1e-6
 LIST_THEM = "List the measurements with columns=, and include it only if it is one."
 
 
@@ -16,9 +18,9 @@ def refuse_clocks(x: np.ndarray, columns: Sequence[Hashable], where: str) -> Non
     ranks = rankdata(glance(x), axis=0)
     ranks -= ranks.mean(0)
     row = np.arange(len(ranks)) - (len(ranks) - 1) / 2
-    rising = abs(row @ ranks) > CLOCK * np.linalg.norm(row) * np.linalg.norm(ranks, axis=0)
+    rising = abs(row @ ranks) > CLOCK_CORRELATION * np.linalg.norm(row) * np.linalg.norm(ranks, axis=0)
     # A counter that starts again, as on each plate, mostly takes one step.
-    steps = np.diff(x[:GLANCE], axis=0)
+    steps = np.diff(x[:GLANCED_ROWS], axis=0)
     usual = np.median(steps, 0)
     rising |= (usual != 0) & (np.isclose(steps, usual, atol=0).mean(0) > 0.5 + len(steps) ** -0.5)
     if rising.any():
@@ -37,7 +39,7 @@ def refuse_numbering(x: np.ndarray, columns: Sequence[Hashable], where: str) -> 
         if counts.min() == counts.max() > 1:  # as when wells are numbered 101 to 112, 201 to 212 and so on
             steps = len(levels)
         pearson = steps * (counts @ counts) / len(x) - len(x)
-        if chi2.cdf(pearson + steps / len(x), steps - 1) < CHANCE:
+        if chi2.cdf(pearson + steps / len(x), steps - 1) < SIGNIFICANCE:
             raise ValueError(
                 f"{where} has column {columns[place]!r}, whose values are spread too evenly to be measured, like "
                 f"the numbers of rows or wells. {LIST_THEM}"

@@ -6,9 +6,10 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from ..tables import GLANCE, glance
+from ..tables import GLANCED_ROWS, glance
 
-CHANCE = 1e-6  # at which rows are too close to summaries of the others
+# Of the test that rows are summaries of the others; low, as a false alarm refuses the data.
+SIGNIFICANCE = 1e-6
 ROWS, COLUMNS = 8, 24  # that are looked at, the rows at each end; a budget
 LABEL = r"(grand |sub-?)?totals?|sum|mean|average|avg|median|st(d|andard)?[. ]*(dev(iation)?|error)|std|sem"
 REMEDY = "Delete every row that summarises others."
@@ -46,7 +47,7 @@ def refuse_summaries(x: np.ndarray, columns: Sequence[Hashable], where: str) -> 
 
 def _summary(body: np.ndarray, rows: np.ndarray) -> tuple[str, int] | None:
     """A statistic that one of the rows equals, if such matches are no coincidence."""
-    mean, spread, some = body.mean(0), body.std(0, ddof=1), body[:GLANCE]
+    mean, spread, some = body.mean(0), body.std(0, ddof=1), body[:GLANCED_ROWS]
     # Each column's spread given those before it: a match in one that they nearly fix is no further evidence.
     own = abs(np.linalg.qr(some - mean).R.diagonal()) / len(some) ** 0.5 + 1e-12 * spread
     chances: dict[int, tuple[float, str]] = {}
@@ -56,7 +57,7 @@ def _summary(body: np.ndarray, rows: np.ndarray) -> tuple[str, int] | None:
             far = 1 + (np.square(value - mean) / spread**2).mean()
             chance = np.maximum((distance <= width).mean(0), width / own).clip(max=1).prod() / far**2
             chances[row] = min(chances.get(row, (1, name)), (chance, name))
-    if math.prod(min(1, ROWS * chance) for chance, _ in chances.values()) > CHANCE:
+    if math.prod(min(1, ROWS * chance) for chance, _ in chances.values()) > SIGNIFICANCE:
         return None
     row = min(chances)
     return chances[row][1], row

@@ -18,8 +18,8 @@ from .evidence import Evidence, Present
 
 # A budget, for a Monte Carlo error of about 0.01 in an edge's probability.
 CHAINS, BURN_IN, SWEEPS = 300, 16, 32
-CHOICE_EVERY = 4  # sweeps between draws of the choice of likelihood, which is the costliest step
-SCALE_SWEEPS = 8  # over the coefficients of given graphs and their scales
+CHOICE_EVERY = 4  # a budget: sweeps between draws of the choice of likelihood, which is the costliest step
+SCALE_SWEEPS = 8  # a budget: sweeps over the coefficients of given graphs and their scales
 
 
 @dataclass(frozen=True)

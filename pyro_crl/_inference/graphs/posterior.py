@@ -14,13 +14,12 @@ from ..laplace.gaussian import Block, Quadratic
 from .evidence import Evidence
 from .gibbs import Samples, sample_graphs
 
-DRAWS = 1000  # a restart
+DRAWS = 1000  # a restart; a budget, for a Monte Carlo error under 0.02 in a probability
 PROPOSED = 300  # graphs that each restart's sampler lists; a budget, which edge probabilities don't depend on
-NEGLIGIBLE = 12.0  # nats by which a choice of scales must trail to be dropped
-SCREENED, HOPELESS = (
-    1000,
-    60.0,
-)  # of more graphs than this, those that trail by so many nats in a rough pass are dropped
+SCALE_TOLERANCE = 12.0  # nats by which a choice of scales must trail to be dropped. It then holds under 1e-5
+# A budget and a tolerance. Of more graphs than this, those that trail by so many nats in a rough pass are dropped.
+# That leaves the pass room for an error of 45 nats.
+MOST_UNSCREENED, GRAPH_TOLERANCE = 1000, 60.0
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ def weigh_graphs(restarts: list[Evidence], prior: GraphPrior) -> GraphPosterior:
     restarts = [each.choosing(kept) for each, kept in zip(restarts, plausible, strict=True)]
     if n <= MAX_LISTED:
         graphs = torch.as_tensor(prior.allowed()[0], device=device)
-        if len(graphs) > SCREENED:
+        if len(graphs) > MOST_UNSCREENED:
             graphs = graphs[torch.stack([_contending(each, graphs, prior) for each in restarts]).any(0)]
     else:
         chains = [sample_graphs(each, prior, _clear_edges(each, prior)) for each in restarts]
@@ -110,14 +109,14 @@ def _plausible(evidence: Evidence, prior: GraphPrior) -> Tensor:
     scores = likelihoods.constant + torch.stack(
         [Block.of(likelihoods.slope, likelihoods.precision, scales).log_integral for scales in (free, best)]
     )
-    return (scores > scores.amax(1, keepdim=True) - NEGLIGIBLE).any(0).nonzero()[:, 0]
+    return (scores > scores.amax(1, keepdim=True) - SCALE_TOLERANCE).any(0).nonzero()[:, 0]
 
 
 def _contending(evidence: Evidence, graphs: Tensor, prior: GraphPrior) -> Tensor:
     """(K,) booleans, by the likelihood that is the least sure."""
     choice = evidence.likelihoods.precision.diagonal(dim1=1, dim2=2).sum(1).argmin()
     scores = evidence.roughly(graphs, choice, _widest(evidence, prior))
-    return scores > scores.max() - HOPELESS
+    return scores > scores.max() - GRAPH_TOLERANCE
 
 
 def _clear_edges(evidence: Evidence, prior: GraphPrior) -> Tensor:

@@ -17,14 +17,14 @@ from .gibbs import CHAINS, Samples
 from .posterior import GraphPosterior, marginals, prior_links, propose
 
 SWEEPS, BURN_IN = 30, 10  # a budget
-SUREST = 1e-6  # the least probability that a pair's state is given, so that no Bayes factor is infinite
+LEAST_PROBABILITY = 1e-6  # a tolerance, for each state of a pair, so that no Bayes factor is infinite
 
 
 def causal_graphs(changes: GraphPosterior, fitted: GraphPrior, prior: GraphPrior) -> GraphPosterior:
     """``fitted`` is the prior under which the changes were weighed, and ``prior`` that of the causal graph."""
     edges, links = changes.edges.double(), prior_links(fitted).to(changes.edges.device)
-    odds = edges.clamp(min=SUREST) / (1 - edges - edges.mT).clamp(min=SUREST)
-    log_factors = (odds / (links / 2 / (1 - links)).clamp(min=SUREST)).log()
+    odds = edges.clamp(min=LEAST_PROBABILITY) / (1 - edges - edges.mT).clamp(min=LEAST_PROBABILITY)
+    log_factors = (odds / (links / 2 / (1 - links)).clamp(min=LEAST_PROBABILITY)).log()
     chains: list[Tensor | None] = [None] * len(edges)
     if len(links) <= MAX_LISTED:
         graphs = torch.as_tensor(prior.allowed()[0], device=edges.device)

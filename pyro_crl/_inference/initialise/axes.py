@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-MOST = 128  # axes that are found of wide data; a budget, well above the most latents
+MOST_AXES = 128  # that are found of wide data; a budget, well above the most latents
 RIDGE = 1e-3  # a tolerance: whitening must not blow up the axes that hold next to no variance
 
 
 def principal_axes(x: Tensor) -> tuple[Tensor, Tensor]:
     """The largest eigenvalues of xᵀx, rising, and their (d, k) vectors. Up to 256 columns, all of them."""
-    if x.shape[1] <= 2 * MOST:
+    if x.shape[1] <= 2 * MOST_AXES:
         return torch.linalg.eigh(x.T @ x)
-    _, spreads, axes = torch.svd_lowrank(x, min(MOST, len(x)), niter=3)
+    _, spreads, axes = torch.svd_lowrank(x, min(MOST_AXES, len(x)), niter=3)
     return spreads.square().flip(0), axes.flip(1)
 
 

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from ..rows import Rows
 from .axes import principal_axes
-from .noise.opening import limits_of
+from .heaps import limits_of
 
-FENCE = 20.0  # widths of a column's bulk
-DISTANCE = 40.0  # standard deviations
+# A threshold, in widths of a column's bulk. Both are wide, as the model has outliers for milder cases.
+FENCE = 20.0
+MOST_DISTANCE = 40.0  # likewise, of a row from the others, in standard deviations
 
 
 def tame(rows: Rows, n: int) -> Tensor:
@@ -29,7 +30,7 @@ def tame(rows: Rows, n: int) -> Tensor:
     x /= x.norm(dim=0).clamp(min=torch.finfo(x.dtype).tiny)
     variances, axes = principal_axes(x)
     squared = (x @ axes[:, -2 * n :]).square_() @ variances[-2 * n :].clamp(min=1e-10).reciprocal() / weight
-    return kept.masked_scatter(kept, squared < DISTANCE**2 * (1 - weight * squared))
+    return kept.masked_scatter(kept, squared < MOST_DISTANCE**2 * (1 - weight * squared))
 
 
 def excesses(rows: Rows) -> Tensor:

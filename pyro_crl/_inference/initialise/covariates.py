@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..._environments.records import Environments
 
-WILD = 0.001  # the share of a column's values, at each end, that is winsorised for the regression
+WINSORISED = 0.001  # the share of a column's values at each end, so that no lone value sways the regression
 COLUMNS_AT_ONCE = 256  # bounds the memory of the regression
 ROWS, VALUES, NEIGHBOURS, STEPS = 4000, 1 << 21, 8, 6  # budgets of the alignment
 
@@ -24,7 +24,7 @@ def adjusted(data: Environments, device: torch.device) -> tuple[list[Tensor], Te
         gram = moment = tables[0].new_zeros(())
         for x, design in zip(parts, designs, strict=True):
             seen = (~x.isnan()).to(x)
-            x = x.clamp(*x.nanquantile(x.new_tensor([WILD, 1 - WILD]), 0))
+            x = x.clamp(*x.nanquantile(x.new_tensor([WINSORISED, 1 - WINSORISED]), 0))
             sums = seen.T @ design
             products = (seen.T @ (design[:, :, None] * design[:, None]).flatten(1)).unflatten(
                 1, (-1, sums.shape[1])

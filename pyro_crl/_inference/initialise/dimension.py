@@ -9,18 +9,24 @@ from torch import Tensor
 from ..rows import Rows
 from ..training import median
 from .axes import principal_axes
-from .reduce import FLAT
+from .reduce import PLANE_TOLERANCE
 
-AXES = 40  # principal axes that are looked at
+AXES = 40  # a budget: principal axes that are looked at
 PATCHES = 200  # neighbourhoods whose spectra are pooled; a budget
 MOST_ROWS = 100_000  # a budget of the search for neighbours
-ENOUGH_ROWS = 1000  # for an environment to show a dimension of its own
-WIDER = 8  # times as many rows in a wide patch as in a narrow one
-CLEAR = 1.0  # the fall in log-variance, beyond chance, from the last axis of a surface to the next
-SHARPENING = 0.1  # how much more it falls in a narrow patch. A thin solid looks less flat there, not more
-CLOSE = 0.75  # a runner-up's fall, as a share of the winner's
-DENSE = 0.3  # a patch's width, as a share of the whole, under which a surface can't be missed
-SPARE = 2  # directions beyond the experiments' that are taken for untargeted latents and not for noise
+# A threshold: an environment with fewer has too few neighbourhoods to show a dimension of its own.
+ENOUGH_ROWS = 1000
+WIDE_PATCH = 8  # times the rows of a narrow patch, which doubles its width in three dimensions
+# A threshold: the fall in log-variance, beyond chance, from the last axis of a surface to the next.
+LEAST_GAP = 1.0
+# A threshold: how much more it falls in a narrow patch. A thin solid looks less flat there, not more.
+SHARPENING = 0.1
+# A threshold: its fall, as a share of the winner's, from which a runner-up is reported.
+RUNNER_UP_SHARE = 0.75
+# A threshold: a patch's width, as a share of the whole, under which a surface can't be missed.
+DENSE_WIDTH = 0.3
+# A budget: directions beyond the experiments' that are taken for latents and not for noise.
+MOST_UNTARGETED = 2
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ def count_latents(rows: Rows, experiments: int, least: int, room: int, noisy: bo
     x, environment = rows.values[shuffle], rows.environment[shuffle]
     x = (x - x.mean(0)) / x.std(0).clamp(min=torch.finfo(x.dtype).tiny)
     variances, axes = principal_axes(x / len(x) ** 0.5)
-    rank = int((variances.cpu().cumsum(0) > FLAT * x.shape[1]).sum())
+    rank = int((variances.cpu().cumsum(0) > PLANE_TOLERANCE * x.shape[1]).sum())
     x = x @ axes[:, -min(rank, AXES) :]
     falls = _surfaces(x)
     possible = [m for m in falls if least <= m <= room]
@@ -65,10 +71,10 @@ def count_latents(rows: Rows, experiments: int, least: int, room: int, noisy: bo
         alike = len({min(_surfaces(part), default=rank) for part in parts if len(part) >= ENOUGH_ROWS}) < 2
         return Count(rank, surface, surface) if surface and alike else Count(rank, rank)
     if surface:
-        close = [m for m in later if m <= experiments and falls[m] > CLOSE * falls[surface]]
+        close = [m for m in later if m <= experiments and falls[m] > RUNNER_UP_SHARE * falls[surface]]
         return Count(surface, surface, close[0] if close else None)
-    dense = (_patch_size(x) / len(x)) ** (1 / min(rank, experiments)) < DENSE
-    if rank <= min(room, experiments + SPARE) and dense and not noisy:
+    dense = (_patch_size(x) / len(x)) ** (1 / min(rank, experiments)) < DENSE_WIDTH
+    if rank <= min(room, experiments + MOST_UNTARGETED) and dense and not noisy:
         return Count(max(rank, least), max(rank, least))
     return Count(max(least, min(experiments, rank, room)), least)
 
@@ -76,9 +82,9 @@ def count_latents(rows: Rows, experiments: int, least: int, room: int, noisy: bo
 def _surfaces(x: Tensor) -> dict[int, float]:
     """Each dimension after which the spread of neighbouring rows clearly falls, and by how much."""
     size = _patch_size(x)
-    narrow, wide = (_falls(_patches(x, k)) for k in (size, WIDER * size))
+    narrow, wide = (_falls(_patches(x, k)) for k in (size, WIDE_PATCH * size))
     clear = narrow - _falls(torch.randn(PATCHES, size, x.shape[1]).to(x))
-    found = ((clear > CLEAR) & (narrow > wide + SHARPENING)).nonzero()[:, 0].tolist()
+    found = ((clear > LEAST_GAP) & (narrow > wide + SHARPENING)).nonzero()[:, 0].tolist()
     return {m + 1: clear[m].item() for m in found}
 
 

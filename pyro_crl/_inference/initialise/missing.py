@@ -14,7 +14,8 @@ from .noise.decision import has_noise
 from .reduce import fit_reduction
 
 AXES, PASSES = 16, 12  # budgets of the filling
-LEAST_WHOLE, SHARE_WHOLE = 30, 0.3  # rows that every environment needs whole, for those to speak for it
+# Thresholds: complete rows that every environment needs, for those to stand for it.
+LEAST_WHOLE, SHARE_WHOLE = 30, 0.3
 
 
 def filled(rows: Rows) -> Rows:

@@ -23,10 +23,9 @@ from ..moments import Moments
 from ..rows import Rows
 from ..training import Stage, robust_loss, train
 
-BATCH, LEAST = 384, 24  # rows over all environments, and in each
-EDGE_COST = (
-    0.1  # nats a row, by which flows differ by chance. An edge that gains less is left for later steps
-)
+BATCH, LEAST_BATCH = 384, 24  # budgets: rows over all environments, and in each
+# Nats a row, by which flows differ by chance. An edge that gains less is left for later steps.
+EDGE_TOLERANCE = 0.1
 ORDER_NOISE = 0.3  # in a log-divergence, so that latents which are nearly tied are tried in either order
 
 
@@ -63,7 +62,7 @@ def ordered_start(
     # Most copies end in a poor local optimum, which shows early.
     for left, steps in ((2 * keep, stage.max_steps), (keep, 2 * stage.max_steps)):
         losses = _train(model, codes, replace(stage, min_steps=steps, max_steps=steps))
-        model = model.select((losses + EDGE_COST * model.graphs.sum((1, 2))).argsort()[:left])
+        model = model.select((losses + EDGE_TOLERANCE * model.graphs.sum((1, 2))).argsort()[:left])
     points, units = model.points()
     return Estimate(model.flow, points, replace(terms, units=units), possible, layout, 0.0)
 
@@ -138,7 +137,7 @@ class _Ordered(nn.Module):
 
 
 def _train(model: _Ordered, rows: Rows, stage: Stage) -> Tensor:
-    training, held_out, batch = rows[~rows.held_out], rows[rows.held_out], rows.batch_size(BATCH, LEAST)
+    training, held_out, batch = rows[~rows.held_out], rows[rows.held_out], rows.batch_size(BATCH, LEAST_BATCH)
     total, environment = training.sizes.sum(), torch.arange(len(rows.sizes), device=rows.values.device)
     shares = (training.sizes / total / batch).repeat_interleave(batch)
 

@@ -12,8 +12,8 @@ from ..rows import Rows
 from ..training import Stage, train
 from .axes import discriminants, principal_axes
 
-BATCH = 512  # rows over all environments
-FLAT = 1e-10  # the share of variance off an n-dimensional plane that rounding explains
+BATCH = 512  # rows over all environments; a budget
+PLANE_TOLERANCE = 1e-10  # the share of variance off an n-dimensional plane that rounding explains
 
 
 def fit_reduction(rows: Rows, n: int, stage: Stage) -> Reduction:
@@ -27,7 +27,7 @@ def fit_reduction(rows: Rows, n: int, stage: Stage) -> Reduction:
     variances, axes = principal_axes(centred)
     root = variances.clamp(min=0).sqrt()[:, None] * axes.T  # the covariance is rootᵀ root
 
-    if centred.square().sum() - variances[-n:].sum() <= FLAT * d:
+    if centred.square().sum() - variances[-n:].sum() <= PLANE_TOLERANCE * d:
         reduction = _choose_columns(root, n)
     else:
         # Principal axes can fold a curved surface, and training does not unfold it. The directions that
@@ -60,7 +60,7 @@ def unexplained(reduction: Reduction, rows: Rows) -> list[float]:
 
 def within_variances(standard: Tensor, rows: Rows) -> Tensor:
     squares = [x.var(-1, correction=0) * x.shape[-1] for x in rows.by_environment(standard.T)]
-    return (torch.stack(squares).sum(0) / len(standard)).clamp(min=FLAT)
+    return (torch.stack(squares).sum(0) / len(standard)).clamp(min=PLANE_TOLERANCE)
 
 
 def _choose_columns(root: Tensor, n: int) -> Reduction:
@@ -80,7 +80,7 @@ def _autoencoder(rows: Rows, start: Tensor, root: Tensor, stage: Stage) -> tuple
     """Train from the projection on the (d, n) directions ``start``. Return it with its held-out error."""
     basis = torch.linalg.qr(start).Q
     variances, axes = torch.linalg.eigh((root @ basis).T @ (root @ basis))
-    whitening = basis @ axes / variances.clamp(min=FLAT).sqrt()
+    whitening = basis @ axes / variances.clamp(min=PLANE_TOLERANCE).sqrt()
     autoencoder = Autoencoder(*start.shape).to(start.device)
     autoencoder.down.copy_(whitening)
     autoencoder.up.copy_((root @ whitening).T @ root)

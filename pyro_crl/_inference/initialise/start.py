@@ -25,10 +25,12 @@ from .pairs import find_pairs
 from .targets import cover_targets, find_targets
 from .warmup import warm_up
 
-RECOUNTS = 2  # times that the start is repeated because there are fewer distinct targets than latents
-THIN = 100.0  # the mean log density ratio of an intervention on a latent whose noise is a tenth of its spread
+# A budget: times that the start is repeated because there are fewer distinct targets than latents.
+RECOUNTS = 2
+# A threshold: the mean log density ratio of an intervention on a latent whose noise is a tenth of its spread.
+THIN_SHEET = 100.0
 ORDERED_STARTS = 3  # for each of the warm-up's; a budget
-MEASURED = 0.2  # the reliability under which a direction of the codes is taken to be a spare one
+LEAST_RELIABILITY = 0.2  # a threshold, under which a direction of the codes is taken to be a spare one
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Start:
         best, starts = self._moments(), ORDERED_STARTS * self.effort.starts
         ratios = divergences(best, self.layout)
         curved = isinstance(possible, Curves) and len(possible) and self.layout.allowed.any()
-        if not (curved and ratios.max() > THIN):
+        if not (curved and ratios.max() > THIN_SHEET):
             return None
         codes, possible = self.coding.codes, possible.to(best.scatter)
         return ordered_start(
@@ -109,7 +111,7 @@ def initialise(request: Request, given: Rows, count: Count, base: Stage) -> tupl
                 )
             return initialise(request, given, Count(MAX_FULL, min(count.floor, MAX_FULL)), base)
         start = Start.of(coding, effort, stages, layout)
-        distinct = min(start.layout.targets.any(0).sum(), (coding.reliabilities > MEASURED).sum())
+        distinct = min(start.layout.targets.any(0).sum(), (coding.reliabilities > LEAST_RELIABILITY).sum())
         revised = count.given_targets(int(distinct))
         if revised == count or not recounts_left:
             break

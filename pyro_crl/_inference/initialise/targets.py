@@ -20,9 +20,10 @@ from .bfgs import minimise
 
 STARTS = 12  # a budget, as each choice of targets is a local optimum
 STEPS = 200  # of BFGS; a budget
-MOVES = 12  # environments that are tried on an untargeted latent
-TOLERANCE = 0.01  # nats
-TRUSTED_ROWS = 100  # so few rows are never discounted, as chance outweighs the flow's error in them
+MOVES = 12  # a budget: environments that are tried on an untargeted latent
+TOLERANCE = 0.01  # nats, which changes the odds of a target by 1%
+# A threshold: so few rows are never discounted, as chance outweighs the flow's error in them.
+TRUSTED_ROWS = 100
 
 
 def find_targets(moments: Moments, layout: Layout, discount: float) -> tuple[Layout, Tensor]:

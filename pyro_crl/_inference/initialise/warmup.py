@@ -18,19 +18,21 @@ from ..training import Stage, robust_loss, train
 from ..workers import groups, joined, spread
 from .pairs import contrast
 
-BATCH = 256  # rows an environment
-LEAST = 64  # likewise, on few rows
-BUDGET = 900  # rows over all environments, unless their covariances need more
-CONTRAST = 20.0  # the weight of telling pairs apart, which is right for any mechanisms
-# The loss is the same for any affine map of a flow's output. This weight on its divergence from a standard normal keeps
-# it from wandering off to a scale at which later steps lose their precision.
-STANDARD = 0.004
+BATCH = 256  # a budget: the most rows an environment
+LEAST_BATCH = 64  # and the least, on few rows
+BATCH_ROWS = 900  # a budget over all environments, unless their covariances need more
+# Of telling pairs apart, which is right for any mechanisms and so outweighs the regressions.
+CONTRAST_WEIGHT = 20.0
+# The loss is the same for any affine map of a flow's output. This weight on its divergence from a standard normal
+# keeps it from wandering off to a scale at which later steps lose their precision.
+STANDARDISING_WEIGHT = 0.004
 ALL = slice(None)
-WILD = 10.0  # at which a value is clipped in that divergence
+CLIP = 10.0  # standard deviations, so that no lone row sways that divergence
 # Steps of EM in each batch, if a code lies this many standard deviations out. Such rows inflate the first regressions,
 # and after one step would pass for ordinary ones, which the flow then bends to suit.
 REWEIGHTINGS, FAR = 3, 6.0
-FIRST_LOOK, NO_GAIN = 50, 0.002  # steps, and nats a row that they gain unless the mixing is all but linear
+# A budget, and the nats a row that it gains unless the mixing is all but linear.
+LINEAR_STEPS, LINEAR_TOLERANCE = 50, 0.002
 
 
 def warm_up(
@@ -45,9 +47,11 @@ def warm_up(
     sample = rows[~rows.held_out].batch(16 * _batch_size(rows)).flatten(0, 1).T
     flow.adapt(sample, torch.linspace(0, 0.6, starts).to(rows.values))
     linear = flow.select(pairs.new_zeros(keep))
-    look = replace(stage, name="trying a linear mixing", max_steps=min(FIRST_LOOK, 1 + stage.max_steps // 8))
+    look = replace(
+        stage, name="trying a linear mixing", max_steps=min(LINEAR_STEPS, 1 + stage.max_steps // 8)
+    )
     _, offsets, losses = _train(flow, rows, movable, pairs, look)
-    if not movable.any() and losses.min() > stage.curves[-starts].losses[0] - NO_GAIN:
+    if not movable.any() and losses.min() > stage.curves[-starts].losses[0] - LINEAR_TOLERANCE:
         return linear, offsets[:keep]
     tasks = [partial(_train, flow.select(group), rows, movable, pairs) for group in groups(flow, starts)]
     trained, shifts, ends = zip(*spread(tasks, stage, rows.values.device), strict=True)
@@ -57,8 +61,8 @@ def warm_up(
 
 
 def _batch_size(rows: Rows) -> int:
-    least = max(4 * rows.values.shape[1] + 16, min(LEAST, BUDGET // len(rows.sizes)))
-    return min(BATCH, rows.batch_size(BUDGET, least))
+    least = max(4 * rows.values.shape[1] + 16, min(LEAST_BATCH, BATCH_ROWS // len(rows.sizes)))
+    return min(BATCH, rows.batch_size(BATCH_ROWS, least))
 
 
 @dataclass(frozen=True)
@@ -108,7 +112,7 @@ class Regressions:
 
 def _from_standard(y: Tensor) -> Tensor:
     """(C,): the divergence from a standard normal of a normal with the moments of (C, E, n, rows) values."""
-    u = pad(y.transpose(1, 2).flatten(2).clamp(-WILD, WILD), (0, 0, 0, 1), value=1.0)
+    u = pad(y.transpose(1, 2).flatten(2).clamp(-CLIP, CLIP), (0, 0, 0, 1), value=1.0)
     second = u @ u.mT / u.shape[-1]
     return (second.diagonal(dim1=1, dim2=2).sum(1) - torch.linalg.slogdet(second)[1]) / 2
 
@@ -119,7 +123,9 @@ def _train(
     training, held_out = rows[~rows.held_out], rows[rows.held_out]
     n_environments, batch, total = len(rows.sizes), _batch_size(rows), training.sizes.sum()
     # A covariance of many latents takes so many rows that a step can afford only some of the environments.
-    some = min(n_environments, BUDGET // batch) if flow.n > MAX_FULL and not len(pairs) else n_environments
+    some = (
+        min(n_environments, BATCH_ROWS // batch) if flow.n > MAX_FULL and not len(pairs) else n_environments
+    )
     shares, probe = training.sizes / total, training.batch(1000)
     weights, offsets, tails, outliers = (
         nn.Parameter(rows.values.new_zeros(flow.copies, *shape))
@@ -158,7 +164,7 @@ def _train(
         which = torch.randperm(n_environments, device=total.device)[:some] if some < n_environments else ALL
         y, log_det = unmix(x := training.batch(batch, which), which)
         confusion = (
-            CONTRAST * contrast(y[:, pairs], weights).sum(-1) * 2 / n_environments if len(pairs) else 0
+            CONTRAST_WEIGHT * contrast(y[:, pairs], weights).sum(-1) * 2 / n_environments if len(pairs) else 0
         )
         base, own, ordinary, log_density = reweighted(y, log_det, x)
         # With the regressions at their best, the volumes alone have the likelihood's gradient in the flow.
@@ -166,7 +172,7 @@ def _train(
         volumes = ordinary * (log_volume - log_det)
         misfit = (volumes - log_density).mean(-1) @ shares[which] * (n_environments / some)
         penalty = flow.penalty() + offsets.square().sum((1, 2)) / 2
-        return (misfit + confusion + penalty / total + STANDARD * _from_standard(y)).sum()
+        return (misfit + confusion + penalty / total + STANDARDISING_WEIGHT * _from_standard(y)).sum()
 
     def held_out_loss() -> Tensor:
         y, log_det = unmix(probe)

@@ -22,7 +22,7 @@ from .mixture import TermPosterior
 from .prior import Prior, log_prob_of_factors
 from .secant import with_secants
 
-HOPELESS = 20.0  # nats by which a scale must trail a smaller one, for no larger one to be tried
+SCALE_TOLERANCE = 20.0  # nats by which a scale must trail a smaller one, for no larger one to be tried
 FACTOR_STEPS, FACTOR_DRAWS = 6, 100  # budgets of the search for the drift's factors
 
 
@@ -56,9 +56,9 @@ class Approximation:
                 own = _blurred(laplace.marginal(prior).likelihood, blur)
                 likelihoods.append(own := replace(own, constant=own.constant + prior.log_prob_of_scales))
                 evidence.append(float(own.constant + weights_of(own, laplace.prior).log_integral))
-                if evidence[-1] < max(evidence[first:]) - HOPELESS:
+                if evidence[-1] < max(evidence[first:]) - SCALE_TOLERANCE:
                     break
-            if max(evidence[first:]) < max(evidence) - HOPELESS:
+            if max(evidence[first:]) < max(evidence) - SCALE_TOLERANCE:
                 break
         return cls(laplace, priors, Quadratic.stack(likelihoods))
 

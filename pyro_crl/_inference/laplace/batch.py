@@ -14,9 +14,9 @@ from ..._model.terms import Terms
 from .law import Law
 from .parameters import Parameters
 
-FOLD = (
-    30.0  # nats that a row loses where the map to its noise terms may not be invertible, even as an outlier
-)
+# Nats that a row loses where the map to its noise terms may not be invertible, even as an outlier. It stands for a
+# density of 0, and is finite so that a line search can compare such points.
+FOLD_PENALTY = 30.0
 
 
 @dataclass(frozen=True)
@@ -66,14 +66,14 @@ class Batch:
 
         densities, feedbacks, improper = zip(*(law.density() for law in self.laws), strict=True)
         folded = self.layer.folds() | improper[0] | improper[-1]
-        log_det = [torch.where(folded, -FOLD, self.layer.log_det() + each) for each in feedbacks]
+        log_det = [torch.where(folded, -FOLD_PENALTY, self.layer.log_det() + each) for each in feedbacks]
         joint = torch.stack([a + b + c for a, b, c in zip(densities, log_det, log_shares, strict=True)])
         density = joint.logsumexp(0) + unmixed.log_det[rows]
         ordinary, outlying = with_outliers(density, unmixed.codes[rows], self.outliers)
         self.shares = (ordinary - outlying).sigmoid()
         each = joint.softmax(0).nan_to_num(0)
         self.own, self.parts = each[0], self.shares * each
-        self.log_likelihood = (ordinary.logaddexp(outlying) - FOLD * folded).double().sum()
+        self.log_likelihood = (ordinary.logaddexp(outlying) - FOLD_PENALTY * folded).double().sum()
 
     def in_mechanisms(self) -> tuple[Tensor, ...]:
         """Each row's scores in the maps, the latents, the tails and the terms' coefficients."""

@@ -11,9 +11,9 @@ from ..._model.graphs import MAX_FULL
 from .expansion import Laplace
 
 ROWS, STEPS = 6000, 40  # budgets of a first look, by EM
-FLOW_ERROR = 0.0015  # nats a row, which any mixture can gain from a flow's error in a target's law
+ROW_TOLERANCE = 0.0015  # nats a row, which any mixture can gain from a flow's error in a target's law
 RARE = -2.0  # the low end of the prior, a share of 2%. Fewer such rows are outliers or errors of the flow
-WORTH_TRYING = 3.0  # nats that this must gain, before the whole model is fitted with escapes
+LEAST_GAIN = 3.0  # a budget: the whole model is fitted with escapes only if they promise so many nats
 
 
 @torch.no_grad()
@@ -30,8 +30,8 @@ def with_escapes(laplace: Laplace) -> Laplace | None:
                 residuals = laplace.model.terms.to_noise(residuals, z, point.curves, targets[e] & False)[0]
             usual = _normal(residuals, 0, 1 + point.error_variances)[:, targets[e]].sum(1)
             own, escapes[e], interventions[e, targets[e]] = _mixture(z[:, targets[e]], usual)
-            gain += max(0, own - FLOW_ERROR * len(z)) if escapes[e] > RARE else 0
-    if gain < WORTH_TRYING:
+            gain += max(0, own - ROW_TOLERANCE * len(z)) if escapes[e] > RARE else 0
+    if gain < LEAST_GAIN:
         return None
     prior = replace(laplace.prior, mean=replace(laplace.prior.mean, escapes=0 * escapes))
     return Laplace.at(laplace.model, prior, replace(point, interventions=interventions, escapes=escapes))

@@ -18,8 +18,8 @@ from .saturated import Saturated
 
 # Budgets and tolerances of the search for the mode. The approximation itself makes up for what is left.
 STEPS, HALVINGS = 6, 5
-CHANCE = 0.65  # nats a parameter. From the true values, a fit gains half a nat on average
-SLIGHT = 0.1  # a change in a weight over which the likelihood is quadratic
+CHANCE_GAIN = 0.65  # nats a parameter. From the true values, a fit gains half a nat on average
+STEP_TOLERANCE = 0.1  # a change in a weight over which the likelihood is quadratic
 DAMPING, HELD = 10.0, 1e9  # of the cosines' weights, in units of their prior precision
 TOLERANCE, ROW_TOLERANCE = 2.0, 5e-4  # nats
 
@@ -90,7 +90,7 @@ class Laplace:
             prior = replace(self.prior, edges=edges, curves=curves.minimum(self.prior.curves))
             goal, expected, parameters = fit._step(prior, DAMPING)
             change = (goal.flat()[0] - fit.point.flat()[0])[-prior.coefficients :].abs().max()
-            if last := bool(expected < CHANCE * parameters and change < SLIGHT):
+            if last := bool(expected < CHANCE_GAIN * parameters and change < STEP_TOLERANCE):
                 goal, expected, _ = fit._step(prior, HELD)
             point, gain = fit._line_search(prior, goal, expected)
             fit = self.at(self.model, self.prior, point)

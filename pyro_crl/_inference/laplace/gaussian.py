@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
-BLOCK = 384  # columns of a symmetric product that are formed at once
+BLOCK = 384  # a budget: columns of a symmetric product that are formed at once
 
 
 def add_gram(total: Tensor, rows: Tensor, factor: float = 1.0) -> None:

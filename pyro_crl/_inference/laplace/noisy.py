@@ -30,14 +30,15 @@ from .prior import Prior
 from .restarts import affine_laplace, spreads_of, standardised, with_cosines
 from .terms import with_candidates, with_terms, without_cycles
 
-NORMAL = -2.0  # the tails' parameter of a t with 12,000 degrees of freedom
+NORMAL_TAILS = -2.0  # the tails' parameter of a t with 12,000 degrees of freedom
 FIRST_DRIFT = 0.12  # the scale that the search for the mode starts from
 ROUNDS = 3  # of Gauss-Newton steps and new scales of the drift; a budget
 # A mechanism that levels off misses its child's mean by much where the parent is moved far. One search for the mode
 # starts with this many times the drift in the means, or it would deny the edge to meet them.
-LOOSE = 10.0
-# Terms act on the residuals before the error is whitened away, which is right only while that is a small part of them.
-# Beyond this share of their variance a latent has none: whitening would mix the latents' shapes, and fake edges.
+LOOSE_MEANS = 10.0
+# A threshold. Terms act on the residuals before the error is whitened away, which is right only while that is a small
+# part of them. Beyond this share of their variance a latent has none: whitening would mix the latents' shapes, and
+# fake edges.
 MOST_ERROR = 0.25
 
 
@@ -54,7 +55,7 @@ def approximate_noisy(
     point = _unlinked(estimate.points[0], Moments.of(flow(drawn.values.T)[0], None, drawn))
     variances, axes = torch.linalg.eigh(slopes @ estimates.error @ slopes.T)
     point = replace(
-        point, noise=axes * variances.clamp(min=0).sqrt(), tails=torch.full_like(point.tails, NORMAL)
+        point, noise=axes * variances.clamp(min=0).sqrt(), tails=torch.full_like(point.tails, NORMAL_TAILS)
     )
     codes = estimates.codes
     if codes.errors is not None:
@@ -75,7 +76,9 @@ def approximate_noisy(
         )
 
     with counted("Laplace approximation", 2 * ROUNDS + restarts, "round", stage) as bar:
-        return approximate_with_errors(start, (1.0, LOOSE), layout, estimate.possible, bent, restarts, bar)
+        return approximate_with_errors(
+            start, (1.0, LOOSE_MEANS), layout, estimate.possible, bent, restarts, bar
+        )
 
 
 def approximate_with_errors(

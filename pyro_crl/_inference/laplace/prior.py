@@ -21,7 +21,8 @@ from ..._model.mixing import OFFSET_SCALES
 from .parameters import Parameters
 
 BROAD = OFFSET_SCALE  # the prior scale of the interventions and of the mixing's affine part, which the rows pin down
-ERROR_SCALE = 0.3  # likewise, of each axis of the codes' error, as a share of what the instruments make it
+# The prior scale of each axis of the codes' error, as a share of what the instruments make it.
+ERROR_SCALE = 0.3
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,9 @@ from .parameters import Parameters
 
 VALUES_AT_ONCE = 1 << 21  # bounds the memory of the rows' scores
 INFORMATION_ROWS = 24_000  # a budget: enough for ten times the most parameters. The gradient takes all rows
-LEAST_ROWS = 500  # of an environment in a sample, if it has as many
-ROUNDING = 1e-4  # added to the diagonal of a sum in single precision, to keep it positive definite
+LEAST_ROWS = 500  # of an environment in a sample, if it has as many; enough for a variance to within about 6%
+# A tolerance, added to the diagonal of a sum in single precision to keep it positive definite.
+ROUNDING = 1e-4
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ from ..._model.terms import TERM_SCALES
 from .expansion import TOLERANCE, Laplace, weights_of
 from .prior import Prior
 
-SURE = 1000.0  # a budget: nats promised, of which enough would be left in any case
-STEP = 0.5  # of the finite difference, in standard errors
+DECISIVE_GAIN = 1000.0  # a budget: of a term that promises so many nats, enough would be left in any case
+# Of the finite difference, in standard errors: the scale on which the curvature matters.
+DIFFERENCE_STEP = 0.5
 
 
 def with_secants(laplace: Laplace, prior: Prior, which: Tensor) -> Laplace:
@@ -32,11 +33,13 @@ def with_secants(laplace: Laplace, prior: Prior, which: Tensor) -> Laplace:
         distance = mean[0, own] - point.curves[k]
         slope = torch.linalg.solve(columns[own], distance)
         squared, whole = (float(x @ torch.linalg.solve(columns[own], x)) for x in (distance, mean[0, own]))
-        if not max(2 * TOLERANCE, whole / 4) < squared < 2 * SURE:  # if most of it is fitted, the term stands
+        if (
+            not max(2 * TOLERANCE, whole / 4) < squared < 2 * DECISIVE_GAIN
+        ):  # if most of it is fitted, the term stands
             continue
         # All other parameters follow the term, as they do in the integral.
         shared, each = marginal.complete(torch.cat([mean, mean - columns @ slope]), random=False)
-        share = STEP / squared**0.5
+        share = DIFFERENCE_STEP / squared**0.5
         missed = _missed(laplace, share * (shared[0] - shared[1]), share * (each[0] - each[1]))
         result = result.informed(own[:, None], own, missed / (share * squared) ** 2 * slope.outer(slope))
     return result

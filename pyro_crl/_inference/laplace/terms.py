@@ -17,7 +17,7 @@ from .parameters import Parameters
 
 # Budgets. Up to three latents there are no more terms than this, and an average latent has two parents at most.
 TERMS_A_LATENT = 8
-SCREENED_ROWS = 8000  # on which candidates are ranked, before the best are expanded on all rows
+SCREENED_ROWS = 8000  # a budget: on these the candidates are ranked, before the best are expanded on all rows
 
 
 def with_terms(laplace: Laplace, terms: Terms, free: bool = False, final: bool = False) -> Laplace:

@@ -11,7 +11,7 @@ from ..._model.residual import FEATURES_A_LATENT, Residual, amplitude_scales, ra
 from ..._model.terms import Terms
 from ..experiments import Approximated, Experiments
 from ..laplace.expansion import Laplace
-from ..laplace.noisy import NORMAL, ROUNDS, approximate_with_errors
+from ..laplace.noisy import NORMAL_TAILS, ROUNDS, approximate_with_errors
 from ..laplace.parameters import Parameters
 from ..laplace.restarts import affine_laplace, spreads_of, with_cosines
 from ..rows import Rows
@@ -22,9 +22,7 @@ from .screening import Screening
 # Of the residual layer's prior, as a share of a latent's spread. It is for the surface's error alone. A wider layer
 # would bend the codes' errors too, which the model leaves straight.
 AMPLITUDE = 0.3
-SYSTEMATIC = (
-    0.5  # the share of the errors' change along the surface that is taken to lie between environments
-)
+SYSTEMATIC_SHARE = 0.5  # of the errors' change along the surface, which the prior puts between environments
 MOST_WEIGHTS = 800  # of that layer; a budget
 
 
@@ -45,7 +43,7 @@ def approximate_screen(screening: Screening, possible: Terms, restarts: int, sta
     terms, curves = possible.within(layout.allowed).start()
     point = _first_point(screening, panel, root, curves)
     start = affine_laplace(rows, flow, point, terms, layout, torch.zeros_like(layout.movable))
-    unevenness = SYSTEMATIC * float(found.unevenness[places].std(0).mean())
+    unevenness = SYSTEMATIC_SHARE * float(found.unevenness[places].std(0).mean())
     start = replace(start, prior=replace(start.prior, unevenness=unevenness))
     spreads, cosines, each = (
         spreads_of(start),
@@ -87,7 +85,7 @@ def _first_point(screening: Screening, panel: Tensor, root: Tensor, curves: Tens
         escapes[place] = found.escapes
     return Parameters(
         residual=pad(linear, (0, 1)),
-        tails=root.new_full((n,), NORMAL),
+        tails=root.new_full((n,), NORMAL_TAILS),
         outliers=root.new_zeros(1),
         noise=root,
         weights=weights,

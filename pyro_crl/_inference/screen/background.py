@@ -14,8 +14,9 @@ from .table import Table
 
 MOST_FACTORS, SPARE = 30, 8  # a budget, and further directions that the search for them tries
 COLUMNS_A_FACTOR = 3  # fewer can't tell a factor from their own noise
-FAINT = 0.2  # a factor's variance over that of its error, under which it is not worth its cost
-WILD = 5.0  # standard deviations at which a residual is clipped in that search
+# A budget: a factor whose variance is a smaller share of its error's is not worth its cost.
+LEAST_SIGNAL = 0.2
+CLIP = 5.0  # standard deviations, so that no lone count makes a factor in that search
 PLAIN_PASSES, POWER_PASSES, FACTOR_PASSES = 3, 3, 8  # budgets, as each reads all rows
 PASSES = 1 + PLAIN_PASSES + POWER_PASSES + FACTOR_PASSES
 
@@ -77,7 +78,7 @@ def _projected(basis: Tensor, columns: Columns, table: Table) -> tuple[Tensor, l
     for chunk in table.chunks():
         signal = factors.signal(columns.modes[chunk.rows], chunk.known, 0.0)
         found = factors.law.derivatives(chunk.x, signal, factors.dispersion)
-        residuals = found.score.mul_((found.information + 1e-12).rsqrt_()).clamp_(-WILD, WILD)
+        residuals = found.score.mul_((found.information + 1e-12).rsqrt_()).clamp_(-CLIP, CLIP)
         scores.append(residuals @ basis)
         product.addmm_(residuals.T, scores[-1])
     return product, scores
@@ -88,5 +89,5 @@ def _pruned(columns: Columns, sums: Sums, table: Table) -> Columns:
     loadings = columns.factors.loadings[:, : columns.factors.free]
     scaled = in_noise_units(columns, sums.information.sum(0) / len(table.known), loadings)
     variances, turn = torch.linalg.eigh(scaled.T @ scaled)
-    turn = turn[:, variances > max(FAINT, chance_level(table))].flip(1)
+    turn = turn[:, variances > max(LEAST_SIGNAL, chance_level(table))].flip(1)
     return columns.with_hidden(loadings[:, :0], loadings @ turn, columns.modes[:, : len(turn)] @ turn)

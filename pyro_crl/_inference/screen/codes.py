@@ -19,8 +19,10 @@ from .columns import Columns
 from .surface import Estimated
 from .table import Chunk, Table
 
-BIMODAL = 0.4  # the variance along an experiment's mean shift, in its squared length, if some 30% of its rows escape
-DAMPING = 0.01  # the share of the usual information that a row is granted where it has next to none
+# Of the prior along an experiment's mean shift, in its squared length, if some 30% of its rows escape.
+ESCAPE_VARIANCE = 0.4
+# A tolerance: the share of the usual information that a row is granted where it has next to none.
+DAMPING = 0.01
 STEPS = 3  # of Newton's method; a budget
 
 
@@ -95,7 +97,7 @@ def _evidence(columns: Columns, table: Table) -> Iterator[tuple[Chunk, Tensor, E
     assert doubt is not None
     for chunk in table.chunks():
         shift, direct = columns.means[chunk.environment], columns.direct[chunk.environment]
-        precision = factors.precision(columns.covariance + BIMODAL * shift.outer(shift))
+        precision = factors.precision(columns.covariance + ESCAPE_VARIANCE * shift.outer(shift))
         mode, mean = columns.modes[chunk.rows], pad(shift, (0, factors.hidden - factors.n))
         for _ in range(STEPS if shift.any() else 1):
             step = factors.step(chunk.x, chunk.known, direct, mode, mean, precision)

@@ -20,8 +20,8 @@ from .table import Table
 
 FREEDOM = 3.0  # of the t prior on a loading. Each hidden value and each covariate has its own scale
 LEAST_SCALE, BROAD = 1e-3, 10.0  # of that prior, and of an intercept's
-FIXED = 1e12  # the precision that holds a loading on the depth at 1
-LONGEST_STEP = 1.0  # of a loading
+FIXED_PRECISION = 1e12  # of the prior that holds a loading on the depth at 1
+LONGEST_STEP = 1.0  # of Newton's method in a loading. Over a longer one, a log-link is far from quadratic
 COLUMNS_AT_ONCE = 2048  # bounds the memory of the columns' regressions
 MEAN_PRECISION = 0.01  # of the prior on an experiment's mean code
 
@@ -195,7 +195,7 @@ def _regress(
     precisions = (FREEDOM + 1) / (FREEDOM * scales.square() + loadings.square())
     precisions[:, -1], depth = BROAD**-2, slice(factors.free, factors.hidden)
     slope = slope - precisions * loadings
-    precisions[:, depth] = FIXED
+    precisions[:, depth] = FIXED_PRECISION
     covariance = (information + precisions.diag_embed()).inverse()
     step = (covariance @ slope[..., None])[..., 0]
     step[:, depth] = 0

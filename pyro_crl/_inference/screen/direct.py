@@ -4,22 +4,25 @@ from torch import Tensor
 
 from ..._model.factors import DIRECT_SCALE
 from .columns import Columns
-from .shifts import INFORMED, even_odds
+from .shifts import LEAST_INFORMATION, even_odds
 from .sums import Sums
 
-NEARLY = 0.7  # the share of the largest score in its column that a new effect must have
-LEAST_SHARE = (
-    0.2  # of its information that a column is taken to keep, once the hidden values are integrated out
-)
+# A threshold: the share of the largest score in its column that a new effect must have.
+LEAST_RELATIVE_SCORE = 0.7
+# A tolerance: the share of its information that a column keeps, once the hidden values are integrated out.
+LEAST_SHARE = 0.2
 
 
 def clearest(columns: Columns, sums: Sums) -> Tensor:
     """(E, d) booleans: new effects. One leaks into other columns and other experiments, so few are added at a time."""
     scores, information = sums.scores / _shares(sums), sums.information / _shares(sums)
-    sizes, informed = columns.factors.law.normal_scores(scores, information).abs(), information >= INFORMED
+    sizes, informed = (
+        columns.factors.law.normal_scores(scores, information).abs(),
+        information >= LEAST_INFORMATION,
+    )
     scale = ((sizes.square() * informed).sum(1) / informed.sum(1).clamp(min=1)).clamp(min=1).sqrt()
     sizes = sizes / scale[:, None] * (columns.direct == 0)
-    largest = (sizes == sizes.amax(1, keepdim=True)) & (sizes > NEARLY * sizes.amax(0))
+    largest = (sizes == sizes.amax(1, keepdim=True)) & (sizes > LEAST_RELATIVE_SCORE * sizes.amax(0))
     return largest & (sizes > even_odds(sizes.shape[1]))
 
 

@@ -28,10 +28,11 @@ DRIFTS = {0.0: 0.5, 1 / 8000: 0.15, 1 / 3000: 0.15, 1 / 1200: 0.1, 1 / 500: 0.05
 MULTIPLES = {0.5: 0.65, 1.5: 0.27, 5.0: 0.08}
 # That on the length of its departure from its line, as a share of its shift's.
 DEPARTURES = {0.04: 0.4, 0.08: 0.25, 0.14: 0.2, 0.22: 0.15}
-CHANCE = 5.0  # standard deviations of a squared length, within which a shift has no length to depart by
+CRITICAL_Z = 5.0  # standard deviations of a squared length, within which a shift has no length to depart by
 SCALES = {"inflations": INFLATIONS, "drifts": DRIFTS, "departures": DEPARTURES}
-OCCAM = math.log(0.15)  # the share of the prior on a direction's length that suits the rows
-SHORTEST = 0.3  # the least length of a direction, in standard deviations of a row, with the design effect
+LOG_OCCAM_FACTOR = math.log(0.15)  # the share of the prior on a direction's length that suits the rows
+# The prior's least length of a direction, in standard deviations of a row, with the design effect.
+SHORTEST = 0.3
 
 
 def log_evidence(squares: Tensor, weights: Tensor, dimensions: Tensor, shortest: float) -> Tensor:
@@ -43,7 +44,7 @@ def log_evidence(squares: Tensor, weights: Tensor, dimensions: Tensor, shortest:
     size = dimensions.view(2, *[1] * (squares.dim() - 1)).clamp(min=1)
     ratio = squares / (weights * size).clamp(min=1e-20)
     best = ratio.maximum(1 + weights * shortest**2 / size)
-    first, second = size / 2 * (ratio - ratio / best - best.log()) + OCCAM
+    first, second = size / 2 * (ratio - ratio / best - best.log()) + LOG_OCCAM_FACTOR
     return torch.stack([first, second, first + second]) - math.log(3)
 
 
@@ -76,7 +77,7 @@ class State:
     @property
     def lengths(self) -> Tensor:
         """(E,): each shift's squared length, beyond what its error could give."""
-        chance = self.dimensions + CHANCE * (2 * self.dimensions).sqrt()
+        chance = self.dimensions + CRITICAL_Z * (2 * self.dimensions).sqrt()
         return (self.squares - chance[:, None] * self.but(multiples=self.rows**0).errors).clamp(min=0).sum(0)
 
     @property

@@ -14,9 +14,8 @@ from .gibbs import NONE, Chain, Draw
 from .line_evidence import DEPARTURES
 from .shifts import Shifts
 
-NEW_LATENT = (
-    -6.0
-)  # the log-odds of an experiment's having a latent of its own, to its joining another experiment's
+# The prior's, of an experiment's having a latent of its own, to its joining another's.
+NEW_LATENT_LOG_ODDS = -6.0
 CHAINS, SEARCH_SWEEPS, SETTLING_SWEEPS, AVERAGED_SWEEPS = 3, 10, 8, 17  # a budget
 SWEEPS = CHAINS * (SEARCH_SWEEPS + SETTLING_SWEEPS + AVERAGED_SWEEPS)
 
@@ -46,7 +45,7 @@ class Lines:
 def find_lines(shifts: Shifts, knowledge: Knowledge, room: int, advance: Callable[[], object]) -> Lines:
     """``advance`` is called after each sweep."""
     given, paired, named = knowledge.n_latents, knowledge.max_targets > 1, len(knowledge.names)
-    most, log_odds, draws = (given or room) * (1 + paired), 0 if given else NEW_LATENT, []
+    most, log_odds, draws = (given or room) * (1 + paired), 0 if given else NEW_LATENT_LOG_ODDS, []
     for chain in (Chain(shifts, knowledge) for _ in range(CHAINS)):
         # New lines are cheap at first, so that experiments which are too weak alone can find each other.
         for rising in torch.linspace(0, log_odds, SEARCH_SWEEPS).tolist():

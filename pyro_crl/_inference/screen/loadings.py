@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .background import FAINT, chance_level, in_noise_units
+from .background import LEAST_SIGNAL, chance_level, in_noise_units
 from .columns import Columns
 from .direct import clearest, improved_effects
 from .sums import Sums
 from .table import Table
 
 PASSES = 8  # of EM; a budget, as each reads all rows
-ALIGNED = 0.25  # the squared sine of an angle with the latents' directions, within which a factor is taken for theirs
+# A threshold: a factor within 30° of the latents' directions, whose squared sine this is, is taken for theirs.
+ALIGNED = 0.25
 LEAST_VARIANCE = 0.1  # that a code starts with, as a share of its error's
 
 
@@ -31,7 +32,7 @@ def with_latents(columns: Columns, sums: Sums, table: Table, directions: Tensor,
         _, spreads, axes = torch.linalg.svd(
             scaled - lines @ torch.linalg.pinv(lines) @ scaled, full_matrices=False
         )
-        left = len(spreads) and spreads[0] ** 2 > FAINT
+        left = len(spreads) and spreads[0] ** 2 > LEAST_SIGNAL
         code[:, j] = factors @ axes[0] if left else torch.randn_like(information) / information.sum().sqrt()
     lines, modes = (
         in_noise_units(columns, information, code),
@@ -55,7 +56,7 @@ def _shared_out(columns: Columns, sums: Sums, table: Table) -> Columns:
     rest, whitening = scaled - lines @ along, torch.linalg.cholesky(scaled.T @ scaled).inverse()
     sines, axes = torch.linalg.eigh(whitening @ rest.T @ rest @ whitening.T)
     axes = whitening.T @ axes
-    taken = (sines < ALIGNED) | (sines / axes.square().sum(0) < max(FAINT, chance_level(table)))
+    taken = (sines < ALIGNED) | (sines / axes.square().sum(0) < max(LEAST_SIGNAL, chance_level(table)))
     turn = torch.linalg.qr(axes[:, taken], mode="complete").Q.to(code)
     (theirs, others), modes = turn.tensor_split([int(taken.sum())], 1), columns.modes[:, n:free]
     weights = along.to(code) @ theirs

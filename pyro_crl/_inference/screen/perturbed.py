@@ -12,8 +12,8 @@ from ..._model.escapes import ESCAPE_SCALE, log_odds_of
 from ..._model.factors import DIRECT_SCALE
 from ..._model.linear import OFFSET_SCALE
 
-STEPS, SETTLED = 150, 2e-4  # of EM, and the change in a row's probability at which it ends
-PRIOR_ROWS = 4.0  # the weight of the usual scale in that of a target
+STEPS, TOLERANCE = 150, 2e-4  # a budget of EM, and the change in a row's probability at which it ends
+PRIOR_ROWS = 4.0  # the weight of the usual scale, as the prior of a target's
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Intervention:
             escapes = escapes + (pull / (ESCAPE_SCALE**2 * len(perturbed) * share * (1 - share) + 1)).clamp(
                 -1, 1
             )
-            if (perturbed - before).abs().max() < SETTLED:
+            if (perturbed - before).abs().max() < TOLERANCE:
                 break
         return cls(means, variances.sqrt(), direct, escapes, perturbed * bool(len(means) + len(direct)))
 

@@ -23,9 +23,9 @@ from .surface import FittedSurface, fit_surface
 from .survey import Survey
 from .table import Table
 
-WORTH_FITTING = 0.02  # the probability under which a target has no part in which rows are perturbed
+TARGET_TOLERANCE = 0.02  # the probability under which a target has no part in which rows are perturbed
 MOST_UNTARGETED = 2  # latents; a budget
-EXAMPLES = 512  # rows whose covariates and sizes are kept
+EXAMPLES = 512  # a budget: rows whose covariates and sizes are kept
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Screening:
         scatter, escapes, perturbed, direct = [], [], [], []
         with counted("finding the perturbed rows", len(self.probs), "experiment", stage) as bar:
             for e, (probs, choice) in enumerate(zip(self.probs, self.layout.choice.tolist(), strict=True)):
-                rows, likely = measure(e), {choice, *(probs > WORTH_FITTING).nonzero()[:, 0].tolist()}
+                rows, likely = measure(e), {choice, *(probs > TARGET_TOLERANCE).nonzero()[:, 0].tolist()}
                 fits = {k: Intervention.of(rows, weights, self.layout.candidates[k]) for k in likely}
                 scatter.append(fits[choice].scatter(rows, weights, self.layout.candidates[choice]))
                 perturbed.append(torch.stack([probs[k] * fit.perturbed for k, fit in fits.items()]).sum(0))

@@ -16,13 +16,13 @@ from .columns import Columns, leverages
 from .sums import Sums
 from .table import Table
 
-INFORMED = (
-    3.0  # the information on a column, in the median environment, under which its mean is far from normal
-)
+# A threshold: with less on a column in the median environment, its mean is far from normal.
+LEAST_INFORMATION = 3.0
 DIRECT_SPREAD = 20.0  # of a direct effect's prior, in standard errors. An experiment is expected to have one
-FEW, FEW_SHARE = 8, 0.1  # the most columns on which an experiment without a latent has direct effects
+# The prior's most columns on which an experiment without a latent has direct effects.
+MOST_DIRECT, MOST_DIRECT_SHARE = 8, 0.1
 SHRINKING_STEPS = 40  # a budget
-PRIOR_ROWS = 10  # for each factor: the weight of all environments' covariance beside the control's
+PRIOR_ROWS = 10  # for each factor: the weight of all environments' covariance, as the prior of the control's
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Space:
             @ torch.eye(factors.hidden).to(own)[factors.relative :]
         )
 
-        informed = sums.information.sort(0).values[len(sizes) // 2] >= INFORMED
+        informed = sums.information.sort(0).values[len(sizes) // 2] >= LEAST_INFORMATION
         rest = sums.scores * (precision / information / (sums.information + 1e-12) / sizes).sqrt() * informed
         shifts = means @ basis[:, factors.relative :].T + rest - rest @ basis @ basis.T
         return cls(
@@ -140,7 +140,7 @@ class Space:
 
     def refitted(self, shifts: Tensor, excess: Tensor) -> tuple[Tensor, Tensor]:
         """Least squares for each environment's few columns with the largest excess; and the others' excess."""
-        count = min(FEW, math.ceil(FEW_SHARE * shifts.shape[1]))
+        count = min(MOST_DIRECT, math.ceil(MOST_DIRECT_SHARE * shifts.shape[1]))
         sizes, places = (excess.abs() * self._diagonal.sqrt()).topk(count)
         chosen, used, rest = self.basis[places], sizes > 0, excess.scatter(1, places, 0)
         along = chosen @ self.whitening.T

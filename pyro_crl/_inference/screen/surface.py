@@ -27,8 +27,8 @@ COSINES_A_LATENT, MOST_COSINES, STATES, STARTS, BATCH = 16, 128, 16, 256, 384  #
 AMPLITUDE = 1.0  # of the prior on the surface's curve, in standard deviations of a factor
 STATE_SCALE = 0.3  # of the first means of the states, likewise
 REACH = 0.2  # the share of its experiments' squared shift that a lone row's prior adds to a code's variance
-CODE_COST = 0.08  # nats a row, by which fits differ by chance. A further code must gain more
-WILD = 10.0  # standard deviations at which an estimate is clipped
+CODE_TOLERANCE = 0.08  # nats a row, by which fits differ by chance. A further code must gain more
+CLIP = 10.0  # standard deviations, so that no lone estimate sways the surface
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def fit_surface(
             torch.block_diag(covariance, torch.eye(added).to(covariance)),
         )
         own = _train(rival, turned, stage.named("SVI with a further latent"))
-        if own > loss - CODE_COST:
+        if own > loss - CODE_TOLERANCE:
             break
         model, loss, turn = rival, own, wider
     return model.fitted(starts, turn)
@@ -182,7 +182,7 @@ class _Model(nn.Module):
 
     def elbo(self, values: Tensor, environment: Tensor, noise: Tensor | None = None) -> Tensor:
         """Of each row, up to a constant. Its last value is the size of its error."""
-        u, errors = (values[:, :-1] / self.scale).clamp(-WILD, WILD), values[:, -1:] * self.log_error[0].exp()
+        u, errors = (values[:, :-1] / self.scale).clamp(-CLIP, CLIP), values[:, -1:] * self.log_error[0].exp()
         (mean, log_scale), root = self._guess(u), self.guide_root[0].tril()
         code = mean + log_scale.exp() * ((torch.randn_like(mean) if noise is None else noise) @ root.T)
         entropy = log_scale.sum(1) + root.diagonal().abs().log().sum() + self.n / 2
@@ -216,7 +216,7 @@ class _Model(nn.Module):
     @torch.no_grad()
     def attraction(self, factors: Tensor) -> Tensor:
         """(h, h): a rotation of the background's factors, whose first is then the one that most enters the codes."""
-        terms = self._guess((factors / self.scale).clamp(-WILD, WILD))[0] @ self.to_noise[0].T
+        terms = self._guess((factors / self.scale).clamp(-CLIP, CLIP))[0] @ self.to_noise[0].T
         slopes = nearest_plane(factors.double(), terms.double())[0][:, self.n :]
         return torch.block_diag(self.eye[: self.n, : self.n], torch.linalg.svd(slopes).Vh.T.to(factors))
 
@@ -247,5 +247,5 @@ class _Model(nn.Module):
             state_scales=log_scales.exp(),
             state_root=root.inverse(),
             spread=((1 + REACH * shifts) / sizes**2).diag(),
-            starts=self._guess((starts / self.scale).clamp(-WILD, WILD))[0] @ back.inverse().T,
+            starts=self._guess((starts / self.scale).clamp(-CLIP, CLIP))[0] @ back.inverse().T,
         )

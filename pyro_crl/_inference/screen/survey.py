@@ -20,13 +20,15 @@ from .sums import Sums
 from .table import Table
 
 DIRECT_PASSES = 5  # a budget, as each reads all rows
-CLEAR = (
-    0.5  # the share of the clearest experiment's shift, in standard errors, from which one may name a latent
-)
-SURE = 0.9  # the probability of its target that this takes too
-LEAST_COLUMNS = 30  # of a continuous screen: fewer can't tell an effect on a few of them from a latent
+# A threshold: the share of the clearest experiment's shift from which one may name a latent.
+NAMING_SHARE = 0.5
+SURE = 0.9  # a threshold: the probability of its target that this takes too
+# A threshold, for a continuous screen: fewer can't tell an effect on a few of them from a latent.
+LEAST_COLUMNS = 30
 LEAST_NOISE = 0.02  # likewise, the share of the median column's variance
-MANY = 10  # directions of shifts. Latents beyond the factors' budget pass for noise, so 20 to 50 can show as this few
+# A threshold on the shifts' directions. Latents beyond the factors' budget pass for noise, so 20 to 50 can show as
+# this few.
+MANY_DIRECTIONS = 10
 
 
 def may_be_screen(request: Request) -> bool:
@@ -86,7 +88,10 @@ class Survey:
             return True
         if self.columns.factors.dispersion.cpu().median() < LEAST_NOISE:
             return False
-        if MAX_FULL < request.knowledge.experiments <= MAX_LATENTS and len(self.lines.directions) > MANY:
+        if (
+            MAX_FULL < request.knowledge.experiments <= MAX_LATENTS
+            and len(self.lines.directions) > MANY_DIRECTIONS
+        ):
             return False  # each experiment may have a latent, and a screen has no room for so many
         errors, idle = (
             self.shifts.space.noise / self.shifts.rows[:, None].sqrt(),
@@ -114,7 +119,7 @@ class Survey:
         probs = found.probs.to(like.device, torch.float64)
         choice, clarity = probs.argmax(1), self.clarity.to(like)
         best = (clarity[:, None] * layout.candidates[choice]).amax(0)
-        clear = (clarity >= CLEAR * (best * layout.candidates[choice]).sum(1)) & (probs.amax(1) > SURE)
+        clear = (clarity >= NAMING_SHARE * (best * layout.candidates[choice]).sum(1)) & (probs.amax(1) > SURE)
         layout, order = replace(layout, doubtful=~clear).choosing(choice)
         return layout, probs, order
 

@@ -13,7 +13,7 @@ from ..._environments.matrices import parts
 from ..._environments.records import Environments
 from ..._environments.shards import Parts, Task, Values, for_each, over_shards
 
-VALUES_AT_ONCE = 1 << 18  # few enough to stay in a processor's cache
+VALUES_AT_ONCE = 1 << 18  # a budget: few enough to stay in a processor's cache
 LEAST_ROWS, MOST_ROWS = 32, 1024  # of a block; budgets that keep it within the cache
 
 

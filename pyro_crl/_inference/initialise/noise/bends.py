@@ -12,14 +12,15 @@ from torch import Tensor
 
 from ...moments import nearest_plane
 
-STRAIGHT = 0.01  # the least scale of a bend, in standard deviations of its column within environments
-FREEDOM = 1.5  # times √rows: the number of parameters that a column's bend is worth
-AMPLITUDE = 3.0  # of a smooth random function, over its distance from a plane
+# The least scale of a bend's prior, in standard deviations of its column within environments.
+LEAST_BEND = 0.01
+BEND_PARAMETERS = 1.5  # times √rows: the effective number of parameters in a column's bend
+AMPLITUDE = 3.0  # of the prior's smooth random function, over that function's distance from a plane
 
 
 def bend_penalty(squares: Tensor, rows: int) -> Tensor:
     """The negative log-prior a row, of (d,) mean square bends whose scales are integrated out."""
-    return FREEDOM / rows**0.5 * (squares + STRAIGHT**2).log().sum() / 2
+    return BEND_PARAMETERS / rows**0.5 * (squares + LEAST_BEND**2).log().sum() / 2
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Bends:
         slopes, bends = nearest_plane(codes, signal)
         squares = bends.square().mean(0)
         # A bend b gains b² / (2 noise) a row, and the penalty's logarithm rises by about 2.
-        hidden = 4 * FREEDOM / rows**0.5 * noise
+        hidden = 4 * BEND_PARAMETERS / rows**0.5 * noise
         return cls(slopes, squares, (squares + hidden).sqrt(), signal.std(0))
 
     def amplitudes(self, axes: Tensor) -> Tensor:

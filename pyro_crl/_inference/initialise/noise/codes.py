@@ -23,11 +23,13 @@ from .opening import opening
 from .prior import CodePrior, NoiseTerms
 from .reliability import reliabilities
 
-DISCOUNT = 16.0  # of the rows, in the first search for targets
-# Nats a row of one environment, granted to targets that cover all latents that the user asked for.
-BENEFIT = 0.2
-SAMPLE = 4096  # rows that give the first codes' range
-FILLED = 6.5  # of the splines' range of 8, which leaves the codes room to spread
+# The rows that count as one in the first search for targets, as the first codes are rough.
+DESIGN_EFFECT = 16.0
+# A threshold: the nats a row of one environment by which targets that cover all the latents that the user asked for
+# may trail, and still be chosen.
+COVERAGE_BONUS = 0.2
+SAMPLE_ROWS = 4096  # a budget: rows that give the first codes' range
+CODE_RANGE = 6.5  # of the splines' range of 8, which leaves the codes room to spread
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ def fit_codes(
     for each, terms in starts:
         copy, prior = deepcopy(model), CodePrior(flow, NoiseTerms.targeted(moments, each, terms))
         elbo = problem.ascend(copy, prior, stages.noise).mean(1).sum().item()
-        fits.append((elbo + BENEFIT * (n_is_given and each is not starts[0][0]), copy, prior, each))
+        fits.append((elbo + COVERAGE_BONUS * (n_is_given and each is not starts[0][0]), copy, prior, each))
     _, model, prior, found = max(fits, key=lambda fit: fit[0])
     model.requires_grad_(False)
 
@@ -90,19 +92,19 @@ def _first_flow(codes: Rows, layout: Layout) -> MarginalFlow:
     """Along the noise terms that the targets suggest, and scaled to the splines' range."""
     moments = Moments.of(codes.values.T[None], None, codes)
     axes = _starts(moments, layout)[-1][1].float()
-    latents = codes.sample(SAMPLE).flatten(0, 1) @ axes.T
+    latents = codes.sample(SAMPLE_ROWS).flatten(0, 1) @ axes.T
     low, high = latents.quantile(latents.new_tensor([0.001, 0.999]), 0)
     head = torch.cat([axes, -(low + high)[:, None] / 2], 1)
     flow = MarginalFlow(1, layout.n).to(head)
-    flow.affine.matrix.copy_(head * (FILLED / (high - low))[:, None])
+    flow.affine.matrix.copy_(head * (CODE_RANGE / (high - low))[:, None])
     return flow
 
 
 def _starts(moments: Moments, layout: Layout) -> list[tuple[Layout, Tensor]]:
     """Targets, with a map to their noise terms: the best, and then any that give every latent an experiment."""
-    found = find_targets(moments, without_the_unchanged(moments, layout, DISCOUNT), DISCOUNT)[0]
-    covering = cover_targets(moments, found, DISCOUNT)
-    starts = [(found, noise_terms(moments, found, DISCOUNT))]
+    found = find_targets(moments, without_the_unchanged(moments, layout, DESIGN_EFFECT), DESIGN_EFFECT)[0]
+    covering = cover_targets(moments, found, DESIGN_EFFECT)
+    starts = [(found, noise_terms(moments, found, DESIGN_EFFECT))]
     if covering is not None:
         starts += [(covering[0], terms) for terms in _covering_starts(moments, covering[0])]
     return starts
@@ -113,7 +115,7 @@ def _covering_starts(moments: Moments, layout: Layout) -> list[Tensor]:
 
     Shared noise distorts only the covariances, and can hide a latent that is poorly measured.
     """
-    starts = [noise_terms(moments, layout, DISCOUNT)]
+    starts = [noise_terms(moments, layout, DESIGN_EFFECT)]
     if layout.observational is not None and (layout.targets[layout.anchors].sum(1) == 1).all():
         mean, covariance = (x[0] for x in moments.gaussians())
         dual = (mean[layout.anchors] - mean[layout.observational])[..., 0].T.inverse()

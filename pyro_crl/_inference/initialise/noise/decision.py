@@ -12,17 +12,19 @@ from torch import Tensor
 from ...._model.reduction import Autoencoder, Reduction
 from ...rows import Rows
 from ..axes import principal_axes
+from ..heaps import clamps_of
 from ..reduce import within_variances
-from .opening import clamps_of
 
-AXES = 64  # principal axes that hold nearly all of a surface, however it curves
-BEYOND = 0.02  # the share of variance that may lie outside them
-SAMPLE = 4096  # rows over all environments
+AXES = 64  # a budget: principal axes that hold nearly all of a surface, however it curves
+SHARE_BEYOND = 0.02  # a threshold: the share of the variance outside them from which it is noise
+SAMPLE_ROWS = 4096  # over all environments; a budget
 PROBES = 1000  # rows that are compared with their neighbours; a budget
 MOST_ROWS = 50_000  # among which those are sought; a budget
-ROUGH = 0.6  # how much neighbours' residuals must differ, as a share of what independent ones would
-FAINT = 0.002  # the share of the columns' variance under which noise is ignored
-CHANCE = 4.0  # standard errors of a correlation
+# A threshold: how much neighbours' residuals must differ, as a share of what independent ones would.
+LEAST_ROUGHNESS = 0.6
+# The share of the columns' variance under which noise is ignored: under 5% of their spread.
+NOISE_TOLERANCE = 0.002
+CRITICAL_Z = 4.0  # standard errors of a correlation; high, as all columns are tested
 
 
 def has_noise(rows: Rows, n: int, reduction: Callable[[], Reduction]) -> bool:
@@ -30,7 +32,7 @@ def has_noise(rows: Rows, n: int, reduction: Callable[[], Reduction]) -> bool:
     d = rows.values.shape[1]
     if d == n:
         return False
-    x = rows.sample(SAMPLE)
+    x = rows.sample(SAMPLE_ROWS)
     x = (x - x.mean((0, 1))) / x.std((0, 1)).clamp(min=torch.finfo(x.dtype).tiny)
     if clamps_of(rows).isfinite().any() or (
         _fills_many_directions(x) if d > AXES else _has_an_idle_column(x, rows)
@@ -40,7 +42,7 @@ def has_noise(rows: Rows, n: int, reduction: Callable[[], Reduction]) -> bool:
 
 
 def _fills_many_directions(x: Tensor) -> bool:
-    return bool(principal_axes(x.flatten(0, 1))[0][-AXES:].sum() < (1 - BEYOND) * x.square().sum())
+    return bool(principal_axes(x.flatten(0, 1))[0][-AXES:].sum() < (1 - SHARE_BEYOND) * x.square().sum())
 
 
 def _has_an_idle_column(x: Tensor, rows: Rows) -> bool:
@@ -48,7 +50,7 @@ def _has_an_idle_column(x: Tensor, rows: Rows) -> bool:
 
     A reduction would spend a coordinate on it, and could hide the latent that it displaces.
     """
-    chance = CHANCE * (1 / x[..., 0].numel() + (1 / rows.sizes).mean() / len(x)).sqrt()
+    chance = CRITICAL_Z * (1 / x[..., 0].numel() + (1 / rows.sizes).mean() / len(x)).sqrt()
     related = x.flatten(0, 1).T.corrcoef().fill_diagonal_(0).abs().amax(0)
     moved = x.mean(1).std(0, correction=0).maximum(x.std(1).std(0, correction=0)) / len(x) ** 0.5
     return bool((related.maximum(moved) < chance).any())
@@ -66,4 +68,4 @@ def _has_rough_residuals(reduction: Reduction, rows: Rows) -> bool:
     )
     own, neighbour = ((reduction.decode(codes[pairs]) - standard[pairs]) / spread).unbind(1)
     rough = (own - neighbour).square().mean(1).median() / 2
-    return bool(rough > FAINT and rough > ROUGH * own.square().mean(1).median())
+    return bool(rough > NOISE_TOLERANCE and rough > LEAST_ROUGHNESS * own.square().mean(1).median())

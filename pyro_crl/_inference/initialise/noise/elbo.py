@@ -14,11 +14,12 @@ from ...training import ROW_LIMIT, Stage, median, train
 from .bends import bend_penalty
 from .prior import CodePrior
 
-BATCH = 512  # rows over all environments
-VALUES = 160_000  # in a batch, which many columns thus make smaller
-LEAST = 16  # rows an environment
-CHECKED = 6  # batches of held-out rows
-FIRST_PRICE = 0.5  # the weight of the guide's divergence at the start of a ramp
+BATCH = 512  # rows over all environments; a budget
+BATCH_VALUES = 160_000  # a budget, by which many columns make a batch smaller
+LEAST_BATCH = 16  # rows an environment
+HELD_OUT_BATCHES = 6  # a budget
+# The KL term is annealed from this, or the decoder explains a weak latent as correlated noise.
+FIRST_KL_WEIGHT = 0.5
 JITTER = 0.1  # of the first codes, in standard deviations over all rows
 
 
@@ -31,7 +32,7 @@ class Problem:
 
     @property
     def _batch_size(self) -> int:
-        return max(LEAST, min(BATCH, VALUES // self.rows.values.shape[1]) // len(self.rows.sizes))
+        return max(LEAST_BATCH, min(BATCH, BATCH_VALUES // self.rows.values.shape[1]) // len(self.rows.sizes))
 
     @cached_property
     def _places(self) -> Rows:
@@ -44,7 +45,7 @@ class Problem:
     @cached_property
     def _check(self) -> tuple[Tensor, Tensor]:
         """Held-out rows, and the normal values that their codes are always drawn with."""
-        batch = self._places[self.rows.held_out].batch(CHECKED * self._batch_size)
+        batch = self._places[self.rows.held_out].batch(HELD_OUT_BATCHES * self._batch_size)
         return batch, torch.randn(*batch.shape, self.features.shape[1]).to(self.features)
 
     def _spread(self, model: Variational) -> Tensor:
@@ -75,7 +76,7 @@ class Problem:
         """
         sizes = self._training.sizes
         total, spread = int(sizes.sum()), self._spread(model)
-        prices = chain(np.linspace(FIRST_PRICE, 1, ramp).tolist(), repeat(1.0))
+        prices = chain(np.linspace(FIRST_KL_WEIGHT, 1, ramp).tolist(), repeat(1.0))
 
         def loss() -> Tensor:
             batch, normal = self._batch(model.encoder.n)

@@ -23,8 +23,9 @@ from .bends import Bends
 
 SAMPLE, SAMPLE_VALUES = 16_384, 1 << 23  # budgets: the rows, and the values, on which bends are measured
 VALUES_AT_ONCE = 1 << 19  # bounds the memory of a pass over the columns
-STEP = 0.01  # of the central differences, in standard deviations of the codes
-DAMPING = 0.05  # the share of the usual information that a row is granted where its signal is flat
+DIFFERENCE_STEP = 0.01  # a tolerance: of the central differences, in standard deviations of the codes
+# A tolerance: the share of the usual information that a row is granted where its signal is flat.
+DAMPING = 0.05
 
 
 @dataclass(frozen=True)
@@ -91,9 +92,9 @@ def _reliability(model: Variational, rows: Rows, drawn: Rows) -> Tensor:
 
 def _slopes(instruments: Instruments, codes: Tensor) -> Tensor:
     """(rows, d, n)."""
-    steps = STEP * torch.eye(codes.shape[1]).to(codes)
+    steps = DIFFERENCE_STEP * torch.eye(codes.shape[1]).to(codes)
     rises = instruments.signal(codes[:, None] + steps) - instruments.signal(codes[:, None] - steps)
-    return rises.mT / (2 * STEP)
+    return rises.mT / (2 * DIFFERENCE_STEP)
 
 
 def _weighted(values: Tensor, precisions: Tensor, shared: Tensor) -> Tensor:

@@ -10,45 +10,18 @@ from ...._model.own_noise import Noise
 from ...program import variational
 from ...rows import Rows
 from ..axes import discriminants, principal_axes
+from ..heaps import clamps_of, limits_of
 
-SAMPLE = 24_000  # rows over all environments
-HEAP = 4  # a rounded column that saturates smoothly has two or three times the rows in its last step
-HEAP_VALUES = 1 << 22  # a budget of the search for heaps
-CHANCE = 3.0  # standard errors of a count
-LEAST_NOISE = 1e-3  # of a column's standard deviation
-FIRST_NOISE = 0.1  # likewise: the least that the fit starts from
-
-
-def clamps_of(rows: Rows) -> Tensor:
-    """(E, d): the value of each column that is constant in an environment, and NaN for the others."""
-    parts = rows.by_environment(rows.values.T)
-    ranges = ((x.nan_to_num(torch.inf).amin(1), x.nan_to_num(-torch.inf).amax(1)) for x in parts)
-    return torch.stack([torch.where(low == high, low, torch.nan) for low, high in ranges])
-
-
-def limits_of(rows: Rows) -> Tensor:
-    """(2, d): each column's least and greatest value if rows heap up there, and otherwise ∓∞.
-
-    A heap has over HEAP times the rows of the value beside it, beyond chance.
-    """
-    step = 1 + len(rows.values) // max(1000, HEAP_VALUES // rows.values.shape[1])
-    x = rows.values[::step].where(clamps_of(rows).isnan()[rows.environment[::step]], torch.nan)
-    limits = []
-    for sign in (-1, 1):
-        end = (sign * x).nan_to_num(-torch.inf).amax(0)
-        beside = (sign * x).where(sign * x < end, -torch.inf).amax(0)
-        heap, usual = ((sign * x == level).sum(0) for level in (end, beside))
-        limits.append(
-            sign * end.where(heap - HEAP * usual > CHANCE * (heap + HEAP**2 * usual).sqrt(), torch.inf)
-        )
-    return torch.stack(limits)
+SAMPLE_ROWS = 24_000  # over all environments; a budget
+LEAST_NOISE = 1e-3  # a tolerance, in standard deviations of a column, which keeps its likelihood bounded
+FIRST_NOISE = 0.1  # in the same units: the least that the fit starts from
 
 
 def opening(given: Rows, rows: Rows, n: int, law: Noise | None) -> Variational:
     """A linear model in float32, from ``rows`` with the missing values filled. Environments count alike."""
     clamps, limits = clamps_of(given), limits_of(given)
     clamps = clamps.where((clamps[:, None] != limits).all(1), torch.nan)  # such a column is wholly clipped
-    sample = rows.sample(SAMPLE)
+    sample = rows.sample(SAMPLE_ROWS)
     x = torch.where(clamps.isnan()[:, None], sample, torch.nan)
     mean = x.nanmean((0, 1)).nan_to_num()
     x = (x - mean).nan_to_num()
