@@ -10,7 +10,6 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 AWAY = torch.device("meta")
@@ -30,6 +29,17 @@ UNREPEATABLE = {
     *(aten.median.dim, aten.nanmedian.dim, aten.kthvalue.default, aten.cumsum.default, aten.cumsum_.default),
     *(aten.histc.default, aten.put_.default, aten.nll_loss_forward.default),
 }
+
+
+def mapped(kind, change, value):
+    """Changes each leaf of a kind. Torch's ``tree_map_only`` would take half of these tests' time."""
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)([mapped(kind, change, each) for each in value])
+    if isinstance(value, dict):
+        return {key: mapped(kind, change, each) for key, each in value.items()}
+    return value
 
 
 class Away(torch.Tensor):
@@ -58,8 +68,8 @@ class Operations(TorchDispatchMode):
         self.transfers = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        kwargs, op = kwargs or {}, func.overloadpacket
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        kwargs, op, tensors = kwargs or {}, func.overloadpacket, []
+        mapped(torch.Tensor, tensors.append, (args, kwargs))
         assert all(isinstance(x, Away) or x.device != AWAY for x in tensors), f"{func} lost its values"
         away = any(isinstance(x, Away) for x in tensors)
         lands_away = away if kwargs.get("device") is None else kwargs["device"] == AWAY
@@ -75,13 +85,13 @@ class Operations(TorchDispatchMode):
             places = (f"{frame.f_globals['__name__']}:{line}" for frame, line in traceback.walk_stack(None))
             self.transfers.append(next((place for place in places if place.startswith("pyro")), "a test"))
 
-        held, options = tree_map_only(Away, lambda x: x.held, (args, kwargs))
+        held, options = mapped(Away, lambda x: x.held, (args, kwargs))
         result = func(*held, **options | ({"device": torch.device("cpu")} if "device" in options else {}))
         if op is aten._to_copy or not away:
-            return tree_map_only(torch.Tensor, Away, result) if lands_away else result
+            return mapped(torch.Tensor, Away, result) if lands_away else result
         if op is aten.copy_:
             return args[0]
-        return return_and_correct_aliasing(func, args, kwargs, tree_map_only(torch.Tensor, Away, result))
+        return return_and_correct_aliasing(func, args, kwargs, mapped(torch.Tensor, Away, result))
 
 
 class Functions(TorchFunctionMode):
@@ -92,7 +102,7 @@ class Functions(TorchFunctionMode):
         if func is torch.Tensor.new_tensor and isinstance(args[0], Away):
             func, args, kwargs = torch.tensor, args[1:], {"dtype": args[0].dtype, "device": AWAY} | kwargs
         if func in (torch.tensor, torch.as_tensor) and not isinstance(args[0], torch.Tensor):
-            data = tree_map_only(Away, Away.tolist, args[0])
+            data = mapped(Away, Away.tolist, args[0])
             return func(data, *args[1:], **kwargs | {"device": "cpu"}).to(kwargs.get("device") or "cpu")
         if func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__) and isinstance(args[0], Away):
             index = args[1] if isinstance(args[1], tuple) else (args[1],)
