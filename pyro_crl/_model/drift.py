@@ -33,6 +33,9 @@ DRIFT_FREEDOM = 4.0  # of each entry's t prior: the heaviest tails that leave it
 # wherever that latent's intervention has no rows. A term's scale is that of its first function, and its rougher ones
 # drift by as much in effect.
 WEIGHT_DRIFT, TERM_DRIFT = 0.025, 0.07
+# A mixing whose n² slopes drift by s between environments is curved within them too, and that acts as an error in each
+# latent. A quadratic would give it (n s)² / 8 of a noise term's variance. Flows that fall short leave about this share.
+LATENT_ERROR = 1 / 3
 TAILS_SCALE = 0.7  # of the normal prior on the parameter of ν
 
 
@@ -43,6 +46,16 @@ def entry_scales(scales: Tensor) -> Tensor:
     """
     pairs = scales[:, None].hypot(scales).tril(-1)
     return torch.cat([pairs + scales.diag(), scales[:, None]], 1)
+
+
+def shortcut_scales(weights: Tensor, scales: Tensor) -> Tensor:
+    """The (n, n) prior scale of each weight's drift that errors in its mediators cause. Rows are effects.
+
+    If k is measured with an error of variance r, a path j → k → i passes for a shortcut j → i of r times the product of
+    its fitted weights. ``scales`` is that of each latent's drift.
+    """
+    errors, squares = LATENT_ERROR * (len(scales) * scales).square(), weights.square()
+    return ((squares * errors.square()) @ squares).sqrt()
 
 
 def free_entries(targets: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from ..._model.drift import (
     DRIFT_SCALES,
     FACTOR_FREEDOM,
     WEIGHT_DRIFT,
+    shortcut_scales,
 )
 from ..._model.mixing import OFFSET_SCALES
 from ..._model.terms import OFF
@@ -48,9 +49,9 @@ class Approximation:
     @classmethod
     def _over_scales(cls, laplace: Laplace, factors: Prior) -> Self:
         """The evidence has one peak in each scale, and a sparser graph moves that down."""
-        blur, priors, likelihoods, evidence = _drift_of_coefficients(laplace), [], [], list[float]()
+        priors, likelihoods, evidence = [], [], list[float]()
         for drift in DRIFT_SCALES:
-            first = len(evidence)
+            first, blur = len(evidence), _drift_of_coefficients(laplace, drift * factors.factors)
             for offsets in OFFSET_SCALES if factors.movable.any() else [0.0]:
                 priors.append(prior := replace(factors, drift=drift, offsets=offsets))
                 own = _blurred(laplace.marginal(prior).likelihood, blur)
@@ -113,8 +114,8 @@ def _blurred(likelihood: Quadratic, scales: Tensor) -> Quadratic:
     return Block.of(likelihood.slope, likelihood.precision, scales, likelihood.precision).leaving(likelihood)
 
 
-def _drift_of_coefficients(laplace: Laplace) -> Tensor:
-    """The scale of each one's drift.
+def _drift_of_coefficients(laplace: Laplace, scales: Tensor) -> Tensor:
+    """The scale of each one's drift, given those of the latents' own.
 
     A code's error grows with the signal, and passes the shape of one latent's law on to the others. Both look like
     terms, so these drift by the error's share of the variance of their latents' residuals as well. An error that
@@ -125,6 +126,7 @@ def _drift_of_coefficients(laplace: Laplace) -> Tensor:
     weights = (WEIGHT_DRIFT / terms.units[1, :, None].abs()).hypot(
         laplace.prior.unevenness * errors.outer(errors).sqrt()
     )
+    weights = weights.hypot(shortcut_scales(laplace.point.weights, scales))
     weights, shares = (weights * (laplace.prior.edges > 0)).flatten(), terms.largest(errors)
     return torch.cat([weights, terms.drift.hypot(shares[:, None]).flatten()])
 

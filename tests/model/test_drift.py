@@ -1,0 +1,17 @@
+import pytest
+import torch
+
+from pyro_crl._model.drift import LATENT_ERROR, shortcut_scales
+
+
+@pytest.mark.parametrize("drift", [0.05, 0.4])
+def test_a_weight_may_drift_by_the_shortcut_that_an_error_in_its_mediator_makes(drift):
+    true, scales = torch.tensor([[0, 0, 0], [1.3, 0, 0], [0, -0.8, 0]]), torch.tensor([0.2, drift, 0.01])
+    total = (torch.eye(3) - true).inverse()
+    measured = total @ total.T
+    measured[1, 1] += LATENT_ERROR * (3 * drift) ** 2
+    shortcut, direct = torch.linalg.solve(measured[:2, :2], measured[:2, 2])
+
+    fitted, expected = true.clone(), torch.zeros(3, 3)
+    fitted[2, 1], expected[2, 0] = direct, shortcut.abs()
+    torch.testing.assert_close(shortcut_scales(fitted, scales), expected)
