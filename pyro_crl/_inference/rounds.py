@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from .._model.linear import WEIGHT_SCALES
-from .._model.mixing import OFFSET_SCALES
 from .._model.terms import Terms
 from .estimate import Estimate, stacked
 from .initialise.matching import match
@@ -40,8 +39,8 @@ def refined(start: Start, possible: Terms) -> "State":
     if not state.estimate.layout.targets.any(0).all() and (covering := start.covering()):
         # Curved mechanisms can make the experiments on two latents look alike to a warm flow.
         state = max(state, first_round(covering), key=lambda each: each.log_likelihood)
-    if start.layout.movable.any() and (state.misfits or state.offset_scale == max(OFFSET_SCALES)):
-        # Offsets bend a flow that was trained without them too far for SVI to straighten it.
+    if start.layout.movable.any() and (state.misfits or state.offset_scale > 0):
+        # A flow that was trained without offsets has bent to hide most of them, too far for SVI to straighten it.
         state = max(state, first_round(start.with_offsets()), key=lambda each: each.log_likelihood)
     if state.misfits and (ordered := (start.covering() or start).in_order(possible)):
         # A flow that has inflated a thin sheet can fit as well as the right one, so likelihoods can't choose here.

@@ -29,6 +29,7 @@ from .warmup import warm_up
 RECOUNTS = 2
 # A threshold: the mean log density ratio of an intervention on a latent whose noise is a tenth of its spread.
 THIN_SHEET = 100.0
+OFFSET_STARTS = 3  # for each of the warm-up's spare flows; a budget
 ORDERED_STARTS = 3  # for each of the warm-up's; a budget
 LEAST_RELIABILITY = 0.2  # a threshold, under which a direction of the codes is taken to be a spare one
 
@@ -89,7 +90,9 @@ class Start:
 
     def with_offsets(self) -> Self:
         stages = replace(self.stages, warm_up=self.stages.warm_up.named("warming up with offsets"))
-        return self.of(self.coding, self.effort, stages, self.unplaced, offsets=True)
+        spare = self.effort.starts - self.effort.restarts
+        effort = replace(self.effort, starts=self.effort.restarts + OFFSET_STARTS * spare)
+        return self.of(self.coding, effort, stages, self.unplaced, offsets=True)
 
     def estimate(self, possible: Terms) -> Estimate:
         return match(self.flow, self.coding.codes, self.offsets, self.layout, possible)

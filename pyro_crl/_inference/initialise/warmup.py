@@ -26,6 +26,7 @@ CONTRAST_WEIGHT = 20.0
 # The loss is the same for any affine map of a flow's output. This weight on its divergence from a standard normal
 # keeps it from wandering off to a scale at which later steps lose their precision.
 STANDARDISING_WEIGHT = 0.004
+OFFSET_GAIN = 6.0  # on their learning rate. Offsets must find their place before the flow bends to hide them
 ALL = slice(None)
 CLIP = 10.0  # standard deviations, so that no lone row sways that divergence
 # Steps of EM in each batch, if a code lies this many standard deviations out. Such rows inflate the first regressions,
@@ -131,6 +132,8 @@ def _train(
         nn.Parameter(rows.values.new_zeros(flow.copies, *shape))
         for shape in ((len(pairs), flow.n + 1), (n_environments, flow.n), (flow.n, 1), (1, 1))
     )
+    if movable.any():  # each copy starts from a draw of their prior, as the likelihood has many modes
+        nn.init.normal_(offsets, std=1 / OFFSET_GAIN)
     module = nn.ModuleList(
         [flow, nn.ParameterList([offsets, tails, outliers, *[weights] * bool(len(pairs))])]
     )
@@ -138,7 +141,7 @@ def _train(
     reweightings = REWEIGHTINGS if rows.values.abs().max() > FAR else 1
 
     def shifts() -> Tensor:
-        return max(OFFSET_SCALES) * offsets * movable[:, None]
+        return max(OFFSET_SCALES) * OFFSET_GAIN * offsets * movable[:, None]
 
     def unmix(x: Tensor, which: Tensor | slice = ALL) -> tuple[Tensor, Tensor]:
         """From (environments, rows, n) codes to (C, environments, n, rows) values."""
@@ -171,7 +174,7 @@ def _train(
         log_volume = (own * base.squares(y)).mean(-1, keepdim=True).log().sum(2) / 2
         volumes = ordinary * (log_volume - log_det)
         misfit = (volumes - log_density).mean(-1) @ shares[which] * (n_environments / some)
-        penalty = flow.penalty() + offsets.square().sum((1, 2)) / 2
+        penalty = flow.penalty() + (OFFSET_GAIN * offsets).square().sum((1, 2)) / 2
         return (misfit + confusion + penalty / total + STANDARDISING_WEIGHT * _from_standard(y)).sum()
 
     def held_out_loss() -> Tensor:
