@@ -34,6 +34,9 @@ from pyro_crl._posterior.provenance import Provenance
 from pyro_crl._posterior.record import Record
 
 matplotlib.use("agg")
+# Tests run side by side, so each takes one thread, as do the processes that it starts.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 NAMES = ["drug", "control", "heat"]
 HASTY = Effort(2, 2, 1, length=0.07)
