@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from pyro_crl import Posterior, infer, simulate
+from models.systems.flawed import imperfect
+from pyro_crl import Posterior, infer, metrics, simulate
 
 
 def with_weights(post, weights):
@@ -78,3 +79,12 @@ def test_offsets_and_outliers_are_taken_out_of_the_latents(rng):
     held = post.transform(envs[1], env=1).clip(post.latents[1].min(0), post.latents[1].max(0))
     assert held == pytest.approx(post.latents[1])
     assert not np.allclose(post.transform(envs[1]), post.latents[1], atol=0.05)
+
+
+@pytest.mark.slow
+def test_offsets_that_a_flow_could_bend_to_hide_make_no_link():
+    """A flow without offsets finds little of these, and links the latents with probability 1."""
+    truth = imperfect(33_037)
+    post = infer(truth.envs, progress=False)
+    assert not truth.graph.any() and post.links().probability[0] < 0.5
+    assert metrics.mcc(post.latents, truth.latents) > 0.95
