@@ -39,10 +39,14 @@ def refined(start: Start, possible: Terms) -> "State":
     if not state.estimate.layout.targets.any(0).all() and (covering := start.covering()):
         # Curved mechanisms can make the experiments on two latents look alike to a warm flow.
         state = max(state, first_round(covering), key=lambda each: each.log_likelihood)
-    if start.layout.movable.any() and (state.misfits or state.offset_scale > 0):
+    misfitted = state.misfits
+    if start.layout.movable.any() and (misfitted or state.offset_scale > 0):
         # A flow that was trained without offsets has bent to hide most of them, too far for SVI to straighten it.
         state = max(state, first_round(start.with_offsets()), key=lambda each: each.log_likelihood)
-    if state.misfits and (ordered := (start.covering() or start).in_order(possible)):
+    misfitted = state.misfits or (
+        misfitted and not state.hardly_drifts
+    )  # offsets can hide a part of any misfit
+    if misfitted and (ordered := (start.covering() or start).in_order(possible)):
         # A flow that has inflated a thin sheet can fit as well as the right one, so likelihoods can't choose here.
         state = State.of(ordered, start, 1)
     for number in range(2, start.effort.rounds + 1):
@@ -121,8 +125,12 @@ class State:
 
     @property
     def finished(self) -> bool:
-        """Whether SVI could not change the answer at all, as the flows also leave next to no drift."""
-        return self.settled and all(each.expected_drift < SLIGHT_DRIFT for each in self.approximations)
+        """Whether SVI could not change the answer at all."""
+        return self.settled and self.hardly_drifts
+
+    @property
+    def hardly_drifts(self) -> bool:
+        return all(each.expected_drift < SLIGHT_DRIFT for each in self.approximations)
 
     @property
     def new_escapes(self) -> bool:

@@ -48,14 +48,16 @@ def entry_scales(scales: Tensor) -> Tensor:
     return torch.cat([pairs + scales.diag(), scales[:, None]], 1)
 
 
-def shortcut_scales(weights: Tensor, scales: Tensor) -> Tensor:
-    """The (n, n) prior scale of each weight's drift that errors in its mediators cause. Rows are effects.
+def spurious_effects(effects: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """The (n, n) prior scales of the effects that errors in third latents fake: as shortcuts, and between siblings.
 
     If k is measured with an error of variance r, a path j → k → i passes for a shortcut j → i of r times the product of
-    its fitted weights. ``scales`` is that of each latent's drift.
+    its fitted effects. A fork j ← k → i leaves as much covariance between the residuals of j and i. ``effects`` has a
+    row for each child, and ``scales`` is that of each latent's drift.
     """
-    errors, squares = LATENT_ERROR * (len(scales) * scales).square(), weights.square()
-    return ((squares * errors.square()) @ squares).sqrt()
+    errors, squares = LATENT_ERROR * (len(scales) * scales).square(), effects.square()
+    through = squares * errors.square()
+    return (through @ squares).sqrt(), (through @ squares.T).sqrt()
 
 
 def free_entries(targets: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pyro_crl._model.drift import LATENT_ERROR, shortcut_scales
+from pyro_crl._model.drift import LATENT_ERROR, spurious_effects
 
 
 @pytest.mark.parametrize("drift", [0.05, 0.4])
@@ -14,4 +14,12 @@ def test_a_weight_may_drift_by_the_shortcut_that_an_error_in_its_mediator_makes(
 
     fitted, expected = true.clone(), torch.zeros(3, 3)
     fitted[2, 1], expected[2, 0] = direct, shortcut.abs()
-    torch.testing.assert_close(shortcut_scales(fitted, scales), expected)
+    torch.testing.assert_close(spurious_effects(fitted, scales)[0], expected)
+
+
+def test_an_error_in_a_parent_leaves_its_children_this_covariance(rng):
+    weights, scales = torch.tensor([[0, 0, 0], [30.0, 0, 0], [-12, 0, 0]]), torch.tensor([0.1, 0.5, 0.02])
+    z = torch.tensor(rng.normal(size=(100_000, 3))).float() @ (torch.eye(3) - weights).inverse().T
+    z[:, 0] += (LATENT_ERROR * (3 * 0.1) ** 2) ** 0.5 * torch.randn(len(z))
+    covariance = (z - z @ weights.T).T.cov()[1, 2]
+    assert spurious_effects(weights, scales)[1][1, 2] == pytest.approx(-covariance, rel=0.03)

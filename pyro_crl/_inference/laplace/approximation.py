@@ -13,7 +13,7 @@ from ..._model.drift import (
     DRIFT_SCALES,
     FACTOR_FREEDOM,
     WEIGHT_DRIFT,
-    shortcut_scales,
+    spurious_effects,
 )
 from ..._model.mixing import OFFSET_SCALES
 from ..._model.terms import OFF
@@ -117,18 +117,19 @@ def _blurred(likelihood: Quadratic, scales: Tensor) -> Quadratic:
 def _drift_of_coefficients(laplace: Laplace, scales: Tensor) -> Tensor:
     """The scale of each one's drift, given those of the latents' own.
 
-    A code's error grows with the signal, and passes the shape of one latent's law on to the others. Both look like
-    terms, so these drift by the error's share of the variance of their latents' residuals as well. An error that
-    changes along a curved surface correlates two residuals by as much, so the weights drift by that.
+    Three errors add to it. A flow that leaves a drift between environments bends its latents by as much within them,
+    which looks like terms. Its error in one latent fakes effects between that one's neighbours. And a code's error
+    grows with the signal, and passes the shape of one latent's law on to the others: so terms drift by its share of the
+    variance of their latents' residuals, and the weights by as much of that as changes along a curved surface.
     """
-    terms = laplace.model.terms
-    errors = laplace.point.error_shares
-    weights = (WEIGHT_DRIFT / terms.units[1, :, None].abs()).hypot(
-        laplace.prior.unevenness * errors.outer(errors).sqrt()
-    )
-    weights = weights.hypot(shortcut_scales(laplace.point.weights, scales))
-    weights, shares = (weights * (laplace.prior.edges > 0)).flatten(), terms.largest(errors)
-    return torch.cat([weights, terms.drift.hypot(shares[:, None]).flatten()])
+    terms, point, errors = laplace.model.terms, laplace.point, laplace.point.error_shares
+    shortcuts, siblings = spurious_effects(point.weights.hypot(terms.by_edge(point.curves).T), scales)
+    uneven = laplace.prior.unevenness * errors.outer(errors).sqrt()
+    weights = (WEIGHT_DRIFT / terms.units[1, :, None].abs()).hypot(uneven).hypot(shortcuts)
+    bends = (shortcuts.hypot(siblings)[terms.child] * terms.parents).amax(1).hypot(terms.largest(scales))
+    curves = terms.drift.hypot(bends[:, None] * terms.drift / terms.drift[:, :1])
+    curves = curves.hypot(terms.largest(errors)[:, None])
+    return torch.cat([(weights * (laplace.prior.edges > 0)).flatten(), curves.flatten()])
 
 
 def _shared_out(laplace: Laplace, prior: Prior) -> Prior:
