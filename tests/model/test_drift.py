@@ -22,4 +22,4 @@ def test_an_error_in_a_parent_leaves_its_children_this_covariance(rng):
     z = torch.tensor(rng.normal(size=(100_000, 3))).float() @ (torch.eye(3) - weights).inverse().T
     z[:, 0] += (LATENT_ERROR * (3 * 0.1) ** 2) ** 0.5 * torch.randn(len(z))
     covariance = (z - z @ weights.T).T.cov()[1, 2]
-    assert spurious_effects(weights, scales)[1][1, 2] == pytest.approx(-covariance, rel=0.03)
+    assert spurious_effects(weights, scales)[1][1, 2].item() == pytest.approx(-covariance.item(), rel=0.03)
