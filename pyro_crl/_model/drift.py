@@ -48,16 +48,15 @@ def entry_scales(scales: Tensor) -> Tensor:
     return torch.cat([pairs + scales.diag(), scales[:, None]], 1)
 
 
-def spurious_effects(effects: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """The (n, n) prior scales of the effects that errors in third latents fake: as shortcuts, and between siblings.
+def spurious_effects(effects: Tensor, scales: Tensor) -> Tensor:
+    """The (n, n) prior scale of the effects that errors in third latents fake.
 
     If k is measured with an error of variance r, a path j → k → i passes for a shortcut j → i of r times the product of
-    its fitted effects. A fork j ← k → i leaves as much covariance between the residuals of j and i. ``effects`` has a
-    row for each child, and ``scales`` is that of each latent's drift.
+    its fitted effects. A fork j ← k → i leaves as much covariance between the residuals of j and i, of which each
+    direction takes half. ``effects`` has a row for each child, and ``scales`` is that of each latent's drift.
     """
     errors, squares = LATENT_ERROR * (len(scales) * scales).square(), effects.square()
-    through = squares * errors.square()
-    return (through @ squares).sqrt(), (through @ squares.T).sqrt()
+    return (squares * errors.square() @ (squares + squares.T / 4)).sqrt()
 
 
 def free_entries(targets: Tensor) -> Tensor:

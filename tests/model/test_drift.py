@@ -12,14 +12,16 @@ def test_a_weight_may_drift_by_the_shortcut_that_an_error_in_its_mediator_makes(
     measured[1, 1] += LATENT_ERROR * (3 * drift) ** 2
     shortcut, direct = torch.linalg.solve(measured[:2, :2], measured[:2, 2])
 
-    fitted, expected = true.clone(), torch.zeros(3, 3)
-    fitted[2, 1], expected[2, 0] = direct, shortcut.abs()
-    torch.testing.assert_close(spurious_effects(fitted, scales)[0], expected)
+    fitted = true.clone()
+    fitted[2, 1] = direct
+    found = spurious_effects(fitted, scales).fill_diagonal_(0)
+    assert found.nonzero().tolist() == [[2, 0]]
+    torch.testing.assert_close(found[2, 0], shortcut.abs())
 
 
-def test_an_error_in_a_parent_leaves_its_children_this_covariance(rng):
+def test_an_error_in_a_parent_links_its_children_by_half_of_their_residuals_covariance(rng):
     weights, scales = torch.tensor([[0, 0, 0], [30.0, 0, 0], [-12, 0, 0]]), torch.tensor([0.1, 0.5, 0.02])
     z = torch.tensor(rng.normal(size=(100_000, 3))).float() @ (torch.eye(3) - weights).inverse().T
     z[:, 0] += (LATENT_ERROR * (3 * 0.1) ** 2) ** 0.5 * torch.randn(len(z))
     covariance = (z - z @ weights.T).T.cov()[1, 2]
-    assert spurious_effects(weights, scales)[1][1, 2].item() == pytest.approx(-covariance.item(), rel=0.03)
+    assert spurious_effects(weights, scales)[1, 2].item() == pytest.approx(-covariance.item() / 2, rel=0.03)

@@ -123,10 +123,10 @@ def _drift_of_coefficients(laplace: Laplace, scales: Tensor) -> Tensor:
     variance of their latents' residuals, and the weights by as much of that as changes along a curved surface.
     """
     terms, point, errors = laplace.model.terms, laplace.point, laplace.point.error_shares
-    shortcuts, siblings = spurious_effects(point.weights.hypot(terms.by_edge(point.curves).T), scales)
+    spurious = spurious_effects(point.weights.hypot(terms.by_edge(point.curves).T), scales)
     uneven = laplace.prior.unevenness * errors.outer(errors).sqrt()
-    weights = (WEIGHT_DRIFT / terms.units[1, :, None].abs()).hypot(uneven).hypot(shortcuts)
-    bends = (shortcuts.hypot(siblings)[terms.child] * terms.parents).amax(1).hypot(terms.largest(scales))
+    weights = (WEIGHT_DRIFT / terms.units[1, :, None].abs()).hypot(uneven).hypot(spurious)
+    bends = (spurious[terms.child] * terms.parents).amax(1).hypot(terms.largest(scales))
     curves = terms.drift.hypot(bends[:, None] * terms.drift / terms.drift[:, :1])
     curves = curves.hypot(terms.largest(errors)[:, None])
     return torch.cat([(weights * (laplace.prior.edges > 0)).flatten(), curves.flatten()])
