@@ -56,7 +56,7 @@ def spurious_effects(effects: Tensor, scales: Tensor) -> Tensor:
     direction takes half. ``effects`` has a row for each child, and ``scales`` is that of each latent's drift.
     """
     errors, squares = LATENT_ERROR * (len(scales) * scales).square(), effects.square()
-    return (squares * errors.square() @ (squares + squares.T / 4)).sqrt()
+    return ((squares * errors.square()) @ (squares + squares.T / 4)).sqrt()
 
 
 def free_entries(targets: Tensor) -> Tensor:
