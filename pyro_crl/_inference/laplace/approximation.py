@@ -49,9 +49,11 @@ class Approximation:
     @classmethod
     def _over_scales(cls, laplace: Laplace, factors: Prior) -> Self:
         """The evidence has one peak in each scale, and a sparser graph moves that down."""
+        # One blur serves all scales. If it grew with them, its Occam factor would count against the large ones.
+        blur = _drift_of_coefficients(laplace, factors.drift * factors.factors)
         priors, likelihoods, evidence = [], [], list[float]()
         for drift in DRIFT_SCALES:
-            first, blur = len(evidence), _drift_of_coefficients(laplace, drift * factors.factors)
+            first = len(evidence)
             for offsets in OFFSET_SCALES if factors.movable.any() else [0.0]:
                 priors.append(prior := replace(factors, drift=drift, offsets=offsets))
                 own = _blurred(laplace.marginal(prior).likelihood, blur)
