@@ -119,16 +119,15 @@ def _blurred(likelihood: Quadratic, scales: Tensor) -> Quadratic:
 def _drift_of_coefficients(laplace: Laplace, scales: Tensor) -> Tensor:
     """The scale of each one's drift, given those of the latents' own.
 
-    Three errors add to it. A flow that leaves a drift between environments bends its latents by as much within them,
-    which looks like terms. Its error in one latent fakes effects between that one's neighbours. And a code's error
-    grows with the signal, and passes the shape of one latent's law on to the others: so terms drift by its share of the
-    variance of their latents' residuals, and the weights by as much of that as changes along a curved surface.
+    A flow's error in one latent fakes effects between that one's neighbours. And a code's error grows with the signal,
+    and passes the shape of one latent's law on to the others: so terms drift by its share of the variance of their
+    latents' residuals, and the weights by as much of that as changes along a curved surface.
     """
     terms, point, errors = laplace.model.terms, laplace.point, laplace.point.error_shares
     spurious = spurious_effects(point.weights.hypot(terms.by_edge(point.curves).T), scales)
     uneven = laplace.prior.unevenness * errors.outer(errors).sqrt()
     weights = (WEIGHT_DRIFT / terms.units[1, :, None].abs()).hypot(uneven).hypot(spurious)
-    bends = (spurious[terms.child] * terms.parents).amax(1).hypot(terms.largest(scales))
+    bends = (spurious[terms.child] * terms.parents).amax(1)
     curves = terms.drift.hypot(bends[:, None] * terms.drift / terms.drift[:, :1])
     curves = curves.hypot(terms.largest(errors)[:, None])
     return torch.cat([(weights * (laplace.prior.edges > 0)).flatten(), curves.flatten()])
