@@ -43,9 +43,8 @@ def refined(start: Start, possible: Terms) -> "State":
     if start.layout.movable.any() and (misfitted or state.offset_scale > 0):
         # A flow that was trained without offsets has bent to hide most of them, too far for SVI to straighten it.
         state = max(state, first_round(start.with_offsets()), key=lambda each: each.log_likelihood)
-    misfitted = state.misfits or (
-        misfitted and not state.hardly_drifts
-    )  # offsets can hide a part of any misfit
+    # Offsets can hide a part of any misfit.
+    misfitted = state.misfits or (misfitted and not state.hardly_drifts)
     if misfitted and (ordered := (start.covering() or start).in_order(possible)):
         # A flow that has inflated a thin sheet can fit as well as the right one, so likelihoods can't choose here.
         state = State.of(ordered, start, 1)
