@@ -27,6 +27,8 @@ BATCH, LEAST_BATCH = 384, 24  # budgets: rows over all environments, and in each
 # Nats a row, by which flows differ by chance. An edge that gains less is left for later steps.
 EDGE_TOLERANCE = 0.1
 ORDER_NOISE = 0.3  # in a log-divergence, so that latents which are nearly tied are tried in either order
+# Budgets of successive halving: each round's share of the stage's steps, and the flows that it leaves for each restart.
+HALVING = ((0.4, 6), (0.7, 2), (2.0, 1))
 
 
 def divergences(moments: Moments, layout: Layout) -> Tensor:
@@ -59,10 +61,10 @@ def ordered_start(
     terms = possible.within(layout.allowed)
     terms = terms[terms.role <= Role.SCALE]
     model = _Ordered(flow, graphs, layout.targets, terms)
-    # Most copies end in a poor local optimum, which shows early.
-    for left, steps in ((2 * keep, stage.max_steps), (keep, 2 * stage.max_steps)):
+    for length, left in HALVING:
+        steps = round(length * stage.max_steps)
         losses = _train(model, codes, replace(stage, min_steps=steps, max_steps=steps))
-        model = model.select((losses + EDGE_TOLERANCE * model.graphs.sum((1, 2))).argsort()[:left])
+        model = model.select((losses + EDGE_TOLERANCE * model.graphs.sum((1, 2))).argsort()[: left * keep])
     points, units = model.points()
     return Estimate(model.flow, points, replace(terms, units=units), possible, layout, 0.0)
 
@@ -149,6 +151,8 @@ def _train(model: _Ordered, rows: Rows, stage: Stage) -> Tensor:
         return (units.sum(1) + model.flow.penalty() / total - log_density @ shares).sum()
 
     def held_out_loss() -> Tensor:
-        return robust_loss(model(held_out.values, held_out.environment)[0], held_out, training.sizes / total)
+        parts = (each.split(len(shares)) for each in (held_out.values, held_out.environment))
+        densities = torch.cat([model(*part)[0] for part in zip(*parts, strict=True)], 1)
+        return robust_loss(densities, held_out, training.sizes / total)
 
     return train(model, loss, held_out_loss, stage)

@@ -30,7 +30,8 @@ RECOUNTS = 2
 # A threshold: the mean log density ratio of an intervention on a latent whose noise is a tenth of its spread.
 THIN_SHEET = 100.0
 OFFSET_STARTS = 3  # for each of the warm-up's spare flows; a budget
-ORDERED_STARTS = 3  # for each of the warm-up's; a budget
+# For each of the warm-up's; a budget. Only a few flows in a hundred escape the local optima that fold a sheet.
+ORDERED_STARTS = 12
 LEAST_RELIABILITY = 0.2  # a threshold, under which a direction of the codes is taken to be a spare one
 
 
