@@ -36,6 +36,9 @@ WEIGHT_DRIFT, TERM_DRIFT = 0.025, 0.07
 # A mixing whose n² slopes drift by s between environments is curved within them too, and that acts as an error in each
 # latent. A quadratic would give it (n s)² / 8 of a noise term's variance. Flows that fall short leave about this share.
 LATENT_ERROR = 1 / 3
+# A tolerance. Such a drift hides any effect that the prior expects, and a far wider one magnifies the rounding in the
+# information until that is not positive definite.
+WIDEST_DRIFT = 30.0
 TAILS_SCALE = 0.7  # of the normal prior on the parameter of ν
 
 
@@ -56,7 +59,7 @@ def spurious_effects(effects: Tensor, scales: Tensor) -> Tensor:
     direction takes half. ``effects`` has a row for each child, and ``scales`` is that of each latent's drift.
     """
     errors, squares = LATENT_ERROR * (len(scales) * scales).square(), effects.square()
-    return ((squares * errors.square()) @ (squares + squares.T / 4)).sqrt()
+    return ((squares * errors.square()) @ (squares + squares.T / 4)).sqrt().clamp(max=WIDEST_DRIFT)
 
 
 def free_entries(targets: Tensor) -> Tensor:

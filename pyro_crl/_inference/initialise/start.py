@@ -31,7 +31,7 @@ RECOUNTS = 2
 THIN_SHEET = 100.0
 OFFSET_STARTS = 3  # for each of the warm-up's spare flows; a budget
 # For each of the warm-up's; a budget. Only a few flows in a hundred escape the local optima that fold a sheet.
-ORDERED_STARTS = 12
+ORDERED_STARTS = 24
 LEAST_RELIABILITY = 0.2  # a threshold, under which a direction of the codes is taken to be a spare one
 
 
