@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from pyro_crl._inference.laplace.gaussian import Block
 from pyro_crl._model.drift import LATENT_ERROR, spurious_effects
 
 
@@ -25,3 +26,12 @@ def test_an_error_in_a_parent_links_its_children_by_half_of_their_residuals_cova
     z[:, 0] += (LATENT_ERROR * (3 * 0.1) ** 2) ** 0.5 * torch.randn(len(z))
     covariance = (z - z @ weights.T).T.cov()[1, 2]
     assert spurious_effects(weights, scales)[1, 2].item() == pytest.approx(-covariance.item() / 2, rel=0.03)
+
+
+def test_the_drift_around_a_lost_latent_can_be_integrated_out_despite_rounding():
+    weights, scales = torch.tensor([[0, 0, 0], [80.0, 0, 0], [-50, 0, 0]]), torch.tensor([3.0, 1, 1])
+    drift = spurious_effects(weights, scales)[[1, 2], [2, 1]].double()
+    # The rows determine only the sum of the siblings' two weights, and rounding leaves the difference below 0.
+    information = 1e4 * torch.ones(2, 2).double() - 1e-8 * torch.eye(2).double()
+    assert Block.of(torch.ones_like(drift), information, drift).log_integral.isfinite()
+    assert (drift > 5).all()
