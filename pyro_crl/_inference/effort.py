@@ -47,7 +47,7 @@ class Stages:
     reduction: Stage
     opening: Stage  # of noisy instruments, on the first codes
     instruments: Stage
-    noise: Stage  # the same under targets, with the signal fixed
+    noise: Stage  # the same under targets, with the signal fixed. Rival targets compare only once converged
     warm_up: Stage
     ordered: Stage  # a warm-up with curved mechanisms
     svi: Stage
@@ -70,7 +70,7 @@ class Stages:
             reduction=stage("reducing columns", (400 * more, 800 * more**2), 3, 0.05),
             opening=stage("starting instruments", (150, 150), 2, 0),
             instruments=stage("fitting instruments", (1200, 1200), 2, 0),
-            noise=stage("fitting noise", (350, 350), 3, 0),
+            noise=stage("fitting noise", (350, 1400), 3, 0.02),
             warm_up=warm_up,
             ordered=stage("warming up in order", (1000 * more, 1000 * more), 6, 0),
             svi=stage("SVI", (420 * more, 600 * more), 4, 0.003 * n),

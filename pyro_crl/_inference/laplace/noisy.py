@@ -28,7 +28,7 @@ from .expansion import Laplace
 from .parameters import Parameters
 from .prior import Prior
 from .restarts import affine_laplace, spreads_of, standardised, with_cosines
-from .terms import with_candidates, with_terms, without_cycles
+from .terms import one_way, with_candidates, with_terms, without_cycles
 
 NORMAL_TAILS = -2.0  # the tails' parameter of a t with 12,000 degrees of freedom
 FIRST_DRIFT = 0.12  # the scale that the search for the mode starts from
@@ -115,7 +115,7 @@ def approximate_with_errors(
     first = finished(mode)
     if (first.probable & (first.laplace.prior.curves == 0)).any():
         bar.total += ROUNDS + 1
-        probable = first.laplace.model.terms[first.probable]
+        probable = one_way(first.laplace.model.terms[first.probable])
         curved = with_terms(replace(mode.laplace, prior=mode.best), probable, free=True)
         mode = climbed(without_cycles(curved, layout.graph_prior.required))
         first = finished(mode)

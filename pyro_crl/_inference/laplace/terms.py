@@ -46,6 +46,15 @@ def without_cycles(laplace: Laplace, required: np.ndarray) -> Laplace:
     return with_terms(laplace, terms[terms.acting(order)])
 
 
+def one_way(terms: Terms) -> Terms:
+    """Between two latents, only the terms of the direction that has more of them.
+
+    Weights alone fit a mechanism that levels off by a cycle that is equal both ways, so they can't tell its direction.
+    """
+    counts = terms.edges.sum(0)
+    return terms[terms.acting(counts >= counts.T)]
+
+
 def with_candidates(laplace: Laplace, possible: Terms) -> Laplace:
     """Add as many terms as the budget allows: those with the largest scores, and the likeliest edges."""
     present, n = laplace.model.terms, len(laplace.point.weights)
