@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import pyro_crl
+from models.scores import tunnel
 from pyro_crl import metrics
 from pyro_crl._model.observation import Mixed
 
@@ -151,3 +152,11 @@ def test_a_heap_in_as_many_columns_as_latents_is_no_link():
     with pytest.warns(UserWarning, match="Failed"):
         post = pyro_crl.infer([x.clip(max=limits) for x in truth.envs.values()], progress=False)
     assert post.edge_probs.sum() < 0.5 and metrics.mcc(post.latents, truth.latents) > 0.94
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("draw", [35_001, 35_005])
+def test_a_link_that_levels_off_is_found_on_the_light_tunnel_and_no_other(draw, data_folder):
+    result = tunnel.with_edge(draw, data_folder / "light_tunnel")
+    assert result["distinct_targets"] == 5
+    assert result["polarisers"] > 0.9 and result["other_link"] < 0.7

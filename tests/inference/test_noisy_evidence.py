@@ -10,8 +10,11 @@ from pyro_crl._inference.graphs.posterior import weigh_graphs
 from pyro_crl._inference.initialise.noise.bends import Bends
 from pyro_crl._inference.initialise.noise.estimates import Estimates
 from pyro_crl._inference.laplace.noisy import approximate_noisy
+from pyro_crl._inference.laplace.terms import one_way
 from pyro_crl._inference.rows import Rows
 from pyro_crl._inference.training import Stage
+from pyro_crl._model.basis import Role
+from pyro_crl._model.curves import Curves
 from pyro_crl._model.noisy import Variational
 
 
@@ -70,3 +73,12 @@ def test_noise_that_correlates_is_no_link_and_does_not_leave_the_prior(uniform, 
 
 def test_an_edge_and_its_direction_are_found_through_that_noise(unmixed, rng):
     assert link_under_noise(0.8, unmixed, rng)[0, 1] > 0.95
+
+
+def test_of_curves_both_ways_those_of_the_direction_with_more_are_kept():
+    terms = Curves.all(3, [Role.MEAN, Role.SCALE, Role.SHAPE])
+    fewer = (terms.role == Role.SCALE) & terms.edges[:, 1, 0]
+    assert len(one_way(terms)) == len(terms)
+    kept = one_way(terms[~fewer])
+    assert kept.edges.sum(0).tolist() == [[0, 2, 2], [0, 0, 2], [2, 2, 0]]
+    assert (kept.role == Role.SHAPE).sum() == 3
