@@ -9,6 +9,7 @@ import torch
 import pyro_crl
 from models.scores import tunnel
 from pyro_crl import metrics
+from pyro_crl._inference.laplace.saturated import Saturated
 from pyro_crl._model.observation import Mixed
 
 CLAMP = 1234.5
@@ -106,6 +107,14 @@ def test_noise_can_be_asked_for(n, columns, mechanisms, hasty):
     post = hasty(envs, n_latents=n, noise=True, mechanisms=mechanisms)
     assert "modelled, as given" in str(post) and post.loadings().shape == (columns, n)
     assert np.isfinite(post.log_prob(envs[0], 0)).all()
+
+
+def test_an_environment_whose_rows_all_pass_for_outliers_still_has_effects(truth, hasty, monkeypatch):
+    monkeypatch.setattr(Saturated, "outliers", lambda self, at: self.codes.environment == 1)
+    post = hasty(truth.envs, n_latents=2, mechanisms="linear")
+    effects = post.effects()
+    assert "outliers: 1,500 rows" in str(post)
+    assert np.isfinite(effects[effects.environment == 1][["low", "high"]].to_numpy()).sum() == 4
 
 
 def test_loadings_are_the_slopes_of_a_linear_mixing_despite_a_wild_row(truth):

@@ -65,7 +65,8 @@ class Record:
         data, result = request.data, fit.result
         best, sizes = Fitted(result.program.model, result.program.guide), [len(x) for x in data.values]
         n = request.knowledge.n_latents or int(result.layout.targets.any(0).sum())
-        outliers = result.outliers.cpu().split(sizes)
+        # If the fit takes all of an environment's rows for outliers, they are still all that describes it.
+        outliers = [mask & ~mask.all() for mask in result.outliers.cpu().split(sizes)]
         with tqdm(desc="estimating the latents", bar_format="{desc}", leave=False, disable=not progress):
             wild = [mask.numpy() for mask in outliers]
             latents = for_each(data.values, partial(_latents, best), data.known, range(len(sizes)), wild)
@@ -150,7 +151,7 @@ def effects_of(
 def _latents(best: Fitted, values: Values, known: np.ndarray, e: int, outliers: np.ndarray) -> np.ndarray:
     """The mixing was not fitted to outliers and can send them anywhere, so they are held to the others' range."""
     latents = best.unmix(Measured(values, known), e)
-    others = latents if outliers.all() else latents[~outliers]
+    others = latents[~outliers]
     return np.asarray(latents.clip(others.min(0), others.max(0)))
 
 
