@@ -47,7 +47,7 @@ class Stages:
     reduction: Stage
     opening: Stage  # of noisy instruments, on the first codes
     instruments: Stage
-    noise: Stage  # the same under targets, with the signal fixed. Rival targets compare only once converged
+    noise: Stage  # the same under targets, with the signal fixed. Targets that start far off need many steps
     warm_up: Stage
     ordered: Stage  # a warm-up with curved mechanisms
     svi: Stage
