@@ -52,7 +52,7 @@ def test_an_unnamed_first_column_is_the_index(header, tmp_path):
         ("t.parquet", b"a,b\n1,2\n", ".", "t.parquet.*can't be read"),
         ("t.h5ad", b"a,b\n1,2\n", ".", "t.h5ad.*can't be read"),
         ("t.xlsx", b"", ".", "t.xlsx.*can't be read"),
-        ("t.csv.gz", gzip.compress(b"a,b\n1,2\n" * 9)[:-12], ".", "t.csv.gz.*can't be read"),
+        ("t.csv.gz", gzip.compress(b"a,b\n1,2\n" * 9, mtime=0)[:-12], ".", "t.csv.gz.*can't be read"),
         ("t.ods", b"", ".", "unknown kind"),
     ],
 )
