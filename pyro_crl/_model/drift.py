@@ -52,14 +52,18 @@ def entry_scales(scales: Tensor) -> Tensor:
 
 
 def spurious_effects(effects: Tensor, scales: Tensor) -> Tensor:
-    """The (n, n) prior scale of the effects that errors in third latents fake.
+    """The (n, n) prior scale of the effects that errors in the latents fake.
 
     If k is measured with an error of variance r, a path j → k → i passes for a shortcut j → i of r times the product of
     its fitted effects. A fork j ← k → i leaves as much covariance between the residuals of j and i, of which each
-    direction takes half. ``effects`` has a row for each child, and ``scales`` is that of each latent's drift.
+    direction takes half. An edge k → i leaves r times its effect between the residuals of k and i, as the child tells
+    of its parent's error, and half of that passes for i → k.
+
+    ``effects`` has a row for each child, and ``scales`` is that of each latent's drift.
     """
     errors, squares = LATENT_ERROR * (len(scales) * scales).square(), effects.square()
-    return ((squares * errors.square()) @ (squares + squares.T / 4)).sqrt().clamp(max=WIDEST_DRIFT)
+    passed = squares * errors.square()
+    return (passed @ (squares + squares.T / 4) + passed.T / 4).sqrt().clamp(max=WIDEST_DRIFT)
 
 
 def free_entries(targets: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ def test_a_weight_may_drift_by_the_shortcut_that_an_error_in_its_mediator_makes(
 
     fitted = true.clone()
     fitted[2, 1] = direct
-    found = spurious_effects(fitted, scales).fill_diagonal_(0)
+    found = spurious_effects(fitted, scales).tril(-1)
     assert found.nonzero().tolist() == [[2, 0]]
     torch.testing.assert_close(found[2, 0], shortcut.abs())
 
@@ -26,6 +26,15 @@ def test_an_error_in_a_parent_links_its_children_by_half_of_their_residuals_cova
     z[:, 0] += (LATENT_ERROR * (3 * 0.1) ** 2) ** 0.5 * torch.randn(len(z))
     covariance = (z - z @ weights.T).T.cov()[1, 2]
     assert spurious_effects(weights, scales)[1, 2].item() == pytest.approx(-covariance.item() / 2, rel=0.03)
+
+
+def test_an_error_in_a_parent_reverses_its_edge_by_half_of_the_residuals_covariance(rng):
+    weights, scales = torch.tensor([[0, 0], [4.0, 0]]), torch.tensor([0.4, 0.1])
+    z = torch.tensor(rng.normal(size=(100_000, 2))).float() @ (torch.eye(2) - weights).inverse().T
+    z[:, 0] += (LATENT_ERROR * (2 * 0.4) ** 2) ** 0.5 * torch.randn(len(z))
+    covariance, found = (z - z @ weights.T).T.cov()[0, 1], spurious_effects(weights, scales)
+    assert found[0, 1].item() == pytest.approx(-covariance.item() / 2, rel=0.03)
+    assert found[1, 0] == 0
 
 
 def test_the_drift_around_a_lost_latent_can_be_integrated_out_despite_rounding():
