@@ -119,6 +119,7 @@ STUDIES = {
     "location_scale": Study(
         published("location_scale", by_ranks), range(5), [right(3), mcc(0.93), NO_FALSE_LINK], "published"
     ),
+    "nearly_deterministic": slow(simulated(clean.nearly_deterministic, by_ranks), range(4), [NO_FALSE_LINK]),
     # Calibration
     "calibration": of_calibration(
         doubtful.small,

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pyro_crl import Simulation, simulate
+from pyro_crl._simulation.mixings import MIXINGS
 
 from .program import ROWS, System, mixing
 
@@ -58,6 +59,21 @@ def product(draw: int) -> Simulation:
 
     latents = system.latents(mechanisms, noise=noise)
     return system.simulation(system.mix(latents), latents)
+
+
+def nearly_deterministic(draw: int) -> Simulation:
+    """A fork or a chain of three latents, whose mechanisms level off and have almost no noise."""
+    rng, targets, graph = np.random.default_rng([draw, 77]), np.eye(4, 3, -1, dtype=bool), np.zeros((3, 3))
+    noise = rng.normal(size=(4, ROWS, 3))
+    latents = noise + 2 * targets[:, None]
+    for parent, child in (0, 1), (draw % 2, 2):
+        graph[parent, child], cause = 1, latents[..., parent]
+        height, slope = rng.choice([-1, 1]) * rng.uniform(2, 5), rng.uniform(0.5, 2.5) / (3 if parent else 1)
+        scale = rng.uniform(0.05, 0.3) * np.tanh(cause)
+        effect = height * (np.tanh(slope * cause) + 0.1 * cause) + scale * noise[..., child]
+        latents[..., child] = np.where(targets[:, child, None], latents[..., child], effect)
+    x = MIXINGS["paper" if draw % 4 < 2 else mixing(draw)](latents, 3, rng)
+    return Simulation(dict(enumerate(x)), dict(enumerate(latents)), graph, targets)
 
 
 def doses(draw: int) -> Simulation:
