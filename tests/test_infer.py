@@ -170,3 +170,9 @@ def test_rows_beyond_those_of_the_evidence_still_fit_the_mixing(truth, monkeypat
     assert score(post, truth, 0)["right"] and metrics.mcc(post.latents, truth.latents) > 0.98
     assert [len(p) for p in post.perturbed.values()] == [1500] * 3
     assert post.perturbed[1].min() > 0.9 and not post.perturbed[0].any()
+
+
+@pytest.mark.slow
+def test_offsets_make_no_link_at_the_least_effort():
+    post = infer(flawed.imperfect(33_042).envs, effort="quick", progress=False)
+    assert post.links().probability.max() < 0.9

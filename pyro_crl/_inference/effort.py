@@ -49,6 +49,7 @@ class Stages:
     instruments: Stage
     noise: Stage  # the same under targets, with the signal fixed. Targets that start far off need many steps
     warm_up: Stage
+    offsets: Stage  # a warm-up with offsets. If it is cut short the flow hides them, and that fakes edges
     ordered: Stage  # a warm-up with curved mechanisms
     svi: Stage
     curved: (
@@ -62,7 +63,8 @@ class Stages:
         longest, curved = 1400 * more * max(1, n / 10) ** 0.5, 600 * more * max(1, n / 4)
         shortest = min(longest, 420 * more * max(1, n / MAX_LISTED) ** 1.5)
         stage = partial(effort.stage, base)
-        warm_up = stage("warming up", (shortest, longest), min(10, 5 + n / 2), 0.03 * min(n, 4))
+        warming = (shortest, longest), min(10, 5 + n / 2), 0.03 * min(n, 4)
+        warm_up, unhurried = stage("warming up", *warming), replace(effort, length=max(1, effort.length))
         if n > MAX_FULL:  # a deeper flow. Its steps take a few environments each, and a check takes all
             warm_up = replace(stage("warming up", (longest, 2.5 * longest), 6, 0.12), check_every=400)
         return cls(
@@ -72,6 +74,7 @@ class Stages:
             instruments=stage("fitting instruments", (1200, 1200), 2, 0),
             noise=stage("fitting noise", (350, 1400), 3, 0.02),
             warm_up=warm_up,
+            offsets=unhurried.stage(base, "warming up with offsets", *warming),
             ordered=stage("warming up in order", (1000 * more, 1000 * more), 6, 0),
             svi=stage("SVI", (420 * more, 600 * more), 4, 0.003 * n),
             curved=stage("SVI", (420 * more, curved), 4, 0.003 * n),

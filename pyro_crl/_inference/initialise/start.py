@@ -10,7 +10,7 @@ from ..._model.curves import Curves
 from ..._model.flow import Flow
 from ..._model.graphs import MAX_FULL
 from ..._model.terms import Terms
-from ..effort import Effort, Stages
+from ..effort import EFFORTS, Effort, Stages
 from ..estimate import Estimate
 from ..layout import Layout
 from ..moments import Moments, measure
@@ -29,7 +29,7 @@ from .warmup import warm_up
 RECOUNTS = 2
 # A threshold: the mean log density ratio of an intervention on a latent whose noise is a tenth of its spread.
 THIN_SHEET = 100.0
-OFFSET_STARTS = 3  # for each of the warm-up's spare flows; a budget
+OFFSET_STARTS = 3  # for each spare flow of the default warm-up; a budget
 # For each of the warm-up's; a budget. Only a few flows in a hundred escape the local optima that fold a sheet.
 ORDERED_STARTS = 24
 LEAST_RELIABILITY = 0.2  # a threshold, under which a direction of the codes is taken to be a spare one
@@ -90,8 +90,9 @@ class Start:
         )[0]
 
     def with_offsets(self) -> Self:
-        stages = replace(self.stages, warm_up=self.stages.warm_up.named("warming up with offsets"))
-        spare = self.effort.starts - self.effort.restarts
+        stages = replace(self.stages, warm_up=self.stages.offsets)
+        usual = EFFORTS["default"].given(self.layout.n)
+        spare = usual.starts - usual.restarts
         effort = replace(self.effort, starts=self.effort.restarts + OFFSET_STARTS * spare)
         return self.of(self.coding, effort, stages, self.unplaced, offsets=True)
 
