@@ -15,8 +15,8 @@ def test_a_weight_may_drift_by_the_shortcut_that_an_error_in_its_mediator_makes(
 
     fitted = true.clone()
     fitted[2, 1] = direct
-    found = spurious_effects(fitted, scales).tril(-1)
-    assert found.nonzero().tolist() == [[2, 0]]
+    found = spurious_effects(fitted, scales).fill_diagonal_(0)
+    assert found.nonzero().tolist() == [[0, 1], [1, 2], [2, 0]]  # the two edges reversed, and the shortcut
     torch.testing.assert_close(found[2, 0], shortcut.abs())
 
 
