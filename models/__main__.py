@@ -1,4 +1,4 @@
-"""Run a reference study and print its table, check one draw of each against the record, or time the library."""
+"""Run a reference study and print its table, compare many small fits with the record, or time the library."""
 
 import argparse
 import os
@@ -10,7 +10,7 @@ import pandas as pd
 from . import regress, runner
 from .speed import run as speed
 from .speed.cases import CASES
-from .studies import QUICK, STUDIES
+from .studies import STUDIES
 
 
 def main() -> None:
@@ -43,37 +43,35 @@ def main() -> None:
             parser.error("Some cases need data. Pass the folder that holds published/, or set PYRO_CRL_DATA.")
         return speed.run(names, Path(folder or ""), args.draws, args.device, args.against)
 
-    tasks = []
-    for name in QUICK if args.name == "regress" else [args.name]:
-        study, data = STUDIES[name], Path()
-        if study.data:
-            if not folder or not Path(folder).is_dir():
-                problem = f"{name} needs data. Pass an existing folder, or set PYRO_CRL_DATA."
-                if args.name != "regress" or folder:
-                    parser.error(problem)
-                print(f"Skipped: {problem}")
-                continue
-            data = Path(folder, study.data) if Path(folder, study.data).is_dir() else Path(folder)
-        count = 1 if args.name == "regress" else args.draws
-        tasks += [runner.Task(name, study, draw, data) for draw in study.draws[:count]]
+    if args.name == "regress":
+        return _regress(args.results, args.jobs)
+
+    study, data = STUDIES[args.name], Path()
+    if study.data:
+        if not folder or not Path(folder).is_dir():
+            parser.error(f"{args.name} needs data. Pass an existing folder, or set PYRO_CRL_DATA.")
+        data = Path(folder, study.data) if Path(folder, study.data).is_dir() else Path(folder)
+    tasks = [runner.Task(args.name, study, draw, data) for draw in study.draws[: args.draws]]
     try:
         table = runner.run(tasks, args.results, args.jobs, runner.fingerprint())
     except FileNotFoundError as error:
         parser.error(f"{error.filename} is missing. Pass the folder that holds the study's files.")
-
-    if args.name == "regress":
-        comparison = regress.compare(table, pd.read_csv(regress.RECORD))
-        _show(comparison)
-        sys.exit(
-            "A false link above 0.9, or clearly worse than models/regress.csv."
-            if comparison.worse.ne("").any()
-            else 0
-        )
     _show(table.drop(columns=["study", "text", *_lists(table)], errors="ignore"))
     if study.goals and len(table) == len(study.draws):
         _show(runner.goals(study, table))
     if study.report:
         study.report(table, args.results / args.name)
+
+
+def _regress(results: Path, jobs: int) -> None:
+    table = runner.run(regress.tasks(), results, jobs, runner.fingerprint())
+    table.to_csv(results / regress.RECORD.name, index=False)
+    record = pd.read_csv(regress.RECORD)
+    comparison = regress.compare(table, record)
+    _show(regress.changes(table, record))
+    _show(comparison)
+    if comparison.worse.any():
+        sys.exit(f"Worse than models/regress.csv in: {', '.join(comparison.figure[comparison.worse])}.")
 
 
 def _lists(table: pd.DataFrame) -> list[str]:

@@ -47,12 +47,11 @@ def draws(first: int, number: int) -> range:
 def of_calibration(
     system: Callable[..., Simulation], numbers: range, aims: Sequence[Goal], **changes: Any
 ) -> Study:
-    return slow(
+    return Study(
         simulated(system, calibration.fit_and_claim, **changes), numbers, aims, report=calibration.report
     )
 
 
-slow = partial(Study, slow=True)
 CURVED = [mcc(0.97), share("found", "links", 0.85), NO_FALSE_LINK]
 SURE = [sure_and_true(0.9, "edge"), sure_and_true(0.9, "target")]
 CALIBRATED = [calibrated(0.05), brier(0.065), sure_and_true(0.95, "edge"), goals.RIGHTLY_DISMISSED]
@@ -82,7 +81,7 @@ STUDIES = {
         draws(8000, 12),
         [right(10), *CURVED, over("mean", "targets", 0.9)],
     ),
-    "soft": slow(
+    "soft": Study(
         simulated(clean.soft, links.soft),
         draws(82_000, 20),
         [
@@ -92,12 +91,12 @@ STUDIES = {
         ],
     ),
     "ten_latents": Study(simulated(clean.usual, n=10), draws(9000, 5), [mcc(0.98), shd(2), seconds(300)]),
-    "twenty_latents": slow(
+    "twenty_latents": Study(
         simulated(clean.usual, n=20),
         draws(10_000, 3),
         [mcc(0.95), over("median", "edge_auroc", 0.95), seconds(900), gigabytes(4)],
     ),
-    "fifty_latents": slow(
+    "fifty_latents": Study(
         simulated(clean.usual, n=50, rows=2000),
         draws(12_000, 2),
         [mcc(0.95), shd(5), NO_FALSE_LINK, seconds(1800), gigabytes(8)],
@@ -108,18 +107,18 @@ STUDIES = {
         draws(4000, 10),
         [right(9), mcc(0.985)],
     ),
-    "nonlinear_six": slow(
+    "nonlinear_six": Study(
         simulated(clean.usual, by_ranks, n=6, mechanisms="location_scale"),
         draws(16_000, 5),
         [right(4), *CURVED],
     ),
     "non_gaussian": Study(simulated(clean.non_gaussian, by_ranks), draws(5000, 10), [right(9), mcc(0.985)]),
-    "product": slow(simulated(clean.product, by_ranks), draws(15_000, 5), [right(4), *CURVED]),
-    "paired": slow(simulated(clean.paired, with_pairs), draws(6000, 5), [right(4), *CURVED]),
+    "product": Study(simulated(clean.product, by_ranks), draws(15_000, 5), [right(4), *CURVED]),
+    "paired": Study(simulated(clean.paired, with_pairs), draws(6000, 5), [right(4), *CURVED]),
     "location_scale": Study(
         published("location_scale", by_ranks), range(5), [right(3), mcc(0.93), NO_FALSE_LINK], "published"
     ),
-    "nearly_deterministic": slow(simulated(clean.nearly_deterministic, by_ranks), range(4), [NO_FALSE_LINK]),
+    "nearly_deterministic": Study(simulated(clean.nearly_deterministic, by_ranks), range(4), [NO_FALSE_LINK]),
     # Calibration
     "calibration": of_calibration(
         doubtful.small,
@@ -138,8 +137,8 @@ STUDIES = {
     "calibration_spare": of_calibration(doubtful.spare, draws(23_000, 20), SURE),
     "calibration_five": of_calibration(doubtful.large, draws(30_000, 20), CALIBRATED, n=5),
     "calibration_ten": of_calibration(doubtful.large, draws(31_000, 8), CALIBRATED, n=10),
-    "seeds": slow(links.seeds, range(5), [goals.STEADY]),
-    "unlinked": slow(
+    "seeds": Study(links.seeds, range(5), [goals.STEADY]),
+    "unlinked": Study(
         lambda draw, _: links.unlinked(clean.no_edge(draw, 200_000 if draw // 2 % 2 else 10_000)),
         draws(32_000, 20),
         [
@@ -153,23 +152,23 @@ STUDIES = {
         draws(12_000, 5),
         [count("n_found", 4), goals.short_of_supervision("mcc_observational", 0.03), shd(2)],
     ),
-    "noisy_weak": slow(
+    "noisy_weak": Study(
         simulated(clean.noisy_weak, against_supervision),
         draws(13_000, 5),
         [goals.short_of_supervision("mcc_observational", 0.05), over("max", "false_edge", most=0.95)],
     ),
-    "noisy_wide": slow(
+    "noisy_wide": Study(
         simulated(clean.noisy, n_columns=1000), draws(14_000, 3), [mcc(0.95), seconds(600), gigabytes(4)]
     ),
-    "noisy_missing": slow(
+    "noisy_missing": Study(
         simulated(clean.noisy, missing=0.15), draws(12_000, 5), [count("n_found", 4), shd(2)]
     ),
-    "imperfect": slow(
+    "imperfect": Study(
         links.imperfect,
         draws(33_000, 50),
         [goals.NO_FALSE_LINK_OF_TWO, *map(goals.links_found, flawed.FLAWS)],
     ),
-    "imperfect_quick": slow(
+    "imperfect_quick": Study(
         partial(links.imperfect, effort="quick"),
         [draw for draw in draws(33_000, 50) if not flawed.has_edge(draw)],
         [goals.NO_FALSE_LINK_OF_TWO],
@@ -191,21 +190,21 @@ STUDIES = {
         "light_tunnel",
         tunnel.report,
     ),
-    "light_tunnel_null": slow(
+    "light_tunnel_null": Study(
         tunnel.with_null, draws(11_000, 5), [over("max", "null_targets", most=0.5)], "light_tunnel"
     ),
     # Its first ten draws were looked at in tuning.
-    "light_tunnel_edge": slow(
+    "light_tunnel_edge": Study(
         tunnel.with_edge, draws(35_000, 20), [over("min", "polarisers", 0.9), OTHER_LINKS], "light_tunnel"
     ),
-    "five_edges": slow(
+    "five_edges": Study(
         tunnel.five_edges,
         draws(34_000, 2),
         [over("min", "found", 4), over("max", "false_link", most=0.8)],
         "tunnel_five_edges",
     ),
     # Screens
-    "papalexi": slow(
+    "papalexi": Study(
         screens.papalexi,
         draws(1, 3),
         [
@@ -219,7 +218,7 @@ STUDIES = {
         ],
         "screens",
     ),
-    "tapseq": slow(
+    "tapseq": Study(
         screens.tapseq, draws(10, 5), [over("max", "targeted", most=1), over("min", "lowered", 12)], "screens"
     ),
     "screen": Study(
@@ -234,47 +233,46 @@ STUDIES = {
             over("max", "false_edge", most=0.8),
         ],
     ),
-    "screen_weak": slow(
+    "screen_weak": Study(
         simulated(simulated_screens.weak, screens.against_clustering),
         draws(81_000, 5),
         [calibrated(0.05, "target"), goals.BEATS_CLUSTERING],
     ),
-    "screen_large": slow(
+    "screen_large": Study(
         screens.large,
         [50, 500],
         [over("max", "seconds", most=1800), gigabytes(4), goals.growth("seconds"), goals.growth("gigabytes")],
     ),
     # The checks
-    "split": slow(
+    "split": Study(
         links.split, draws(24_000, 10), [over("max", "false_edge", most=0.9), count("latents > 0", most=0)]
     ),
-    "well_specified": slow(
+    "well_specified": Study(
         simulated(clean.well_specified, calibration.fit_and_claim),
         draws(25_000, 20),
         [count("not ok", most=2)],
     ),
     # The limit of the invariance check was chosen with draws 26,005 to 26,009 in view, so five others stand for them.
-    "misspecified": slow(
+    "misspecified": Study(
         links.misspecified,
         [*draws(26_000, 5), *draws(26_025, 5), *draws(26_010, 10)],
         [count(f"kind == '{kind}' and (not ok or false_edge <= 0.9)", 4) for kind in flawed.VIOLATIONS],
     ),
-    "genericity": slow(
+    "genericity": Study(
         simulated(clean.genericity, links.genericity), draws(27_000, 4), [count("noted == (alpha == 2)", 4)]
     ),
     # Using a fit
-    "effects": slow(
+    "effects": Study(
         predictions.effects,
         draws(28_000, 10),
         [*goals.INFLUENCES, over("sum", "attributed", 18), count("energy_sample < energy_added", 10)],
     ),
-    "intervals": slow(
+    "intervals": Study(
         predictions.intervals, draws(84_000, 16), [*goals.COVERAGE, over("mean", "false", most=0.02)]
     ),
-    "next_experiment": slow(
+    "next_experiment": Study(
         simulated(doubtful.with_further_experiments, predictions.next_experiment),
         draws(85_000, 30),
         [goals.BEATS_CHANCE],
     ),
 }
-QUICK = [name for name, study in STUDIES.items() if not study.slow]

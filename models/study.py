@@ -30,4 +30,3 @@ class Study:
     goals: Sequence[Goal] = ()
     data: str | None = None
     report: Callable[[pd.DataFrame, Path], None] | None = None
-    slow: bool = False  # ``regress`` leaves it out, to stay within half an hour

@@ -7,7 +7,7 @@ import pytest
 
 from models import goals, regress, runner, study
 from models.scores.recovery import score
-from models.studies import QUICK, STUDIES
+from models.studies import STUDIES
 from models.systems.program import ROWS, System
 
 
@@ -36,17 +36,33 @@ def test_the_fingerprint_follows_the_source(tmp_path):
     assert runner.fingerprint([tmp_path]) != before
 
 
-def test_regress_names_what_got_clearly_worse():
+def worse(now):
+    comparison = regress.compare(now, pd.read_csv(regress.RECORD))
+    return comparison.figure[comparison.worse].tolist()
+
+
+def test_regress_judges_pooled_scores_and_every_sure_false_claim():
     record = pd.read_csv(regress.RECORD)
-    assert dict(zip(record.study, record.draw, strict=True)) == {
-        name: STUDIES[name].draws[0] for name in QUICK
-    }
-    now = record.assign(seconds=1.0, false_link=0.5, mcc=record.mcc - 0.001)
-    now.loc[0, "mcc"] -= 0.05
-    now.loc[1, "false_edge"] += 0.9
-    now.loc[2, "false_link"] = 0.95
-    expected = ["mcc", "false_edge", "false_link"] + [""] * (len(record) - 3)
-    assert regress.compare(now, record).worse.tolist() == expected
+    assert record.draw.tolist() == [task.draw for task in regress.tasks()]
+    scatter, first = np.resize([0.02, -0.02], len(record)), record.index == 0
+    assert worse(record) == []
+    assert worse(record.assign(graph_brier=record.graph_brier + scatter + 0.3 * first)) == []
+    assert worse(record.assign(graph_brier=record.graph_brier + scatter + 0.01)) == ["graph_brier"]
+    assert worse(record.assign(latent_error=record.latent_error + scatter - 0.01)) == []
+    assert worse(record.assign(sure_and_false=record.sure_and_false + first)) == ["sure_and_false"]
+    with pytest.raises(ValueError, match=r"draws \[90000\] are not those on record"):
+        worse(record.assign(checksum=record.checksum + 0.01 * first))
+
+
+def test_regress_counts_the_claims_that_are_sure_and_false(post, truth, true_latents):
+    named = replace(truth, latents=true_latents, targets=truth.targets[[1, 0, 2]])
+    right = regress.scores(post, named)
+    assert right["sure_and_false"] == 0 and max(right[name] for name in regress.LOSSES) < 0.02
+    # The edge and the link are claimed, of three claims in all.
+    unlinked = regress.scores(post, replace(named, weights=0 * truth.weights))
+    assert unlinked["sure_and_false"] == 2 and unlinked["graph_brier"] == pytest.approx(2 / 3, abs=0.02)
+    merged = regress.scores(post, replace(named, targets=np.array([[1, 0], [0, 0], [1, 0]], bool)))
+    assert merged["target_brier"] == pytest.approx(1 / 6, abs=0.01)
 
 
 def test_the_pyro_program_has_the_covariance_of_its_linear_system():
