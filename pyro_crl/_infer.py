@@ -14,6 +14,7 @@ from ._environments.knowledge import Knowledge, read_knowledge
 from ._environments.limits import check_limits
 from ._environments.read import Reading, read
 from ._environments.records import Environments
+from ._inference.device import choose_device
 from ._inference.effort import EFFORTS
 from ._inference.fit import fit
 from ._inference.layout import Layout
@@ -44,6 +45,7 @@ def infer(
     counts: bool | Literal["auto"] = "auto",
     size_column: Hashable = None,
     covariates: Iterable[Hashable] | None = None,
+    allow_duplicates: bool = False,
     mechanisms: Literal["auto", "linear", "location_scale", "flow"] | type[Mechanism] = "auto",
     noise: bool | Literal["auto"] | Noise = "auto",
     interventions: Literal["perfect", "soft"] = "perfect",
@@ -74,6 +76,8 @@ def infer(
         counts: whether the values are counts, which are then negative binomial. "auto" decides from the data.
         size_column: the column of the table or of ``.obs`` with each row's size factor. None takes its total count.
         covariates: columns of the table or of ``.obs``, categorical or numeric, that act on the measurements.
+        allow_duplicates: whether rows that look like copies of each other are separate measurements. If not, they are
+            refused.
         mechanisms: how a latent may depend on its parents. "auto" lets each edge be straight or curved, and each noise
             term normal or not. A subclass of :class:`Mechanism` is a kind of your own.
         noise: whether the measurements have noise. "auto" decides from the data. An instance of :class:`Noise` is a law
@@ -87,7 +91,8 @@ def infer(
             names in ``targets``, where 0 forbids an edge and 1 requires it.
         effort: trades time against certainty.
         seed: the same seed gives the same result on one machine's CPU, with the same number of threads.
-        device: where to fit. None takes a CUDA GPU if there is one. The result is always on the CPU.
+        device: where to fit. None takes a CUDA GPU if there is one that works, unless a Dask cluster shares the fit.
+            The result is always on the CPU.
         n_jobs: the most processes among which a large fit on the CPU shares its restarts, as in joblib. None takes one
             for each restart, unless torch has a single thread. The result does not depend on it.
         progress: whether to show a progress bar.
@@ -97,7 +102,7 @@ def infer(
         RuntimeError: if the fit diverges even when retried.
         MemoryError: if the data need more memory than is free.
     """
-    if effort not in EFFORTS:
+    if effort not in tuple(EFFORTS):
         raise ValueError(f"effort={effort!r} is unknown. Pass 'quick', 'default' or 'thorough'.")
     if not isinstance(seed, Integral) or not 0 <= seed < 1 << 63:
         raise ValueError(f"seed={seed!r} can't be used. Pass a whole number from 0 to 2**63 - 1.")
@@ -118,15 +123,15 @@ def infer(
         raise ValueError(
             f"n_jobs={n_jobs!r} can't be used. Pass a number of processes, -1 for all cores, or None."
         )
-    place = _device(device)
-    most = min(int(n_latents), MAX_LATENTS) if isinstance(n_latents, Integral) else MAX_FULL
+    least = min(int(n_latents), MAX_LATENTS) if isinstance(n_latents, Integral) else 1
     as_counts = check_counts(counts, size_column, noisy, observational is not None)
     reading = Reading(as_counts if law is None else False, layer, covariates, size_column)
-    data = read(envs, observational, columns, env_column, most, reading)
+    data = read(envs, observational, columns, env_column, least, reading)
+    place = choose_device(device, data)
     pairs = list(pairs) if isinstance(pairs, Iterator) else pairs
     knowledge = read_knowledge(data, n_latents, max_targets, targets, pairs, edge_prior)
     plain = mechanisms in ("auto", "linear") and noisy is not True and not data.columns.counts
-    room = check_limits(data, knowledge, MAX_LATENTS if plain else MAX_FULL, MAX_FULL)
+    room = check_limits(data, knowledge, MAX_LATENTS if plain else MAX_FULL, MAX_FULL, allow_duplicates)
     request = Request(
         data,
         knowledge,
@@ -148,6 +153,7 @@ def infer(
         counts=counts,
         size_column=size_column,
         covariates=[covariate.name for covariate in data.columns.covariates] or None,
+        allow_duplicates=allow_duplicates,
         mechanisms=mechanisms,
         noise=noise,
         interventions=interventions,
@@ -174,17 +180,3 @@ def _log_targets(data: Environments, knowledge: Knowledge, layout: Layout, probs
     candidates = layout.candidates.expand(len(probs), -1, -1).cpu().numpy()
     lines = target_lines(data.names, latent_names(data, knowledge, layout), candidates, probs.cpu().numpy())
     logging.getLogger("pyro_crl").info("\n".join(map(wrap, lines)))
-
-
-def _device(device: str | torch.device | None) -> torch.device:
-    if device is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        place = torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise ValueError(f"device={device!r} is not a device. Pass 'cpu', 'cuda' or None.") from error
-    if place.type != "cpu" and (place.type != "cuda" or (place.index or 0) >= torch.cuda.device_count()):
-        raise ValueError(
-            f"device={device!r} is not a CPU, or a CUDA GPU of this machine. Pass 'cpu' or None."
-        )
-    return place

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 import pyro
 import torch
@@ -31,6 +31,7 @@ def isolated(seed: int, device: torch.device | None = None) -> Iterator[None]:
                 torch.cuda.manual_seed(seed)
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
+        stack.enter_context(_exact_products())
         # Pyro restores torch's flag to the value of its own, which may have differed.
         stack.callback(Distribution.set_default_validate_args, Distribution._validate_args)
         stack.enter_context(pyro.validation_enabled(False))
@@ -45,6 +46,20 @@ def isolated(seed: int, device: torch.device | None = None) -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         if torch.get_default_device().type != "cpu":  # the context slows every torch call
             stack.enter_context(torch.device("cpu"))
+        yield
+
+
+@contextmanager
+def _exact_products() -> Iterator[None]:
+    """Matrix products in full single precision. With their inputs rounded, as TensorFloat-32 does, fits can fail."""
+    backends = torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None)
+    with ExitStack() as stack:
+        for backend in backends:
+            if hasattr(backend, "fp32_precision"):  # from torch 2.9
+                stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)  # type: ignore[union-attr]
+        with suppress(RuntimeError):  # raised if the caller has used only those newer settings
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
         yield
 
 

@@ -3,6 +3,7 @@
 import logging
 import os
 
+import joblib
 import numpy as np
 import pytest
 import scipy.sparse
@@ -12,6 +13,7 @@ import pyro_crl
 from pyro_crl._environments import matrices
 from pyro_crl._environments.new_rows import new_rows
 from pyro_crl._environments.read import Reading, read
+from pyro_crl._inference import device
 from pyro_crl._inference.screen.background import fit_background
 from pyro_crl._inference.screen.table import Table
 from pyro_crl._model.column_laws import law_of
@@ -54,6 +56,23 @@ def test_shards_give_the_sums_of_the_whole(cells):
     (one, whole), (three, shared) = fitted(cells), fitted(lazy(cells))
     assert (one, three) == (1, 3)
     torch.testing.assert_close(shared, whole, rtol=1e-3, atol=1e-3)
+
+
+def test_chunks_of_columns_give_shards_of_their_size(cells):
+    by_columns = array.from_array(cells.X.tocsc(), (-1, 20), asarray=False)
+    data, expected = checked(anndata.AnnData(by_columns, cells.obs)), checked(cells)
+    assert len({id(x.whole) for x in data.values}) == 3
+    assert all(np.array_equal(a[:], b[:]) for a, b in zip(data.values, expected.values, strict=True))
+
+
+def test_a_cluster_takes_the_cpu_though_the_client_has_a_gpu(cells, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(device, "_fault", lambda _: None)
+    assert device.choose_device(None, checked(cells)).type == "cuda"
+    assert device.choose_device(None, checked(lazy(cells))).type == "cpu"
+    client = distributed.Client(processes=False, n_workers=1, dashboard_address=None)
+    with client, joblib.parallel_config(backend="dask"):
+        assert device.choose_device(None, checked(cells)).type == "cpu"
 
 
 def test_a_fault_in_a_shard_is_named(cells):

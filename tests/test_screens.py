@@ -3,6 +3,7 @@
 import logging
 
 import numpy as np
+import pandas as pd
 import pyro
 import pytest
 import scipy.sparse
@@ -11,6 +12,7 @@ from scipy.stats import mannwhitneyu
 
 import pyro_crl
 from pyro_crl import metrics
+from pyro_crl._inference import fit
 
 pytestmark = pytest.mark.filterwarnings("ignore:Failed")
 
@@ -85,6 +87,69 @@ def test_a_screen_without_a_latent_says_so_and_keeps_its_direct_effects(idle, ce
     assert idle.links().empty
     assert idle.edges().empty
     assert idle.influence().empty
+
+
+def test_a_gene_that_is_switched_on_has_one_effect_everywhere(cells, rng, tmp_path):
+    table = cells[cells.environment.isin([0, 1, 2, 3, 6])].replace({"environment": {1: "null"}})
+    table["on"] = rng.poisson(20 * (table.environment == 6))
+    post = pyro_crl.infer(table, **GIVEN | {"observational": 0}, **QUICKLY)
+    on = post.effects().query("column == 'on'").set_index("environment")
+    # The control has none in 250 cells, which counts as half of one.
+    assert on.effect[6] == pytest.approx(np.log2(20 * 250 / 0.5), abs=0.7) and on.low[6] > 8
+    assert on.loc["null", ["effect", "low", "high"]].tolist() == [0, 0, 0]
+    assert post.latent_names == [2] and not post.perturbed["null"].any() and post.perturbed[6].mean() > 0.95
+    assert post.sample(500, env=6, seed=0)[0][:, -1].mean() == pytest.approx(20, rel=0.2)
+    post.report(tmp_path / "report.html")
+    assert f"6 (on {on.effect[6]:+.2f}" in post.summary() and "null (" not in post.summary()
+    assert f"on ({on.effect[6]:+.2f})" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind",
+    [
+        {},
+        {"depth": None, "measurement_noise": 1.0},
+        {"depth": None, "measurement_noise": 0.3, "n_columns": 8, "background": 0, "escape": 0},
+        {"depth": None, "n_columns": 2, "background": 0, "escape": 0},
+    ],
+    ids=["counts", "continuous screen", "noisy", "noiseless"],
+)
+def test_an_unlabelled_sum_is_left_out_and_a_mean_does_no_harm(kind):
+    table = simulated(TARGETS[1:6], batches=1, **kind).to_frame()
+    summaries = table[table.environment == 1].agg(["sum", "mean"]).assign(environment=1)
+    plain, post = (
+        pyro_crl.infer(x, env_column="environment", **QUICKLY)
+        for x in (table, pd.concat([table, summaries], ignore_index=True))
+    )
+    assert post.counts == plain.counts and "as outliers" in post.summary()
+    assert post._record.notes.rows_left_out >= 1 and len(post.latents[1]) == 252
+    assert np.abs(post.target_probs - TARGETS[1:6]).max() < 0.05
+    assert np.abs(post.effects().effect - plain.effects().effect).quantile(0.99) < 0.05
+
+
+def test_a_screen_that_diverges_is_retried_and_then_raises(cells, monkeypatch):
+    rates, finish = [], fit.finish_screen
+
+    def spoilt(request, screening, stage):
+        rates.append(stage.rate)
+        found = finish(request, screening, stage)
+        found.result.program.model._observation.reduction.loadings[0, 0] = torch.nan
+        return found
+
+    monkeypatch.setattr(fit, "finish_screen", spoilt)
+    with pytest.raises(RuntimeError, match="diverged 3 times"):
+        pyro_crl.infer(
+            cells[cells.environment < 2], env_column="environment", covariates=["batch"], **QUICKLY
+        )
+    assert rates == list(fit.RATES)
+
+
+@pytest.mark.parametrize("name", ["screen", "idle"])
+def test_no_rows_have_no_latents(name, request, cells):
+    post = request.getfixturevalue(name)
+    assert post.transform(cells[:0]).shape == (0, len(post.latent_names))
+    assert post.log_prob(cells[:0], 6).shape == (0,)
 
 
 @pytest.mark.parametrize("name", ["screen", "idle"])

@@ -30,6 +30,10 @@ def read_delimited(
     labels = [*header.index, *(place for place, name in enumerate(names) if name == env_column)]
     frame = _body(file, header, decimal=decimal or ".", dtype=dict.fromkeys(labels, str))
     frame = _data_rows(frame, header)
+    if not len(frame):
+        raise ValueError(
+            "it has the names of its columns, and no rows below them. Save it again with its data."
+        )
 
     blank = frame.isna().all()
     kept = [place for place, name in enumerate(names) if not (UNNAMED.fullmatch(name) and blank[place])]

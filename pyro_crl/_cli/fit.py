@@ -55,6 +55,7 @@ def _infer(
         counts="auto" if args.counts == "auto" else args.counts == "yes",
         size_column=args.size_column,
         covariates=covariates,
+        allow_duplicates=args.allow_duplicates,
         interventions=args.interventions,
         mechanisms=args.mechanisms,
         noise="auto" if args.noise == "auto" else args.noise == "yes",

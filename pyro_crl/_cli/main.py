@@ -15,6 +15,7 @@ FLAGS = {
     "observational=None": "--no-observational",
     "or pass None if there is none": "or pass --no-observational",
     "targets={environment: name}": "--target ENV NAME",
+    "allow_duplicates=True": "--allow-duplicates",
     "noise=True": "--noise yes",
     "noise=False": "--noise no",
     "counts=True": "--counts yes",
@@ -48,6 +49,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         command = import_module(f".{args.command}", __package__)
         with warnings.catch_warnings(), memory_explained():
             warnings.showwarning = lambda message, *_, **__: print(_line("warning", message), file=sys.stderr)
+            warnings.filterwarnings("ignore", r"Failed \(")  # the summary has every failed check
             command.run(args)
     except (ValueError, OSError, RuntimeError, MemoryError) as error:
         sys.exit(_line("error", error))

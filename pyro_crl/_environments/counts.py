@@ -16,6 +16,8 @@ GLANCED_ROWS, GLANCED_VALUES = 2000, 1 << 22  # budgets: enough to tell counts f
 # Thresholds. Counts reach 0 in some columns, as a sensor's readings do not, and vary at least as much as Poisson
 # counts do, as ratings and flags do not.
 SHARE_WITH_ZEROS, LEAST_FANO_FACTOR = 0.1, 0.95
+# Thresholds: the most rows of a table of counts that may hold fractions, as a row of means does, and their share.
+STRAY_ROWS, STRAY_SHARE = 8, 0.1
 
 
 def check_counts(
@@ -45,35 +47,57 @@ def glanced(tables: Sequence[Matrix | np.ndarray]) -> np.ndarray:
 
 
 def look_like_counts(x: np.ndarray) -> bool:
-    if x.shape[1] < LEAST_COLUMNS or _faults(x).any():
+    """Whether most columns hold counts. A few columns or rows of other values do not make the rest continuous."""
+    faults = _faults(x)
+    other = faults.mean(0) > STRAY_SHARE
+    stray = faults[:, ~other].any(1)
+    if (~other).sum() < LEAST_COLUMNS or stray.mean() > STRAY_SHARE:
         return False
-    seen = pd.DataFrame(x[:, (x > 0).any(0)])
+    x = x[~stray]
+    seen = pd.DataFrame(x[:, ~other & (x > 0).any(0)])
     return bool(
-        seen.eq(0).any().mean() >= SHARE_WITH_ZEROS
+        seen.shape[1] > other.sum()
+        and seen.eq(0).any().mean() >= SHARE_WITH_ZEROS
         and (seen.var() / seen.mean()).median() > LEAST_FANO_FACTOR
     )
 
 
-def totals(
-    tables: Mapping[str, Matrix | np.ndarray], columns: Sequence[Hashable], insist: bool
-) -> list[np.ndarray] | None:
-    """Each row's, for tables by what errors call them. None if a value is no count, unless one may ``insist``."""
-    found = for_each(list(tables.values()), partial(_totals, columns, insist), list(tables))
-    return None if any(each is None for each in found) else found
+def summary_columns(x: np.ndarray) -> np.ndarray:
+    """A mask of the columns that hold each row's total of the other counts, or the number of those that are not 0."""
+
+    def equal(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.asarray((a == b).all(0) & (a > 0).all(0))
+
+    x = np.nan_to_num(x[~_faults(x).any(1)])
+    if not len(x):
+        return np.zeros(x.shape[1], bool)
+    largest = x[:, [x.sum(0).argmax()]]
+    total = equal(x, largest)  # it may be there twice, under the names that two programs give it
+    others = (x > 0).sum(1, keepdims=True) - 1
+    detected = equal(x, others - total.sum())
+    if equal(largest, x[:, ~total & ~detected].sum(1, keepdims=True)).all():
+        return np.asarray(total | detected)
+    return equal(x, others)
 
 
-def _totals(
-    columns: Sequence[Hashable], insist: bool, values: Matrix | np.ndarray, where: str
-) -> np.ndarray | None:
-    sums = []
+def totals(tables: Mapping[str, Matrix | np.ndarray], columns: Sequence[Hashable]) -> list[np.ndarray]:
+    """Each row's total count, for tables that are keyed by what errors call them. Other values are refused."""
+    return for_each(list(tables.values()), partial(_totals, columns), list(tables))
+
+
+def _totals(columns: Sequence[Hashable], values: Matrix | np.ndarray, where: str) -> np.ndarray:
+    sums, tolerated = [], min(STRAY_ROWS, STRAY_SHARE * len(values))
     for rows in parts(values):
-        if (faults := _faults(x := values[rows])).any():
-            if not insist:
-                return None
-            row, column = np.argwhere(faults)[0]
+        faults = _faults(x := values[rows])
+        tolerated -= faults.any(1).sum()
+        if faults.any() and (tolerated < 0 or x[faults].min() < 0 or np.isinf(x[faults]).any()):
+            found = np.flatnonzero(faults.any(0)).tolist()
+            example = x[faults[:, found[0]].argmax(), found[0]]
             raise ValueError(
-                f"{where} has values that are negative or not whole, such as {x[row, column]:g} in column "
-                f"{columns[column]!r}. Pass raw counts, as with layer=; leave it out; or pass counts=False."
+                f"{where} has values that are negative or not whole, such as {example:g} in column "
+                f"{listing(columns[j] for j in found)}, which can't be fitted as counts. Leave out such a column, or "
+                "name it in covariates=; pass raw counts, as with layer=; or pass counts=False to fit all columns as "
+                "continuous."
             )
         sums.append(np.nansum(x, 1, dtype=float))
     return np.concatenate(sums)

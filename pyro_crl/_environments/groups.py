@@ -42,7 +42,7 @@ def split(
         table, where, None if columns is None else [*dict.fromkeys([*columns, env_column])], layer
     )
     if is_annotated(table):
-        labels = _labels(table.obs, env_column, "The AnnData's .obs")
+        labels = _labels(sheet.obs, env_column, "The AnnData's .obs")
     else:
         found = (
             beside(sheet, [env_column], where)
@@ -52,7 +52,13 @@ def split(
         labels = _labels(found, env_column, where)
         if columns is not None and env_column in columns:
             raise ValueError(f"columns= has {env_column!r}, which names the environments. Leave it out.")
-        sheet = sheet.without(env_column) if isinstance(sheet, Matrix) else sheet.drop(columns=[env_column])
+        sheet = (
+            sheet.without(sheet.columns == env_column)
+            if isinstance(sheet, Matrix)
+            else sheet.drop(columns=[env_column])
+        )
+    if not len(labels):
+        raise ValueError(f"{where} has no rows. Pass one with a row for each measurement.")
     codes, names = pd.factorize(labels)
     _refuse_misspelt(list(names), env_column)
     parts = np.split(codes.argsort(kind="stable"), np.bincount(codes).cumsum()[:-1])
@@ -65,12 +71,10 @@ def with_column(table: pd.DataFrame, name: Hashable) -> pd.DataFrame:
     return table.reset_index([name]) if name in table.index.names and name not in table else table
 
 
-def large_enough(
-    frames: dict[Hashable, Sheet], least: int, controls: list[Hashable]
-) -> dict[Hashable, Sheet]:
-    """Leave out the groups with too few rows. The largest control stays, to be refused by name."""
+def small_groups(frames: dict[Hashable, Sheet], least: int, controls: list[Hashable]) -> tuple[Hashable, ...]:
+    """Those that are left out for having too few rows. The largest control stays, to be refused by name."""
     observational = max(controls, key=lambda name: len(frames.get(name, ())), default=None)
-    small = [name for name, frame in frames.items() if len(frame) < least and name != observational]
+    small = tuple(name for name, frame in frames.items() if len(frame) < least and name != observational)
     if small and len(frames) - len(small) < 2:
         raise ValueError(
             f"The groups {listing(small)} have fewer than {least} rows each, which leaves no two environments. "
@@ -78,7 +82,7 @@ def large_enough(
         )
     if small:
         warnings.warn(f"Left out, having fewer than {least} rows: {listing(small, 100)}.", stacklevel=5)
-    return {name: frame for name, frame in frames.items() if name not in small}
+    return small
 
 
 def _refuse_misspelt(names: list[Hashable], env_column: Hashable) -> None:

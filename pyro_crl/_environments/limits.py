@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .artefacts.copies import copies
+from .artefacts.copies import OVERRIDE, copies, refuse_copies
 from .knowledge import Knowledge
 from .matrices import Matrix, parts
 from .read import SPARE_ROWS, where
@@ -14,7 +14,9 @@ RANK_TOLERANCE = 1e-6
 GLANCED_COLUMNS = 100  # a budget: twice the most latents, so enough to show the rows' rank
 
 
-def check_limits(data: Environments, knowledge: Knowledge, most: int, usual: int) -> int:
+def check_limits(
+    data: Environments, knowledge: Knowledge, most: int, usual: int, allow_duplicates: bool = False
+) -> int:
     """Refuse what the model does not cover. Return how many of the ``most`` latents the environments leave room for.
 
     Unless more are asked for, they need leave room for no more than the ``usual`` number.
@@ -32,11 +34,12 @@ def check_limits(data: Environments, knowledge: Knowledge, most: int, usual: int
             "latent. Add columns, or ask for fewer latents."
         )
     _refuse_repeated(data)
-    room = min(most, len(columns), max(usual, min(map(len, data.values)) - SPARE_ROWS))
+    room = min(most, len(columns))
     if isinstance(data.values[0], Matrix):
         return room
     tables = [bridged(x[:]) for x in data.values]
-    _refuse_shared_rows(data, tables)
+    if not allow_duplicates:
+        _refuse_copies(data, tables)
     if data.columns.counts:
         return room
 
@@ -44,12 +47,11 @@ def check_limits(data: Environments, knowledge: Knowledge, most: int, usual: int
     ranks = [rank if rank >= room else _rank(x) for rank, x in zip(ranks, tables, strict=True)]
     # The latents vary in every environment, so one that is flatter than the rest is not a sign of fewer.
     likely = knowledge.n_latents or max(least, min(room, usual, max(ranks), knowledge.experiments))
+    refuse_few_rows(data, least)
     for name, x, rank in zip(data.names, tables, ranks, strict=True):
-        if len(x) < likely + SPARE_ROWS:
-            raise ValueError(
-                f"{where(name)} has {len(x)} rows, too few for {likely} latents. Pass at least "
-                f"{likely + SPARE_ROWS}, or a smaller n_latents."
-            )
+        if rank >= len(x) - SPARE_ROWS:  # its few rows could not show more
+            continue
+        room = min(room, rank)
         if rank < likely:
             stuck = [column for column, span in zip(columns, np.ptp(x, 0), strict=True) if not span]
             cause = f"constant: {listing(stuck)}" if stuck else f"linearly related: {listing(columns)}"
@@ -57,7 +59,17 @@ def check_limits(data: Environments, knowledge: Knowledge, most: int, usual: int
                 f"{where(name)} varies in fewer directions than the {likely} latents (columns that are {cause}). "
                 "Add columns that vary there, leave out the environment, or pass a smaller n_latents."
             )
-    return min(room, *ranks, *(len(x) - SPARE_ROWS for x in data.values))
+    return room
+
+
+def refuse_few_rows(data: Environments, n: int) -> None:
+    """Outside a screen, each environment needs rows enough for a covariance of the n latents."""
+    least = n + SPARE_ROWS
+    if small := [name for name, x in zip(data.names, data.values, strict=True) if len(x) < least]:
+        raise ValueError(
+            f"There may be {n} latents or more, for which an environment needs at least {least} rows, and there are "
+            f"fewer in {listing(small)}. Leave those out, or pass a smaller n_latents."
+        )
 
 
 def _refuse_repeated(data: Environments) -> None:
@@ -72,14 +84,17 @@ def _refuse_repeated(data: Environments) -> None:
             )
 
 
-def _refuse_shared_rows(data: Environments, tables: list[np.ndarray]) -> None:
+def _refuse_copies(data: Environments, tables: list[np.ndarray]) -> None:
+    for name, x in zip(data.names, tables, strict=True):
+        refuse_copies(x, data.columns.fitted, where(name))
     joined = np.concatenate(tables)
     if len(found := copies(joined)):
         environment = np.repeat(np.arange(len(data.names)), [len(x) for x in tables])
         holders = np.unique(environment[(joined == joined[found[len(found) // 2]]).all(1)])
         raise ValueError(
             f"{len(found)} rows are copies of others, as in environments {listing(data.names[e] for e in holders)}. "
-            "Each would count as new evidence. Keep each row once, in the environment where it was measured."
+            "Each would count as new evidence. Keep each row once, in the environment where it was measured. "
+            + OVERRIDE
         )
 
 

@@ -32,19 +32,19 @@ class Matrix:
         if not is_annotated(table):
             count, width = table.shape
             return cls(
-                table.tocsr(), np.arange(count), pd.Series(range(width)), pd.DataFrame(index=range(count))
+                by_rows(table), np.arange(count), pd.Series(range(width)), pd.DataFrame(index=range(count))
             )
         if layer is not None and layer not in table.layers:
             names = listing(name for name in table.layers if name is not None)
             raise ValueError(
                 f"{where} has no layer {layer!r}; it has {names or 'none'}. Name one, or leave layer= out."
             )
-        table = table.to_memory() if table.isbacked else table
         whole = table.X if layer is None else table.layers[layer]
         if whole is None:
             raise ValueError(f"{where} has no .X. Name the layer to fit with layer=.")
         whole = whole if is_lazy(whole) else by_rows(whole)
-        return cls(whole, np.arange(table.n_obs), pd.Series(range(table.n_vars), table.var_names), table.obs)
+        obs = table.obs if isinstance(table.obs, pd.DataFrame) else table.obs.to_memory()  # as from read_lazy
+        return cls(whole, np.arange(table.n_obs), pd.Series(range(table.n_vars), table.var_names), obs)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -79,8 +79,9 @@ class Matrix:
             )
         return replace(self, places=pick(self.places.to_frame().T, names, where, remedy).iloc[0])
 
-    def without(self, name: Hashable) -> Self:
-        return replace(self, places=self.places.drop(name))
+    def without(self, dropped: np.ndarray) -> Self:
+        """Without the columns of this mask."""
+        return replace(self, places=self.places[~dropped])
 
     def named(self, names: pd.Index) -> Self:
         return replace(self, places=self.places.set_axis(names))
@@ -99,7 +100,7 @@ class Matrix:
 
 
 def is_matrix(table: Any) -> bool:
-    return is_annotated(table) or (scipy.sparse.issparse(table) and table.ndim == 2)
+    return is_annotated(table) or _is_on_disk(table) or (scipy.sparse.issparse(table) and table.ndim == 2)
 
 
 def is_lazy(whole: Any) -> bool:
@@ -107,7 +108,14 @@ def is_lazy(whole: Any) -> bool:
     return hasattr(whole, "to_delayed")
 
 
+def _is_on_disk(whole: Any) -> bool:
+    """Whether this is one of anndata's sparse datasets, without importing that optional package."""
+    return hasattr(type(whole), "to_memory") and hasattr(type(whole), "format")
+
+
 def by_rows(whole: Any) -> Any:
+    """The matrix in memory, with each row in one place."""
+    whole = whole.to_memory() if _is_on_disk(whole) else whole
     return whole.tocsr() if scipy.sparse.issparse(whole) else np.asarray(whole)
 
 

@@ -27,7 +27,7 @@ def new_rows(table: Any, columns: Columns) -> Measured:
     values: Matrix | np.ndarray = sheet if isinstance(sheet, Matrix) else as_numbers(sheet, "x")
     if isinstance(values, Matrix):
         values.check("x")
-    found = counts.totals({"x": values}, columns.fitted, insist=True) if columns.counts else None
+    found = counts.totals({"x": values}, columns.fitted) if columns.counts else None
     if found:
         counts.refuse_empty(found[0], sheet.index, "x")
     return Measured(values, columns.known(known, found[0] if found else None))

@@ -1,22 +1,23 @@
 """From the arguments of ``infer`` to checked environments."""
 
+import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from . import counts
-from .artefacts.copies import refuse_copies
 from .artefacts.counters import refuse_clocks, refuse_numbering
-from .artefacts.summaries import refuse_labelled, refuse_summaries
+from .artefacts.summaries import refuse_labelled
 from .covariates import Covariate, covariate_names, sizes_of
-from .groups import large_enough, split
+from .groups import small_groups, split
 from .labels import without_labels
 from .matrices import Matrix
 from .records import Columns, Environments
-from .shards import for_each, sharded
+from .shards import Values, for_each, sharded
 from .sheets import Sheet, as_sheet, beside, select
 from .tables import MAX_COUNTED, as_numbers, bridged, is_annotated, listing, plain_name, refuse_width
 
@@ -42,25 +43,35 @@ def read(
     observational: Any,
     columns: Iterable[Hashable] | None,
     env_column: Hashable = None,
-    most_latents: int = 1,
+    n_latents: int = 1,
     reading: Reading = Reading(),  # noqa: B008
 ) -> Environments:
-    """Check the user's tables, drop label columns, and convert the rest."""
+    """Check the user's tables, drop label columns, and convert the rest. There are at least ``n_latents``."""
+    for argument, name in (
+        ("env_column", env_column),
+        ("size_column", reading.size_column),
+        ("layer", reading.layer),
+    ):
+        if not isinstance(name, Hashable):
+            raise ValueError(
+                f"{argument}={name!r} is a {type(name).__name__}. Pass one name."
+                + " To label the rows by several columns, join those into one." * (argument == "env_column")
+            )
     controls, size_column = _controls(observational), reading.size_column
     covariates = covariate_names(reading.covariates, size_column, env_column)
     others = covariates if size_column is None or size_column in covariates else [*covariates, size_column]
     wanted = None if columns is None else _chosen(columns)
     needed = None if wanted is None else [*wanted, *others]
     if env_column is None:
-        places = None
+        places, small = None, tuple[Hashable, ...]()
         sheets = {
             name: as_sheet(table, where(name), needed, reading.layer) for name, table in _named(envs).items()
         }
     else:
         sheets, places = split(envs, env_column, needed, reading.layer)
-        usable = sum(len(sheet) >= MIN_ROWS for sheet in sheets.values())
-        sheets = large_enough(sheets, max(MIN_ROWS, SPARE_ROWS + min(most_latents, usable)), controls)
-        controls = [name for name in controls if name in sheets or name not in places]
+        small = small_groups(sheets, max(MIN_ROWS, SPARE_ROWS + n_latents), controls)
+        sheets = {name: sheet for name, sheet in sheets.items() if name not in small}
+        controls = [name for name in controls if name not in small]
     _check_names(sheets, controls)
     for name, sheet in sheets.items():
         if len(sheet) < MIN_ROWS:
@@ -95,9 +106,10 @@ def read(
         tuple(described.known(own, totals[e] if totals else None) for e, own in enumerate(known)),
         tuple(sheet.index for sheet in sheets.values()),
         joined.argsort(),
+        small,
     )
-    if not isinstance(values[0], Matrix):
-        _refuse_artefacts(data, long=env_column is not None, chosen=columns is not None)
+    if columns is None and not isinstance(values[0], Matrix):  # a column that was chosen is a measurement
+        _refuse_counters(data, "Each environment" if env_column is None else "The table")
     return data
 
 
@@ -132,27 +144,28 @@ def _check_names(sheets: dict[Hashable, Sheet], controls: list[Hashable]) -> Non
         )
 
 
-def _values(
-    sheets: dict[Hashable, Sheet], counted: bool | Literal["auto"], chosen: bool
-) -> tuple[tuple[Hashable, ...], tuple[np.ndarray | Matrix, ...], list[np.ndarray] | None]:
-    """The names of the columns to fit, each environment's values, and if those are counts its rows' totals."""
+# The names of the columns to fit, each environment's values, and if those are counts its rows' totals.
+Found = tuple[tuple[Hashable, ...], tuple[Values, ...], list[np.ndarray] | None]
+
+
+def _values(sheets: dict[Hashable, Sheet], counted: bool | Literal["auto"], chosen: bool) -> Found:
     matrices = {where(name): sheet for name, sheet in sheets.items() if isinstance(sheet, Matrix)}
     first, somewhere = next(iter(sheets.values())), where(next(iter(sheets)))
     refuse_width(first.shape[1], somewhere, MAX_COUNTED)
     if len(matrices) == len(sheets):
         fitted, values = tuple(map(plain_name, first.columns)), sharded(list(matrices.values()))
-        totals = _totals(sheets, values, fitted, counted)
-        if totals or sum(map(len, values)) * len(fitted) > DENSE_VALUES:
-            refuse_width(0 if totals else len(fitted), somewhere)
-            if not totals:
-                for_each(values, Matrix.check, list(matrices))
-            return fitted, values, totals
+        if found := _as_counts(sheets, fitted, values, counted):
+            return found
+        if sum(map(len, values)) * len(fitted) > DENSE_VALUES:
+            refuse_width(len(fitted), somewhere)
+            for_each(values, Matrix.check, list(matrices))
+            return fitted, values, None
     frames = {name: x.to_frame(where(name)) if isinstance(x, Matrix) else x for name, x in sheets.items()}
     frames = without_labels(frames, False if chosen else counted)
     fitted = tuple(map(plain_name, next(iter(frames.values())).columns))
     arrays = tuple(as_numbers(frame, where(name)) for name, frame in frames.items())
-    totals = _totals(sheets, arrays, fitted, counted)
-    refuse_width(0 if totals else len(fitted), somewhere)
+    found = _as_counts(sheets, fitted, arrays, counted)
+    refuse_width(0 if found else len(fitted), somewhere)
     for name, x in zip(sheets, arrays, strict=True):
         if (measured := (x == x).any(1).sum()) < MIN_ROWS and fitted:
             raise ValueError(
@@ -164,42 +177,40 @@ def _values(
             f"All values are missing in column {listing(fitted[i] for i in np.flatnonzero(unmeasured))}. Leave it out "
             "with columns=."
         )
-    return fitted, arrays, totals
+    return found or (fitted, arrays, None)
 
 
-def _totals(
+def _as_counts(
     sheets: dict[Hashable, Sheet],
-    values: tuple[np.ndarray | Matrix, ...],
     columns: tuple[Hashable, ...],
+    values: tuple[Values, ...],
     counted: bool | Literal["auto"],
-) -> list[np.ndarray] | None:
-    if not (counts.look_like_counts(counts.glanced(values)) if counted == "auto" else counted):
+) -> Found | None:
+    """None if the values are continuous."""
+    if counted is False or not columns:
         return None
-    totals = counts.totals(
-        dict(zip(map(where, sheets), values, strict=True)), columns, insist=counted is True
-    )
-    for (name, sheet), own in zip(sheets.items(), totals or (), strict=False):
+    some = counts.glanced(values)
+    if counted == "auto" and not counts.look_like_counts(some):
+        return None
+    if (summaries := counts.summary_columns(some)).any():
+        names = listing(compress(columns, summaries))
+        warnings.warn(f"Left out, being the total or the number of the other counts: {names}.", stacklevel=6)
+        columns = tuple(compress(columns, ~summaries))
+        values = tuple(x.without(summaries) if isinstance(x, Matrix) else x[:, ~summaries] for x in values)
+    totals = counts.totals(dict(zip(map(where, sheets), values, strict=True)), columns)
+    for (name, sheet), own in zip(sheets.items(), totals, strict=True):
         counts.refuse_empty(own, sheet.index, where(name))
-    return totals
+    return columns, values, totals
 
 
-def _refuse_artefacts(data: Environments, long: bool, chosen: bool) -> None:
-    """A column that the user has chosen is a measurement, whatever it looks like."""
+def _refuse_counters(data: Environments, everywhere: str) -> None:
     columns, tables = data.columns.fitted, [bridged(x[:]) for x in data.values]
     for name, x in zip(data.names, tables, strict=True):
-        refuse_copies(x, columns, where(name))
-        refuse_summaries(x, columns, where(name))
-        if not chosen:
-            refuse_clocks(x, columns, where(name))
-            refuse_numbering(x, columns, where(name))
-    if chosen and not long:
-        return
-    joined = np.concatenate(tables)
-    if long and len(joined) == len(data.order):
-        refuse_summaries(joined[data.order], columns, "The table")
+        refuse_clocks(x, columns, where(name))
+        refuse_numbering(x, columns, where(name))
     # The same table twice would make any column look even. It has a message of its own.
-    if not chosen and len({x[0].tobytes() for x in tables}) > 1:
-        refuse_numbering(joined, columns, "The table" if long else "Each environment")
+    if len({x[0].tobytes() for x in tables}) > 1:
+        refuse_numbering(np.concatenate(tables), columns, everywhere)
 
 
 def where(name: Hashable) -> str:

@@ -1,7 +1,8 @@
 """The checked form of the user's data."""
 
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -81,6 +82,7 @@ class Environments:
     Attributes:
         controls: the positions in ``names`` of those without an intervention.
         order: puts the rows of all environments, once joined, back in the order of the input.
+        left_out: the groups of a long table that had too few rows.
     """
 
     names: tuple[Hashable, ...]
@@ -90,6 +92,7 @@ class Environments:
     known: tuple[np.ndarray, ...]
     indices: tuple[pd.Index, ...]
     order: np.ndarray
+    left_out: tuple[Hashable, ...] = ()
 
     @property
     def observational(self) -> int | None:
@@ -98,3 +101,12 @@ class Environments:
 
     def measured(self, environment: int) -> Measured:
         return Measured(self.values[environment], self.known[environment])
+
+    def without(self, masks: Sequence[np.ndarray]) -> Self:
+        """With the values and the covariates of the other rows. The indices and the order stay those of all rows."""
+        values, known = list(self.values), list(self.known)
+        for e, mask in enumerate(masks):
+            if mask.any():
+                x, kept = values[e], np.flatnonzero(~mask)
+                values[e], known[e] = x.take(kept) if isinstance(x, Matrix) else x[kept], known[e][kept]
+        return replace(self, values=tuple(values), known=tuple(known))

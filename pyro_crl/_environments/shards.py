@@ -4,6 +4,7 @@ A shard holds a run of whole environments. A task takes its shard to a tuple of 
 by adding their items, in a fixed order. So the result does not depend on the workers, or on whether one dies.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -28,7 +29,9 @@ def sharded(matrices: Sequence[Matrix]) -> tuple[Matrix, ...]:
     runs: list[Sequence[Matrix]] = []
     for own in _sharing(matrices):
         same = matrices[own]
-        shards = (np.cumsum([len(x) for x in same]) - 1) // same[0].whole.chunksize[0]
+        # The chunks may be of columns, as those of a CSC matrix are.
+        height = max(1, math.prod(same[0].whole.chunksize) // same[0].whole.shape[1])
+        shards = (np.cumsum([len(x) for x in same]) - 1) // height
         runs += [[same[e] for e in np.flatnonzero(shards == shard).tolist()] for shard in np.unique(shards)]
     rows = [np.sort(np.concatenate([x.rows for x in run])) for run in runs]
     blocks = dask.persist(*(run[0].whole[own].rechunk(-1) for run, own in zip(runs, rows, strict=True)))

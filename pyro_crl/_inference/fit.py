@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from .._isolation import isolated, own_stream
 from .._model import own_noise
@@ -16,6 +17,7 @@ from .request import Request
 from .rows import Rows
 from .screen.screening import Screening
 from .screen.survey import Survey, may_be_screen
+from .screen.wild import wild_rows
 from .steps import Fit, finish_screen, run_steps
 from .training import Diverged, Stage
 
@@ -25,13 +27,33 @@ TRIED_ROWS = 2000  # on which a user's law of the readings is tried; a budget
 
 def fit(request: Request, device: torch.device, progress: bool) -> Fit:
     """Run all steps, drawing on torch's global generator."""
-    base = Stage("", RATES[0], 0, 0, progress, n_jobs=request.n_jobs)
-    if may_be_screen(request):
-        with isolated(torch.initial_seed(), device):
-            stage = replace(base, curves=[])
-            if screening := _screening(replace(request, room=min(request.room, MAX_FULL)), device, stage):
-                return finish_screen(request, screening, stage)
-    return _of_instruments(request, device, base)
+    for rate in RATES:
+        stage = Stage("", rate, 0, 0, progress, n_jobs=request.n_jobs)
+        try:
+            found = _of_screen(request, device, stage) or _of_instruments(request, device, stage)
+            if not found.result.program.is_finite():
+                raise Diverged("a fitted parameter was not finite")
+            return found
+        except (Diverged, torch.linalg.LinAlgError) as error:
+            cause = error
+    raise RuntimeError(
+        f"The fit diverged {len(RATES)} times, at ever smaller learning rates ({cause}). Look for columns that "
+        "take only a few values or span many orders of magnitude, and leave them out or take their logarithm."
+    ) from cause
+
+
+def _of_screen(request: Request, device: torch.device, stage: Stage) -> Fit | None:
+    """None if the data are no screen."""
+    if not may_be_screen(request):
+        return None
+    wild, stage = wild_rows(request.data), replace(stage, curves=[])
+    rest = replace(request, data=request.data.without(wild), room=min(request.room, MAX_FULL))
+    with isolated(torch.initial_seed(), device):
+        if not (screening := _screening(rest, device, stage)):
+            return None
+        found = finish_screen(rest, screening, stage)
+    kept = ~torch.cat([torch.as_tensor(mask, device=device) for mask in wild])
+    return _with_all_rows(found, request, kept, kept)
 
 
 def _screening(request: Request, device: torch.device, stage: Stage) -> Screening | None:
@@ -73,22 +95,18 @@ def _of_instruments(request: Request, device: torch.device, base: Stage) -> Fit:
     noise, fitted = request.noise, kept
     if given.values.isnan().any():
         noise, fitted = with_gaps(request, given, kept, count.n, base)
-    for rate in RATES:
-        try:
-            found = run_steps(request, noise, given[fitted], count, replace(base, rate=rate, curves=[]))
-            break
-        except (Diverged, torch.linalg.LinAlgError) as error:
-            cause = error
-    else:
-        raise RuntimeError(
-            f"The fit diverged {len(RATES)} times, at ever smaller learning rates ({cause}). Look for columns that "
-            "take only a few values or span many orders of magnitude, and leave them out or take their logarithm."
-        ) from cause
+    found = run_steps(request, noise, given[fitted], count, replace(base, curves=[]))
+    found.result.program.model._observation.covariate_effects = covariate_effects
+    return _with_all_rows(found, request, kept, fitted)
 
-    result = found.result
-    result.program.model._observation.covariate_effects = covariate_effects
+
+def _with_all_rows(found: Fit, request: Request, kept: Tensor, fitted: Tensor) -> Fit:
+    """Extend the result from the rows that were ``fitted`` to all. Those that were not ``kept`` are outliers."""
+    result, sizes = found.result, torch.tensor([len(x) for x in request.data.values])
     targeted = (result.program.guide.target_logits.exp() * result.program.model.targets.any(2)).sum(1)
-    perturbed = targeted.to(result.perturbed)[given.environment].masked_scatter(fitted, result.perturbed)
+    perturbed = (
+        targeted.repeat_interleave(sizes).to(result.perturbed).masked_scatter(fitted, result.perturbed)
+    )
     outliers = ~kept | torch.zeros_like(kept).masked_scatter(fitted, result.outliers)
     notes = replace(found.notes, rows_left_out=int(outliers.sum()))
     return replace(found, result=replace(result, outliers=outliers, perturbed=perturbed), notes=notes)

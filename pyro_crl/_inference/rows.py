@@ -57,7 +57,7 @@ class Rows:
     def sample(self, rows: int) -> Tensor:
         """A large batch, of about this many rows in all; fewer if there are very many columns."""
         return self.batch(
-            min(SAMPLE_MOST, min(rows, SAMPLE_VALUES // self.values.shape[1]) // len(self.sizes))
+            min(SAMPLE_MOST, max(2, min(rows, SAMPLE_VALUES // self.values.shape[1]) // len(self.sizes)))
         )
 
     def thinned(self, most: int) -> "Rows":

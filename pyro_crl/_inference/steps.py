@@ -24,7 +24,7 @@ from .rows import Rows
 from .screen.approximate import approximate_screen
 from .screen.screening import Screening
 from .svi import run_svi
-from .training import Curve, Diverged, Stage, announced
+from .training import Curve, Stage, announced
 
 MOST_OUTLIERS = 0.05  # a threshold: an environment with a larger share keeps them for the checks, as a misfit
 
@@ -53,8 +53,6 @@ def run_steps(request: Request, noise: bool | Literal["auto"], rows: Rows, count
 
     # 4. Weigh each graph by its evidence, which is now a Gaussian integral.
     result = _graphs(found, request, stage)
-    if not result.program.is_finite():
-        raise Diverged("a fitted parameter was not finite")
     return Fit(result, _notes(request, result, lost, runner_up), _checked_rows(rows, result), stage.curves)
 
 

@@ -1,5 +1,6 @@
 """The law of one measured value, given its column's signal and dispersion."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 SIGNAL_LIMIT = 30.0  # of a count's log-mean, which keeps its square finite in single precision
+LEAST_RATIO = 0.01  # by which one step may lower a mean, where no count at all was observed
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,15 @@ class ColumnLaw(ABC):
         """The signal that gives this mean."""
 
     @abstractmethod
-    def normal_scores(self, score: Tensor, information: Tensor) -> Tensor:
-        """Sums of scores over some rows, as standard normal values that are as improbable."""
+    def normal_scores(self, score: Tensor, information: Tensor, effect: Tensor | float = 0.0) -> Tensor:
+        """Sums of scores over some rows, as standard normal values that are as improbable.
+
+        They are measured from a signal that is lower by ``effect``.
+        """
+
+    @abstractmethod
+    def step(self, score: Tensor, information: Tensor) -> Tensor:
+        """The change in the signal that takes a sum of scores over some rows to 0."""
 
     @abstractmethod
     def _derivatives(self, x: Tensor, signal: Tensor, dispersion: Tensor) -> Derivatives: ...
@@ -65,11 +74,15 @@ class NegativeBinomial(ColumnLaw):
     def link(self, mean: Tensor) -> Tensor:
         return mean.log()
 
-    def normal_scores(self, score: Tensor, information: Tensor) -> Tensor:
+    def normal_scores(self, score: Tensor, information: Tensor, effect: Tensor | float = 0.0) -> Tensor:
         """The deviance residuals of Poisson counts with the same two moments."""
-        count = (information + score).clamp(min=0)
-        deviance = 2 * (torch.xlogy(count, count / information.clamp(min=1e-12)) - count + information)
-        return deviance.clamp(min=0).sqrt().copysign(score)
+        count, expected = (information + score).clamp(min=0), information * math.e**-effect
+        deviance = 2 * (torch.xlogy(count, count / expected.clamp(min=1e-12)) - count + expected)
+        return deviance.clamp(min=0).sqrt().copysign(count - expected)
+
+    def step(self, score: Tensor, information: Tensor) -> Tensor:
+        """The log of the observed over the expected count. Newton's step overshoots a rise, and creeps in a fall."""
+        return (1 + score / information).clamp(min=LEAST_RATIO).log()
 
     def _derivatives(self, x: Tensor, signal: Tensor, dispersion: Tensor) -> Derivatives:
         mean = signal.clamp(-SIGNAL_LIMIT, SIGNAL_LIMIT).exp_()
@@ -91,8 +104,11 @@ class Normal(ColumnLaw):
     def link(self, mean: Tensor) -> Tensor:
         return mean
 
-    def normal_scores(self, score: Tensor, information: Tensor) -> Tensor:
-        return score / information.clamp(min=1e-12).sqrt()
+    def normal_scores(self, score: Tensor, information: Tensor, effect: Tensor | float = 0.0) -> Tensor:
+        return (score + information * effect) / information.clamp(min=1e-12).sqrt()
+
+    def step(self, score: Tensor, information: Tensor) -> Tensor:
+        return score / information
 
     def _derivatives(self, x: Tensor, signal: Tensor, dispersion: Tensor) -> Derivatives:
         information = dispersion.reciprocal().expand_as(signal)

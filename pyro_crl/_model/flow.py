@@ -27,7 +27,8 @@ class Flow(nn.Module):
         self.copies, self.n = copies, n
         self.blocks = blocks or (BLOCKS if n <= MAX_FULL else UNCOUPLED_BLOCKS)
         self.columns, self.whitening = QuantileSpline(copies, n), Whitening(copies, n)
-        self.affine, self.spline = Affine(copies, self.blocks, n), Spline(copies, self.blocks, n)
+        self.affine = Affine(copies, self.blocks, n)
+        self.spline = Spline(copies, self.blocks, n, pinned=n > MAX_FULL)  # slopes compound with depth
         if 1 < n <= MAX_FULL:
             self.coupling = Coupling(copies, self.blocks, n)
 

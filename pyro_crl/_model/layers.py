@@ -67,6 +67,10 @@ class Spline(Layer):
 
     Its logarithm at the knots is a smoothed version of the parameters, so a normal prior on them is a Gaussian
     process on the log-slope.
+
+    If it is ``pinned``, that process is conditioned on being 0 at the middle knot. Beyond the rows the slope returns to
+    1, so it is then the same there as amid them. Otherwise training can flatten each spline amid the rows and let the
+    affine maps make up for it, and a row that strays beyond them is magnified again by every block.
     """
 
     kind: type[SplineMap] = EvenSplineMap
@@ -75,7 +79,9 @@ class Spline(Layer):
     smoother: Tensor
     from_middle: Tensor
 
-    def __init__(self, copies: int, blocks: int, n: int, gain: float = 1.0, length: float = 2.0) -> None:
+    def __init__(
+        self, copies: int, blocks: int, n: int, gain: float = 1.0, length: float = 2.0, pinned: bool = False
+    ) -> None:
         """``length`` is that of the smoothing, in bins."""
         super().__init__()
         self.bends = nn.Parameter(torch.zeros(copies, blocks, n, BINS + 1))
@@ -83,7 +89,11 @@ class Spline(Layer):
         self.register_buffer("knots", torch.linspace(-BOUND, BOUND, BINS + 1).repeat(copies, blocks, n, 1))
         steps = torch.arange(BINS + 1.0)
         kernel = torch.exp(-((steps[:, None] - steps) ** 2) / (2 * length**2))
-        self.register_buffer("smoother", gain * kernel / kernel.norm(dim=0), persistent=False)
+        smoother = gain * kernel / kernel.norm(dim=0)
+        if pinned:
+            middle = smoother[:, BINS // 2] / gain
+            smoother = smoother - middle.outer(middle) @ smoother
+        self.register_buffer("smoother", smoother, persistent=False)
         # Sums the bins from the middle knot to each. On CUDA, cumsum has no deterministic algorithm.
         before = torch.ones(BINS, BINS + 1).triu(1)
         self.register_buffer("from_middle", before - before[:, BINS // 2, None], persistent=False)

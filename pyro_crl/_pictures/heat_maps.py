@@ -6,10 +6,11 @@ from textwrap import fill
 import numpy as np
 from matplotlib.axes import Axes
 
+from .._posterior.findings import unit
 from .._posterior.posterior import BasePosterior
 from .._posterior.text import rounded
 from .canvas import LINE, blank, label, new_axes, of_latents, room
-from .findings import MOST_ENVIRONMENTS, Findings, environments_shown, unit
+from .selection import MOST_ENVIRONMENTS, environments_shown
 
 NUMBERED = 10  # columns, up to which each cell has its value written in it
 MOST_COLUMNS = 40  # of the data, among the loadings
@@ -34,7 +35,7 @@ def targets(post: BasePosterior, *, ax: Axes | None = None) -> Axes:
 
 def effects(post: BasePosterior, *, ax: Axes | None = None) -> Axes:
     """:meth:`Posterior.effects` of up to 40 experiments, grouped by latent, on the columns that they change most."""
-    found = Findings.of(post)
+    found = post._findings
     if not (shown := found.examples(MOST_ENVIRONMENTS)) or not found.certain.any():
         return blank("No experiment surely changed a column.", ax)
     groups = [own for own in ([e for e in group if e in shown] for group in found.groups) if own]

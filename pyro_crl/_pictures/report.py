@@ -11,12 +11,12 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from .._posterior.findings import Findings, unit
 from .._posterior.links import FAINT, LINKED, learned_nothing
 from .._posterior.posterior import BasePosterior
 from .._posterior.summary import assumptions, outline
 from .._posterior.text import NO_LATENT, NOTHING_LEARNED, rounded, some
 from . import canvas, diagrams, heat_maps, markup, spreads, training
-from .findings import Findings, unit
 from .markup import table, tag
 from .page import framed
 
@@ -43,7 +43,7 @@ GROUP_COLUMNS, MOST_EFFECTS, MOST_COLUMNS = 8, 5000, 5000
 
 
 def page(post: BasePosterior) -> str:
-    record, found = post._record, Findings.of(post)
+    record, found = post._record, post._findings
     call = "".join(f"    {name}={value},\n" for name, value in record.provenance.arguments.items())
     with canvas.detached():
         sections = {

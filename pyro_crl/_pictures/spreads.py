@@ -24,7 +24,7 @@ from .canvas import (
     room,
     short,
 )
-from .findings import environments_shown
+from .selection import environments_shown
 
 ACROSS = 5  # panels
 BINS = 100

@@ -146,7 +146,10 @@ def _sizes(
 
     n = len(others)
     variation = size((excess - usual)[..., [0, 1, *range(4, 4 + 2 * n)]], 2 + 2 * others.sum(0))
-    dependence = size(excess[..., 4:], 2 * others.sum(0))
+    # One multiple correlation is the target's, and the other its square's. Simulated rows can have the opposite sign.
+    dependence = torch.maximum(*(size(part, others.sum(0)) for part in excess[..., 4:].chunk(2, -1))).clamp(
+        max=1
+    )
     return (variation * ~targets).tolist(), (dependence * targets).tolist()
 
 

@@ -16,6 +16,8 @@ from scipy.special import expit, logit, ndtr, softmax
 from .shifts import Shifts
 
 INTERVAL = (0.05, 0.95)
+# The estimate and its interval. A mean would often lie outside that, as most of the mass can be at exactly 0.
+QUANTILES = (0.5, *INTERVAL)
 # The prior's scales of a departure from the line, as a share of the effect. All are equally likely.
 DEPARTURES = (0.01, 0.03, 0.06, 0.1, 0.2, 0.5, 1.0)
 # The least such scale, in standard errors, so that a weak experiment need not follow its line.
@@ -61,7 +63,7 @@ class Line:
 
 
 def effects(shifts: Shifts, lines: list[Line], controls: list[int], namesakes: np.ndarray) -> np.ndarray:
-    """(3, E, d): the mean and the ends of the interval, in standard deviations or as log₂ fold changes.
+    """(3, E, d): the median and the ends of the interval, in standard deviations or as log₂ fold changes.
 
     ``namesakes`` has the place of the column that shares each experiment's name, or −1.
     """
@@ -112,9 +114,9 @@ def _log_likelihood(shifts: Shifts, rows: np.ndarray | list[int], at: np.ndarray
 def _direct(shifts: Shifts, rows: np.ndarray | list[int]) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the variance of each effect, were it a direct one."""
     means, variances = shifts.means[rows], shifts.variances[rows].clip(max=1e6)
-    values, variances = _normal(
-        shifts, rows, np.log((means + variances / 2) / (1 + variances / 2)) if shifts.counts else 0.0
-    )
+    # A rise starts at its mode, from which the step can't overshoot. A fall has none if nothing was counted.
+    start = np.log(np.maximum(means, (means + variances / 2) / (1 + variances / 2))) if shifts.counts else 0.0
+    values, variances = _normal(shifts, rows, start)
     variances, prior = variances.clip(max=1e6) + shifts.control_variances, DIRECT_SCALE**2 + values**2
     return values * prior / (prior + variances), variances * prior / (prior + variances)
 
@@ -243,16 +245,15 @@ class _Response:
 
 
 def _summary(shifts: Shifts, parts: list[Part]) -> np.ndarray:
-    """The mean and the quantiles of a mixture of normals and 0, with the error of their unit added."""
+    """The ``QUANTILES`` of a mixture of normals and 0, with the error of their unit added."""
     weights, means, variances = (np.stack(np.broadcast_arrays(*each)) for each in zip(*parts, strict=True))
     variances = np.maximum(
         variances / 4, variances + means * (means * shifts.unit_variances + 2 * shifts.unit_covariances)
     )
-    found, live = np.zeros((3, *means.shape[1:])), weights.sum(0) > min(INTERVAL)
-    found[0] = (weights * means).sum(0)
+    found, live = np.zeros((3, *means.shape[1:])), weights.sum(0) > min(QUANTILES)
     weights, means, scales = weights[:, live], means[:, live], np.sqrt(variances[:, live])
     below, zero = (weights * ndtr(-means / scales)).sum(0), 1 - weights.sum(0)
-    for k, share in enumerate(INTERVAL, 1):
+    for k, share in enumerate(QUANTILES):
         low, high = np.minimum(0, (means - 5 * scales).min(0)), np.maximum(0, (means + 5 * scales).max(0))
         for _ in range(BISECTIONS):
             middle = (low + high) / 2

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from .._environments.records import Measured
-from .._isolation import isolated
 from .._model.drift import draw_noise
 from .._model.escapes import log_odds_of
 from .._model.observation import Reduced
@@ -74,14 +73,18 @@ class Fitted:
             return rows
         places = range(len(self.model.targets)) if environment is None else [environment]
         count = max(NEIGHBOURS, min(SIMULATED, SIMULATED_VALUES // rows.shape[1]) // len(places))
-        with isolated(0):
-            return filled(rows, torch.cat([self.measure(self.draw(count, e), environment) for e in places]))
+        # A generator of its own leaves torch's alone, so threads can do this at the same time.
+        noise = torch.from_numpy(np.random.default_rng(0).normal(size=(len(places), count, len(self.graph))))
+        latents = [self.scm(e).solve(own) for e, own in zip(places, noise, strict=True)]
+        return filled(rows, torch.cat([self.measure(z, environment) for z in latents]))
 
     def estimate(self, x: Tensor, environment: int | None = None) -> Tensor:
         return self.model._observation.estimate(x[None], torch.tensor(self.index), environment)[0]
 
     @torch.no_grad()
     def unmix(self, rows: Measured, environment: int | None) -> np.ndarray:
+        if not len(rows):
+            return np.zeros((0, len(self.graph)))
         return np.concatenate(
             [self.estimate(self.prepared(*part, environment), environment).numpy() for part in rows]
         )

@@ -23,6 +23,7 @@ from .attribution import attribute
 from .checks import Verdict, judge
 from .design import gains
 from .draws import to_arviz
+from .findings import Findings
 from .fitted import Fitted
 from .influence import influences
 from .links import links
@@ -112,8 +113,7 @@ class BasePosterior:
     @property
     def target_probs(self) -> np.ndarray:
         """(environments, n): the probability that each environment intervenes on each latent."""
-        probs = self.guide.target_logits.exp()[..., None] * self.model.targets[..., : self._record.n]
-        return probs.sum(1).numpy().clip(max=1)
+        return self._record.target_probs
 
     @property
     def latents(self) -> dict[Hashable, np.ndarray]:
@@ -151,9 +151,10 @@ class BasePosterior:
         """What each experiment did to each fitted column, on average over all of its rows.
 
         The columns are ``environment``, ``column``, ``effect``, and a 90% interval from ``low`` to ``high``. An effect
-        is in the control's standard deviations or, for counts, a log₂ fold change. The controls have no rows.
+        is the posterior median, in the control's standard deviations or, for counts, as a log₂ fold change. The
+        controls have no rows.
         """
-        places, columns = self._experiments, pd.Series(self._record.columns.fitted).to_numpy()
+        places, columns = self._record.experiments, pd.Series(self._record.columns.fitted).to_numpy()
         names = {
             "environment": pd.Series(self.environments).to_numpy()[places].repeat(len(columns)),
             "column": np.tile(columns, len(places)),
@@ -172,7 +173,7 @@ class BasePosterior:
         """
         if rows is not None and (not isinstance(rows, Integral) or rows < 1):
             raise ValueError(f"rows={rows!r} can't be used. Pass a whole number from 1 up, or None.")
-        usual = np.median([len(self._record.latents[e]) for e in self._experiments] or [1])
+        usual = np.median([len(self._record.latents[e]) for e in self._record.experiments] or [1])
         with _reading(self._record.seed):
             found = gains(self._record, int(rows or usual))
         table = pd.DataFrame({"latent": pd.Series(self.latent_names), "gain": found})
@@ -182,9 +183,10 @@ class BasePosterior:
         """Write the result into the AnnData that was fitted, or into a part or a copy of it.
 
         The latents go to ``.obsm["X_crl"]`` and to a column ``latent_NAME`` each in ``.obs``, beside ``perturbed``. The
-        loadings go to ``.varm["crl_loadings"]``, with 0 for columns that were not fitted.
+        loadings go to ``.varm["crl_loadings"]``, with 0 for columns that were not fitted. A slash in a name becomes an
+        underscore. Rows that were not fitted get their latents from :meth:`transform` where that is possible.
         """
-        annotate(adata, self.to_frame().iloc[:, 1:], self._perturbed_in_order, self.loadings())
+        annotate(adata, self.to_frame(), self._perturbed_in_order, self.loadings(), self.transform)
 
     def influence(self, env: Hashable = None) -> pd.DataFrame:
         """Each latent's causal influence on each other, in nats (Definition 5.1 of von Kügelgen et al., 2023).
@@ -311,6 +313,8 @@ class BasePosterior:
             raise ValueError(
                 "x has missing values, and without noise only a whole row has a density. Drop those rows."
             )
+        if not len(rows):
+            return np.zeros(0)
         best = self.model.graphs.new_zeros(1, dtype=torch.long)
         with _reading(self._record.seed):
             parts = [
@@ -344,8 +348,8 @@ class BasePosterior:
         return self.summary()
 
     @property
-    def _experiments(self) -> list[int]:
-        return [e for e in range(len(self.environments)) if e not in self._record.controls]
+    def _findings(self) -> Findings:
+        return Findings.of(self._record, self._effects)
 
     @property
     def _perturbed_in_order(self) -> np.ndarray:

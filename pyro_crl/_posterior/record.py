@@ -56,6 +56,7 @@ class Record:
     effects: np.ndarray | None = (
         None  # (3, E, d), as :func:`.effects.effects` gives them; None in a file of format 1
     )
+    left_out: tuple[Hashable, ...] = ()  # the groups of a long table that had too few rows
 
     @classmethod
     @torch.no_grad()
@@ -66,18 +67,14 @@ class Record:
         best, sizes = Fitted(result.program.model, result.program.guide), [len(x) for x in data.values]
         n = request.knowledge.n_latents or int(result.layout.targets.any(0).sum())
         # If the fit takes all of an environment's rows for outliers, they are still all that describes it.
-        outliers = [mask & ~mask.all() for mask in result.outliers.cpu().split(sizes)]
+        wild = [(mask & ~mask.all()).numpy() for mask in result.outliers.cpu().split(sizes)]
         with tqdm(desc="estimating the latents", bar_format="{desc}", leave=False, disable=not progress):
-            wild = [mask.numpy() for mask in outliers]
             latents = for_each(data.values, partial(_latents, best), data.known, range(len(sizes)), wild)
-        reference, perturbed = (
-            reference_rows(best, data),
-            result.perturbed.cpu().double().clamp(0, 1).split(sizes),
-        )
+        ordinary, perturbed = data.without(wild), result.perturbed.cpu().double().clamp(0, 1).split(sizes)
+        reference = reference_rows(best, ordinary)
         with tqdm(desc="estimating the effects", bar_format="{desc}", leave=False, disable=not progress):
-            found = effects_of(
-                result.program, Shifts.of(best, data, outliers), tuple(latents), data, data.names
-            )
+            shifts = Shifts.of(best, ordinary)
+            found = effects_of(result.program, shifts, tuple(latents), data, data.names)
         with tqdm(desc="checking the fit", bar_format="{desc}", leave=False, disable=not progress):
             diagnostics = Diagnostics.of(best, fit.rows)
         return cls(
@@ -93,7 +90,7 @@ class Record:
             perturbed=tuple(p.numpy() for p in perturbed),
             indices=data.indices,
             order=data.order,
-            loadings=loadings(best, reference, latents, perturbed, found[0])[:, :n],
+            loadings=loadings(best, reference, latents, perturbed, found[0], shifts)[:, :n],
             reliabilities=reliabilities(best.model, reference),
             effort=effort,
             seed=seed,
@@ -102,6 +99,7 @@ class Record:
             held_out=_some_held_out(fit.rows),
             controls=data.controls,
             effects=found,
+            left_out=data.left_out,
         )
 
     @property
@@ -124,6 +122,17 @@ class Record:
         probs = np.bincount(places.ravel(), probs)
         order = np.argsort(-probs, kind="stable")
         return graphs[order], probs[order], order.argsort()[places.ravel()]
+
+    @property
+    def target_probs(self) -> np.ndarray:
+        """(E, n): the probability that each environment intervenes on each named latent."""
+        probs = self.program.guide.target_logits.exp()[..., None] * self.program.model.targets[..., : self.n]
+        return probs.sum(1).numpy().clip(max=1)
+
+    @property
+    def experiments(self) -> list[int]:
+        """The places of the environments that are no controls."""
+        return [e for e in range(len(self.environments)) if e not in self.controls]
 
     @property
     def best_targets(self) -> np.ndarray:

@@ -9,6 +9,7 @@ from .._model.noisy import Noisy
 from .._model.program import Model
 from .._model.screen import Screen
 from .fitted import Fitted
+from .shifts import Shifts
 
 ROWS, LEAST_ROWS, VALUES = 2000, 100, 1 << 22  # budgets
 SMALL_SHIFT = 0.25  # of a latent, at which its experiments' effects and the mixing's slope count alike
@@ -25,32 +26,27 @@ def reference_rows(fitted: Fitted, data: Environments) -> Tensor:
     return x if data.columns.counts else x.clamp((low - margin).nan_to_num(), (high + margin).nan_to_num())
 
 
-def _at_one_size(fitted: Fitted, x: Tensor) -> Tensor:
-    """The measurements, with counts scaled to an average row's size."""
-    observation = fitted.model._observation
-    if isinstance(observation, Screen):
-        x = x * (observation.reduction.examples[:, -1].mean() - x[:, -1:]).exp()
-    return x[:, : observation.n_columns]
-
-
 @torch.no_grad()
 def loadings(
-    fitted: Fitted, x: Tensor, latents: list[np.ndarray], perturbed: tuple[Tensor, ...], effects: np.ndarray
+    fitted: Fitted,
+    x: Tensor,
+    latents: list[np.ndarray],
+    perturbed: tuple[Tensor, ...],
+    effects: np.ndarray,
+    shifts: Shifts,
 ) -> np.ndarray:
     """(d, n): the slopes of the plane that takes each experiment's shift of the latents to its (E, d) effects.
 
-    They are in standard deviations of the reference rows ``x``. In directions in which no experiment moves a mean,
-    they are the mixing's.
+    They are in units of ``shifts.spreads``. In directions in which no experiment moves a mean, they are the mixing's
+    slopes at the reference rows ``x``.
     """
-    slopes, targets = (
-        mixing_slopes(fitted, x, latents, perturbed),
-        fitted.model.targets[:, 0].double().numpy(),
-    )
-    observation = fitted.model._observation
-    if isinstance(observation, Screen) and observation.reduction.law.counts:
-        counts = _at_one_size(fitted, x).numpy()
-        mean, floor = np.nanmean(counts, 0), 1 / len(counts)
-        effects = np.nan_to_num((2.0**effects - 1) * mean / np.sqrt(np.nanvar(counts, 0) + floor))
+    slopes = mixing_slopes(fitted, x, latents, perturbed) / shifts.spreads[:, None]
+    targets, observation = fitted.model.targets[:, 0].double().numpy(), fitted.model._observation
+    if isinstance(observation, Screen) and shifts.counts:
+        effects = (2.0**effects - 1) * shifts.levels / shifts.spreads
+        slopes *= float(
+            (x[:, -1] - observation.reduction.examples[:, -1].mean()).exp().mean()
+        )  # to the control's sizes
     moved = np.stack([z.mean(0) for z in latents]) - fitted.estimate(x).mean(0).numpy()
     weighted = moved * (targets / targets.sum(0).clip(min=1)).sum(1, keepdims=True)
     gram = weighted.T @ moved + SMALL_SHIFT**2 * np.eye(moved.shape[1])
@@ -61,16 +57,14 @@ def loadings(
 def mixing_slopes(
     fitted: Fitted, x: Tensor, latents: list[np.ndarray], perturbed: tuple[Tensor, ...]
 ) -> np.ndarray:
-    """(d, n): the slope of each column, in its standard deviations in the reference rows ``x``, on one latent.
+    """(d, n): the slope of each column, in its own units, on one latent, from the reference rows ``x``.
 
     Each reference row is paired with a perturbed row of that latent's experiments, or else with another reference row.
     The two swap that latent alone, and the slope is that of least squares over those changes.
     """
     observation, graph = fitted.model._observation, torch.tensor(fitted.index)
     usual, targets = fitted.estimate(x), fitted.model.targets[:, 0]
-    x = _at_one_size(fitted, x)
-    spread, slopes = (x - x.nanmean(0)).square().nanmean(0).sqrt(), x.new_zeros(x.shape[1], usual.shape[1])
-    varies = x.nan_to_num(-torch.inf).amax(0) > x.nan_to_num(torch.inf).amin(0)
+    slopes = x.new_zeros(observation.n_columns, usual.shape[1])
     for j, own in enumerate(targets.T):
         places = own.nonzero()[:, 0].tolist()
         rows = torch.cat([torch.from_numpy(latents[e]) for e in places] or [usual])
@@ -84,9 +78,7 @@ def mixing_slopes(
         )
         products = (end - start).nan_to_num() * steps[:, None]
         products = products.clamp(*products.quantile(products.new_tensor([WINSORISED, 1 - WINSORISED]), 0))
-        slopes[:, j] = (
-            products.sum(0) / steps.square().sum() / spread.where(varies, start.std(0)).clamp(min=1e-300)
-        )
+        slopes[:, j] = products.sum(0) / steps.square().sum()
     return slopes.nan_to_num().numpy()
 
 

@@ -1,12 +1,11 @@
 """What the summary says of counts, covariates, background, direct effects and rows that escape."""
 
-import math
-
 import numpy as np
 
 from .._environments.tables import listing
 from .._model.escapes import log_odds_of
 from .._model.screen import Screen
+from .findings import Findings, unit
 from .record import Record
 from .text import TOP, some
 
@@ -30,21 +29,21 @@ def values(record: Record) -> list[str]:
 
 
 def direct_effects(record: Record) -> list[str]:
-    observation, found = record.program.model._observation, dict[int, list[str]]()
-    if not isinstance(observation, Screen) or not len(observation.reduction.places):
+    """The sure effects of the experiments without a target, and those of the others that bypass their latent."""
+    if record.effects is None:
         return []
-    sizes, counts = observation.reduction.direct[:, 1], record.columns.counts
-    for k in sizes.abs().argsort(descending=True).tolist():
-        e, column = observation.reduction.places[k].tolist()
-        found.setdefault(e, []).append(
-            f"{record.columns.fitted[column]} {sizes[k] / math.log(2) ** counts:+.1f}"
-        )
-    each = [
-        f"{record.environments[e]} ({', '.join(found[e][:TOP])}{', …' * (len(found[e]) > TOP)})"
-        for e in sorted(found)
-    ]
-    unit = "as log2 fold changes" if counts else "in standard deviations"
-    return [f"Direct effects of experiments on single columns, {unit}", f"  {some(each)}"]
+    found, observation = Findings.of(record, record.effects), record.program.model._observation
+    direct = np.zeros(found.certain.shape, bool)
+    direct[found.direct] = True
+    if isinstance(observation, Screen):
+        direct[*observation.reduction.places.numpy().T] = True
+    sizes, each = found.certain * direct, []
+    for e in filter(lambda e: sizes[e].any(), record.experiments):
+        places = np.argsort(-sizes[e], kind="stable")[: np.count_nonzero(sizes[e])]
+        shown = ", ".join(f"{found.columns[j]} {found.effects[0, e, j]:+.2f}" for j in places[:TOP])
+        each.append(f"{record.environments[e]} ({shown}{', …' * (len(places) > TOP)})")
+    title = f"Direct effects of experiments on single columns ({unit(record.columns.counts)})"
+    return [title.replace("₂", "2"), f"  {some(each)}"] if each else []
 
 
 def escapes(record: Record) -> list[str]:

@@ -1,6 +1,6 @@
 """How far each environment's mean of each column lies from the control's, before any model of the experiments."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -15,11 +15,11 @@ from .._model.screen import Screen
 from .fitted import Fitted
 
 SIMULATED = 10_000  # rows an environment, where the fit has to stand in for them; a budget
+ROUNDING = 1e-12  # a tolerance: the relative range of a column that is constant but for rounding
 VALUES_AT_ONCE = 1 << 20  # bounds the memory of a pass over the rows
 
-Parts = Iterable[
-    tuple[Tensor, Tensor]
-]  # (rows, d) values, and what the covariates and the sizes alone would give
+# (rows, d) each: values, what the covariates and the sizes alone would give, and the values as they were read.
+Parts = Iterable[tuple[Tensor, Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,9 @@ class Shifts:
         variances: of those means. For counts it is that of the logarithm, were the ratio 1. Without values it is inf.
         unit_variances, unit_covariances: of the relative error in the control's standard deviation, and of that with
             the error in its mean. They are 0 for counts.
+        levels: the control's mean count. It is used only for counts.
+        spreads: the control's standard deviation. A column that is constant in the control has that within all
+            environments, and one that is constant in each has that between them.
     """
 
     means: np.ndarray
@@ -39,13 +42,14 @@ class Shifts:
     unit_variances: np.ndarray
     unit_covariances: np.ndarray
     counts: bool
+    levels: np.ndarray
+    spreads: np.ndarray
 
     @classmethod
     @torch.no_grad()
-    def of(cls, fitted: Fitted, data: Environments, outliers: Iterable[Tensor]) -> Self:
+    def of(cls, fitted: Fitted, data: Environments) -> Self:
         """Without a control, rows that the fit simulates stand in for one of the median size."""
-        wild = [mask.numpy() for mask in outliers]
-        sums = np.stack(for_each(data.values, partial(_observed, fitted), data.known, wild), 1)
+        sums = np.stack(for_each(data.values, partial(_observed, fitted), data.known), 1)
         rows = float(np.median([len(x) for x in data.values]))
         control = sums[:, list(data.controls)].sum(1) if data.controls else _simulated(fitted, None, rows)
         return cls._between(sums, control, data.columns.counts)
@@ -62,6 +66,12 @@ class Shifts:
     def _between(cls, sums: np.ndarray, control: np.ndarray, counts: bool) -> Self:
         (rows, total, expected, squares), (_, usual_total, usual_expected) = sums[:4], control[:3]
         with np.errstate(divide="ignore", invalid="ignore"):
+            spread = np.select(
+                [control[-1] > 0, sums[-1].sum(0) > 0],
+                [np.sqrt(control[3] / control[0]), np.sqrt(squares.sum(0) / rows.sum(0))],
+                np.ptp(np.nan_to_num(total / rows), axis=0),
+            )
+            spread = np.where(spread > 0, spread, np.inf)
             if counts:
                 # One more row with Poisson's variance keeps the dispersion of a column of zeros at 1.
                 level = (usual_total + 0.5) / usual_expected
@@ -72,15 +82,13 @@ class Shifts:
                 )
                 usual = np.maximum(own, 1) / (usual_total + 0.5)
             else:
-                spread = np.sqrt(control[3] / control[0])
-                spread = np.where(spread > 0, spread, np.sqrt(squares.sum(0) / rows.sum(0)))
                 means = (total / rows - usual_total / control[0]) / spread
                 variances, usual = squares / rows / (rows - 1) / spread**2, 1 / control[0]
             skewness, kurtosis = (
                 control[k + 1] / control[0] / (control[3] / control[0]) ** (k / 2) for k in (3, 4)
             )
             units = np.nan_to_num([(kurtosis - 1) / 4, skewness / 2] / control[0], posinf=0, neginf=0) * (
-                not counts
+                (control[-1] > 0) & (not counts)
             )
         known = np.isfinite(means + variances + usual)
         return cls(
@@ -90,20 +98,16 @@ class Shifts:
             units[0].clip(min=0),
             units[1],
             counts,
+            np.nan_to_num((usual_total + 0.5) / control[0], posinf=0),
+            spread,
         )
 
 
 @torch.no_grad()
-def _observed(fitted: Fitted, values: Values, beside: np.ndarray, wild: np.ndarray) -> np.ndarray:
-    """The sums over one environment's rows, but for the wild ones."""
-
-    def parts() -> Iterator[tuple[Tensor, Tensor]]:
-        start = 0
-        for x, known in Measured(values, beside):
-            kept, start = ~wild[start : start + len(x)], start + len(x)
-            yield _adjusted(fitted, torch.from_numpy(x[kept]), torch.from_numpy(known[kept]))
-
-    return _sums(parts())
+def _observed(fitted: Fitted, values: Values, beside: np.ndarray) -> np.ndarray:
+    """The sums over one environment's rows."""
+    parts = (map(torch.from_numpy, part) for part in Measured(values, beside))
+    return _sums((*_adjusted(fitted, x, known), x) for x, known in parts)
 
 
 def _adjusted(fitted: Fitted, x: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
@@ -119,13 +123,19 @@ def _adjusted(fitted: Fitted, x: Tensor, known: Tensor) -> tuple[Tensor, Tensor]
 
 
 def _sums(parts: Parts) -> np.ndarray:
-    """(6, d): the number of values, their total, that of their expectations, and powers 2 to 4 of their residuals.
+    """(7, d): the number of values, their total, that of their expectations, powers 2 to 4 of their residuals, and
+    whether they vary as they were read.
 
     The residuals are from the expectations, scaled to the total.
     """
     sums, origin = torch.zeros((), dtype=torch.float64), None
-    for x, expected in parts:
+    low, high = torch.tensor(torch.inf), torch.tensor(-torch.inf)
+    for x, expected, read in parts:
         if len(x):
+            low, high = (
+                low.minimum(read.nan_to_num(torch.inf).amin(0)),
+                high.maximum(read.nan_to_num(-torch.inf).amax(0)),
+            )
             expected, seen = expected * ~x.isnan(), ~x.isnan()
             origin = (x.nansum(0) / expected.sum(0)).nan_to_num() if origin is None else origin
             x = (x - origin * expected).nan_to_num()
@@ -135,7 +145,9 @@ def _sums(parts: Parts) -> np.ndarray:
     rows, total, expected, squares, products, weights, *higher = sums
     level = (total / expected).nan_to_num()
     residuals = (squares - 2 * level * products + level**2 * weights).clamp(min=0)
-    return torch.stack([rows, total + origin * expected, expected, residuals, *higher]).numpy()
+    return torch.stack(
+        [rows, total + origin * expected, expected, residuals, *higher, high - low > ROUNDING * high.abs()]
+    ).numpy()
 
 
 def _simulated(fitted: Fitted, environment: int | None, rows: float) -> np.ndarray:
@@ -145,4 +157,4 @@ def _simulated(fitted: Fitted, environment: int | None, rows: float) -> np.ndarr
     latents = fitted.draw(count, environment).split(VALUES_AT_ONCE // d)
     x = torch.cat([fitted.measure(z, environment) for z in latents])
     x = x.clamp(*x.nanquantile(x.new_tensor([0.001, 0.999]), 0))  # a flow's inverse has wild tails
-    return _sums([(x, torch.ones_like(x))]) * rows / count
+    return _sums([(x, torch.ones_like(x), x)]) * rows / count

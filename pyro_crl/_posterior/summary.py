@@ -38,7 +38,13 @@ def summarise(record: Record, graphs: np.ndarray, probs: np.ndarray, edges: pd.D
     if not names:
         direct = screens.direct_effects(record)
         return _joined(
-            [[NO_LATENT], outline(record), direct, screens.escapes(record), [*verdicts, *failures, *notes]]
+            [
+                [NO_LATENT],
+                outline(record),
+                direct,
+                screens.escapes(record),
+                [*verdicts, *failures, *notes, *assumptions(record)],
+            ]
         )
     paragraphs = [
         [*failures, *verdicts] if failures else [],
@@ -88,6 +94,8 @@ def outline(record: Record) -> list[str]:
     notes, n = record.notes, len(record.latent_names)
     sizes = f"{sum(len(z) for z in record.latents):,} rows, {_count(len(record.columns.fitted), 'column')}"
     lines = [f"{_count(n, 'latent')} from {len(record.environments)} environments ({sizes})"]
+    if record.left_out:
+        lines.append(f"Left out, having too few rows: {some([str(name) for name in record.left_out])}")
     if notes.runner_up:
         lines.append(
             f"The number of latents is an estimate; the runner-up is {notes.runner_up}. n_latents= sets it."

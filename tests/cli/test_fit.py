@@ -224,3 +224,10 @@ def test_a_screen_is_fitted_from_one_file_and_its_targets_come_first(tmp_path, m
     assert "2: 2, 3" in shown.err and "Covariates: 'batch'" in shown.out
     perturbed = pd.read_csv("out/perturbed.csv").perturbed
     assert np.mean((perturbed > 0.5) == np.concatenate(list(truth.perturbed.values()))) > 0.95
+
+
+@pytest.mark.filterwarnings("always")
+def test_a_failed_check_is_printed_once(files, hasty, monkeypatch, capsys):
+    monkeypatch.setattr("pyro_crl._posterior.checks.LEAST_CONTRAST", 1e9)
+    fit(files, "--allow-duplicates")
+    assert "".join(capsys.readouterr()).count("change it too little") == 1

@@ -136,3 +136,9 @@ def test_a_workbook_with_two_tables_is_refused(tmp_path):
             TABLE.to_excel(book, sheet_name=name, index=False)
     with pytest.raises(ValueError, match="sheets 'May', 'June'"):
         read_file(tmp_path / "t.xlsx", None)
+
+
+def test_a_file_with_only_a_header_says_so(tmp_path):
+    (tmp_path / "t.csv").write_text("condition,a,b\n\n")
+    with pytest.raises(ValueError, match="t.csv.*names of its columns, and no rows"):
+        read_long([tmp_path / "t.csv"], "condition", None)

@@ -118,6 +118,6 @@ class Functions(TorchFunctionMode):
 @pytest.fixture
 def device(monkeypatch):
     """Makes ``infer`` fit on the stand-in, and gives its record of transfers."""
-    monkeypatch.setattr("pyro_crl._infer._device", lambda _: AWAY)
+    monkeypatch.setattr("pyro_crl._infer.choose_device", lambda *_: AWAY)
     with Functions(), Operations() as operations:
         yield operations

@@ -4,7 +4,6 @@ import pytest
 
 from pyro_crl._environments.artefacts.copies import copies
 from pyro_crl._environments.artefacts.counters import refuse_clocks, refuse_numbering
-from pyro_crl._environments.artefacts.summaries import refuse_summaries
 from pyro_crl._environments.knowledge import read_knowledge
 from pyro_crl._environments.limits import check_limits
 from pyro_crl._environments.read import read
@@ -15,9 +14,9 @@ def envs(rng):
     return [pd.DataFrame(rng.normal(3, 2, size=(192, 2)), columns=["u", "v"]) for _ in range(3)]
 
 
-def checked(envs, columns=None, env_column=None):
+def checked(envs, columns=None, env_column=None, allow_duplicates=False):
     data = read(envs, 0, columns, env_column)
-    check_limits(data, read_knowledge(data, None, 1, None, None, None), 50, 20)
+    check_limits(data, read_knowledge(data, None, 1, None, None, None), 50, 20, allow_duplicates)
     return data
 
 
@@ -60,17 +59,9 @@ def test_numbering_that_runs_through_all_environments_is_refused(envs, rng):
         )
 
 
-@pytest.mark.parametrize(
-    ("names", "decimals"),
-    [
-        *((names, 2) for names in (["mean", "sum"], ["mean", "std"], ["sum"], ["count"], ["min", "max"])),
-        *((names, 5) for names in (["mean"], ["std"], ["median"], ["sem"], ["var"])),
-    ],
-)
-def test_summary_rows_are_refused(names, decimals, envs):
-    envs[1] = pd.concat([envs[1], envs[1].agg(names)], ignore_index=True).round(decimals)
-    with pytest.raises(ValueError, match=r"1 has the .* of its other rows as row 19[34] .*'u'.*Delete"):
-        checked(envs, ["u", "v"])
+def test_a_row_is_never_refused_for_its_values(envs):
+    envs[1] = pd.concat([envs[1], envs[1].agg(["mean", "sum", "min", "max"])], ignore_index=True)
+    assert len(checked(envs).values[1]) == 196
 
 
 @pytest.mark.parametrize("period", [3, 96])
@@ -88,15 +79,6 @@ def test_a_labelled_summary_is_refused_anywhere_but_a_category_is_not(envs):
     assert len(checked([x.set_axis(["total", "nuclear"] * 96) for x in envs]).values) == 3
 
 
-def test_summaries_are_found_on_top_of_integers_and_below_a_long_table(envs):
-    counts = (envs[0] * 10).round()
-    with pytest.raises(ValueError, match="mean of its other rows as row 1 of"):
-        checked([pd.concat([counts.agg(["mean"]).round(4), counts], ignore_index=True), *envs[1:]])
-    table = pd.concat([long(envs), long(envs).agg(["mean"]).assign(condition=2)], ignore_index=True)
-    with pytest.raises(ValueError, match="table has the mean of its other rows as row 577"):
-        checked(table, env_column="condition")
-
-
 @pytest.mark.parametrize(
     "copy",
     [
@@ -110,13 +92,17 @@ def test_summaries_are_found_on_top_of_integers_and_below_a_long_table(envs):
     ids=["tiled", "held and rounded", "pasted twice", "pasted and coarse", "padded", "resampled"],
 )
 def test_copied_rows_are_refused(copy, envs):
-    with pytest.raises(ValueError, match="2 has .* rows that are copies.*'u', 'v'.*Delete the duplicates"):
-        checked([*envs[:2], copy(envs[2])], ["u", "v"])
+    envs[2] = copy(envs[2])
+    with pytest.raises(
+        ValueError, match="2 has .* rows that are copies.*'u', 'v'.*Delete.*allow_duplicates=True"
+    ):
+        checked(envs, ["u", "v"])
+    assert len(checked(envs, ["u", "v"], allow_duplicates=True).values[2]) == len(envs[2])
 
 
 def test_copies_of_many_counts_and_rows_that_two_environments_share_are_refused(envs, rng):
     assert len(copies(np.tile(rng.poisson(2, (100, 20)), (10, 1)))) == 900
-    with pytest.raises(ValueError, match="50 rows are copies.*environments 0, 2"):
+    with pytest.raises(ValueError, match="50 rows are copies.*environments 0, 2.*allow_duplicates=True"):
         checked([*envs[:2], pd.concat([envs[2], envs[0][:50]])])
 
 
@@ -145,5 +131,59 @@ def test_independent_rows_are_no_artefacts(law, rng):
         )
         refuse_clocks(x, range(d), "x")
         refuse_numbering(x, range(d), "x")
-        refuse_summaries(x, range(d), "x")
         assert not len(copies(x))
+
+
+def guess_all(tables):
+    """Raises if any guess takes these environments for artefacts."""
+    joined = np.concatenate(tables)
+    for x in tables:
+        refuse_clocks(x, range(x.shape[1]), "x")
+    for x in *tables, joined:
+        refuse_numbering(x, range(x.shape[1]), "x")
+        assert not len(copies(x))
+
+
+def coarse_tables(rng, kind):
+    """Environments of shallow counts, coarse integers or 0/1 columns, of random sizes."""
+    d, count, n = (
+        rng.choice([2, 3, 4, 6, 10, 16, 30, 60, 120]),
+        rng.choice([2, 3, 5, 10, 40]),
+        rng.integers(1, 4),
+    )
+    mixing, base = rng.normal(size=(n, d)) * rng.choice([0, 0.3, 1]), rng.normal(size=d)
+    noise, scale = rng.choice([0, 0.3, 1]) if mixing.any() else 1, rng.choice([0.5, 1, 2, 5])
+    for rows in np.exp(rng.uniform(np.log(20), np.log(12_000 / count), count)).astype(int) + 1:
+        z = (rng.normal(size=(rows, n)) + rng.normal(size=n)) @ mixing
+        blurred = z + noise * rng.normal(size=z.shape)
+        if kind == "counts":
+            yield (
+                rng.poisson(scale**2 / 10 * np.exp(base + z.clip(-5, 5)) * rng.lognormal(0, 0.6, (rows, 1)))
+                * 1.0
+            )
+        else:
+            yield (scale * blurred).round() if kind == "integers" else (blurred + base > 0) * 1.0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["counts", "integers", "flags"])
+def test_no_guess_fires_on_coarse_tables(kind):
+    for seed in range(700):
+        guess_all(list(coarse_tables(np.random.default_rng(seed), kind)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "group", "others"),
+    [
+        ("papalexi", "guide", ["target", "replicate"]),
+        ("tapseq", "guide", ["cell", "target", "batch"]),
+        ("gasperini", "guides", ["batch", "total"]),
+        ("bbbc021", "moa", ["treatment", "compound", "concentration", "plate", "well"]),
+    ],
+)
+def test_no_guess_fires_on_a_measured_screen(name, group, others, data_folder, rng):
+    table = pd.read_csv(data_folder / f"screens/{name}.csv.gz").drop(columns=others)
+    tables = [x.drop(columns=group).to_numpy(float) for _, x in table.groupby(group) if len(x) >= 20]
+    guess_all(tables)
+    guess_all([rng.permutation(x) for x in tables])

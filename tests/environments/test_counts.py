@@ -97,3 +97,42 @@ def test_a_bad_screen_is_refused_before_any_fit(spoil, arguments, message, cells
         pyro_crl.infer(
             spoil(cells), **{"env_column": "target", "observational": "NT1", "columns": GENES} | arguments
         )
+
+
+def automatic(table, **given):
+    return read(table.drop(columns=["lane", "size"]), ["NT1", "NT2"], None, "target", 1, Reading(**given))
+
+
+def test_columns_of_other_values_among_counts_are_refused_by_name(cells, rng):
+    table = cells.assign(pct_mito=10 * rng.random(120), score=rng.normal(size=120))
+    with pytest.raises(ValueError, match="column 'pct_mito', 'score'.*covariates=.*counts=False"):
+        automatic(table, counts="auto")
+    assert not automatic(table, counts=False).columns.counts
+    assert automatic(table, counts="auto", covariates=["pct_mito", "score"]).columns.counts
+
+
+def test_one_normalised_environment_among_counts_is_refused_by_name(cells):
+    table = pd.concat([cells] * 4 + [cells[60:80].assign(**cells[GENES] / 7, target="C")])
+    with pytest.raises(ValueError, match="'C' has values that are negative or not whole"):
+        automatic(table, counts="auto")
+
+
+def test_a_row_of_means_leaves_the_rest_counts(cells):
+    table = pd.concat([cells, cells[GENES].agg(["mean"]).assign(target="B")], ignore_index=True)
+    assert automatic(table, counts="auto").columns.counts
+
+
+@pytest.mark.parametrize(
+    "names", [["total"], ["n_genes"], ["total", "n_genes"], ["total", "n_counts", "n_genes"]]
+)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_total_of_the_other_counts_is_no_gene(names, sparse, cells):
+    totals = cells[GENES].sum(axis=1)
+    added = pd.DataFrame({"total": totals, "n_counts": totals, "n_genes": cells[GENES].gt(0).sum(axis=1)})
+    table = pd.concat([added[names], cells[GENES]], axis=1)
+    envs = [scipy.sparse.csr_array(x) if sparse else x for x in (table[:60], table[60:])]
+    with pytest.warns(UserWarning, match="Left out, being the total"):
+        data = read(envs, 0, None, reading=Reading("auto"))
+    assert np.array_equal(data.values[1][:], cells[GENES][60:])
+    assert np.exp(data.known[1][:, -1]) == pytest.approx(totals[60:])
+    assert np.array_equal(new_rows(envs[1], data.columns).values[:], cells[GENES][60:])

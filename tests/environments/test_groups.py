@@ -71,6 +71,9 @@ def test_a_small_group_is_left_out_by_name(long):
         (annotated, {"env_column": None}, "single AnnData.*env_column="),
         (pd.DataFrame, {"env_column": "u"}, "no two environments"),
         (pd.DataFrame, {"columns": ["u", "condition"]}, "names the environments"),
+        (pd.DataFrame, {"env_column": ["condition", "u"]}, "is a list. Pass one name.*join"),
+        (pd.DataFrame, {"size_column": ["u"]}, "is a list. Pass one name"),
+        (lambda t: t[:0], {}, "The table has no rows"),
         (lambda t: {"control": t}, {}, "one long table"),
         (
             lambda t: pytest.importorskip("anndata").AnnData(scipy.sparse.eye(150, 5001).tocsr() / 2, t),
@@ -93,6 +96,40 @@ def test_a_view_of_a_backed_anndata_gives_its_rows(convert, long, tmp_path):
     data = read(view, "control", ["w", "u"], "condition")
     assert np.array_equal(np.concatenate(data.values)[data.order], long.loc[kept, ["w", "u"]])
     assert np.array_equal(new_rows(view, data.columns).values[:], long.loc[kept, ["w", "u"]])
+
+
+@pytest.mark.parametrize("convert", [np.asarray, scipy.sparse.csr_matrix, scipy.sparse.csc_matrix])
+def test_an_anndata_on_disk_is_read_without_its_layers_and_stays_open(convert, long, tmp_path, monkeypatch):
+    anndata, h5py, _ = map(pytest.importorskip, ["anndata", "h5py", "dask"])
+    (whole := annotated(long, convert)).write_h5ad(path := tmp_path / "t.h5ad")
+    monkeypatch.setattr(anndata.AnnData, "to_memory", lambda *_: pytest.fail("all of it was loaded"))
+    backed, file = anndata.read_h5ad(path, backed="r"), h5py.File(path)
+    stored = file["X"] if convert is np.asarray else anndata.io.sparse_dataset(file["X"])
+    for table in backed, anndata.experimental.read_lazy(path), anndata.AnnData(stored, whole.obs, whole.var):
+        data = read(table, "control", None, "condition")
+        assert np.array_equal(np.concatenate(data.values)[data.order], long.iloc[:, :3])
+        assert np.array_equal(new_rows(table, data.columns).values[:], long.iloc[:, :3])
+    assert backed.file.is_open
+    assert np.array_equal(new_rows(stored, data.columns).values[:], long.iloc[:, :3])
+
+
+def test_groups_of_twenty_rows_are_kept_and_the_summary_lists_the_others(rng, hasty, tmp_path):
+    sizes = {"control": 200, **dict.fromkeys(range(22), 20), "rare": 19}
+    table = pd.DataFrame(rng.poisson(np.exp(rng.normal(size=12)), (sum(sizes.values()), 12)))
+    table["guide"] = np.repeat(np.array(list(sizes), object), list(sizes.values()))
+    with pytest.warns(UserWarning, match="fewer than 20 rows: 'rare'"):
+        hasty(table, env_column="guide", observational="control", counts=True).save(tmp_path / "fit")
+    post = pyro_crl.load(tmp_path / "fit")
+    assert post.environments == list(sizes)[:-1] and "Left out, having too few rows: rare" in post.summary()
+
+
+def test_a_small_environment_is_refused_only_if_the_latents_are_too_many_for_it(hasty):
+    targets = np.vstack([np.zeros(2), np.tile(np.eye(2), (6, 1))])
+    few = pyro_crl.simulate(n_columns=12, rows=100, targets=targets, mixing="linear").envs
+    assert len(hasty(few | {1: few[1][:20]}).latent_names) == 2
+    many = pyro_crl.simulate(12, rows=100, mixing="linear").envs
+    with pytest.raises(ValueError, match="12 latents or more.*at least 22 rows.*fewer in 1. Leave"):
+        hasty(many | {1: many[1][:20]})
 
 
 def relabelled(long, first, second):

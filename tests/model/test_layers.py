@@ -70,3 +70,13 @@ def test_tied_quantiles_leave_the_spline_finite():
     x = torch.randint(2, (1, 1, 200)).float()
     spline.adapt(x, torch.ones(1))
     assert all(value.isfinite().all() for value in spline.maps(COPY[1:2])[0](x))
+
+
+def test_a_flow_that_is_flat_amid_the_rows_does_not_magnify_a_stray_one():
+    """Each spline dips where the rows are, and each affine map makes up for the slope that is left there."""
+    flow = Flow(1, 21).double().requires_grad_(False)
+    flow.spline.bends[..., 28:37] = -0.7
+    flow.affine.matrix[:, :, 0, 0] /= flow.spline.maps(COPY[1:2])[0].slopes[0, 0, 32]
+    rows = torch.tensor([1e-6, 1e3, 1e3 + 1]).double().expand(21, -1)
+    near, far, further = flow(rows)[0][0, 0].tolist()
+    assert further - far == pytest.approx(near / 1e-6, rel=0.01)

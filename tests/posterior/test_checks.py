@@ -132,3 +132,12 @@ def test_the_targets_have_a_verdict_of_their_own(post):
         verdict = Posterior(replace(post._record, diagnostics=replace(found, misfit=[size, 0, 0]))).check()
         assert (verdict.targets_ok, verdict.graph_ok) == (sound, False)
         assert all("experiment 'drug'" in finding.message for finding in verdict.findings if finding.failed)
+
+
+def test_a_multiple_correlation_stays_under_one(exact, rng):
+    """The target all but equals a skewed cause, so both it and its square correlate with that cause."""
+    latents = system()
+    latents[2][:, 0] = rng.exponential(size=3000)
+    latents[2][:, 1] = latents[2][:, 0] + rng.normal(-2, 0.3, 3000)
+    dependence = exact(latents, EDGE, TARGETS)._record.diagnostics.dependence[2][1]
+    assert 0.85 < dependence <= np.corrcoef(latents[2].T)[0, 1] + 0.02

@@ -1,3 +1,4 @@
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -109,3 +110,15 @@ def test_the_summary_owns_up_to_an_unsettled_or_disputed_fit(post):
     for phrase, change in changes.items():
         assert phrase not in str(post)
         assert phrase in str(Posterior(replace(record, **change)))
+
+
+def test_no_rows_have_no_latents(post, frames):
+    assert post.transform(frames["drug"][:0]).shape == post.transform(np.zeros((0, 2))).shape == (0, 2)
+
+
+def test_threads_fill_gaps_alike_and_leave_no_trace(post, frames):
+    gappy = frames["drug"][:50].assign(u=np.nan)
+    expected, state = post.transform(gappy), torch.get_rng_state()
+    with ThreadPoolExecutor(4) as pool:
+        assert all(np.array_equal(z, expected) for z in pool.map(post.transform, [gappy] * 12))
+    assert not pyro.poutine.runtime._PYRO_STACK and torch.equal(torch.get_rng_state(), state)

@@ -4,8 +4,11 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import pyro.distributions as dist
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 import pyro_crl
@@ -13,6 +16,60 @@ from pyro_crl._posterior.saving.version_1 import _prior_links
 
 FOLDER = Path(__file__).with_name("released")
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
+EXPECTED_2 = json.loads((FOLDER / "expected_version_2.json").read_text())
+# Migration moves a part of a deep flow's bends here. The latents show that its splines stay the same.
+MIGRATED = {"version_2_many_latents.safetensors": "flow.spline.start"}
+
+
+class Saturating(pyro_crl.Mechanism):
+    def shapes(self, n):
+        return {"gain": (n,), "log_width": ()}
+
+    def law(self, parents, gain, log_width):
+        return dist.Laplace((2 * gain * parents.tanh()).sum(-1), 0.7 * log_width.exp())
+
+
+class Normal(pyro_crl.Noise):
+    def log_prob(self, x, signal, scale):
+        return dist.Normal(signal, scale).log_prob(x)
+
+    def sample(self, signal, scale):
+        return torch.normal(signal, scale)
+
+
+OWN = {
+    "version_2_own_mechanism.safetensors": {"mechanisms": Saturating},
+    "version_2_own_noise.safetensors": {"noise": Normal()},
+}
+
+
+@pytest.mark.parametrize("name", EXPECTED_2)
+def test_a_file_of_format_2_gives_the_same_answers_and_loses_nothing(name, tmp_path):
+    post, expected = pyro_crl.load(FOLDER / name, **OWN.get(name, {})), EXPECTED_2[name]
+    x = pd.DataFrame(expected["x"], columns=expected["columns"])
+    found = {
+        "latents": post.transform(x),
+        "edge_probs": post.edge_probs[:3, :3],
+        "target_probs": post.target_probs[:6, :3],
+        "effects": post.effects()[["effect", "low", "high"]][:3],
+        "loadings": post.loadings().iloc[:3, :3],
+    }
+    for key, values in found.items():
+        assert np.ravel(values) == pytest.approx(np.ravel(expected[key]), rel=1e-6, abs=1e-5), key
+    if "log_prob" in expected:  # under noise it is sampled
+        assert post.log_prob(x[:2], 1) == pytest.approx(expected["log_prob"], abs=0.5 if post.noise else 1e-5)
+
+    post.save(tmp_path / name)
+    assert str(pyro_crl.load(tmp_path / name)) == str(post)
+    old, saved = (load_file(folder / name) for folder in (FOLDER, tmp_path))
+    assert old.keys() == saved.keys()
+    for key in old.keys() - {MIGRATED.get(name)}:
+        if not key.startswith("index."):  # Parquet's bytes hold the version of the library that wrote them
+            torch.testing.assert_close(saved[key], old[key], rtol=0, atol=0, equal_nan=True, msg=key)
+    before, after = (
+        json.loads(safe_open(folder / name, "pt").metadata()["pyro_crl"]) for folder in (FOLDER, tmp_path)
+    )
+    assert before | {"version": after["version"]} == {key: after[key] for key in before}
 
 
 @pytest.mark.parametrize("name", EXPECTED)

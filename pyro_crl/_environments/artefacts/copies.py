@@ -11,6 +11,9 @@ from ..tables import listing
 COPIED_ROWS, COPIED_SHARE = 10, 0.02
 # A threshold: so many distinct rows all recur an even number of times with a chance under 1e-7.
 TILED_ROWS = 25
+NEAR_STEPS = 4  # a threshold, in steps of the grid that a column's values lie on
+PROBES = 40  # a budget: rows whose neighbours are looked for
+OVERRIDE = "If they are separate measurements, pass allow_duplicates=True."
 
 
 def copies(x: np.ndarray) -> np.ndarray:
@@ -37,9 +40,14 @@ def copies(x: np.ndarray) -> np.ndarray:
 def _lonely(distinct: np.ndarray, which: np.ndarray) -> bool:
     """Whether few of these rows have a neighbour, which shares half of their values or differs by a few steps."""
     gaps = np.diff(np.sort(distinct, 0), axis=0)
-    coarser = np.floor(distinct / (8 * np.where(gaps > 0, gaps, np.inf).min(0)))
-    views = [view for view in (coarser, distinct[:, ::2], distinct[:, 1::2]) if view.size]
-    return all((sizes[group[which]] > 1).mean() < 0.25 for _, group, sizes in map(_groups, views))
+    steps, probes = np.where(gaps > 0, gaps, np.inf).min(0), distinct[which]
+
+    def has_neighbour(row: np.ndarray) -> bool:
+        apart = abs(distinct - row)
+        near = ((apart == 0).mean(1) >= 0.5) | (apart <= NEAR_STEPS * steps).all(1)
+        return bool(near.sum() > 1)  # the row itself is one
+
+    return bool(np.mean([has_neighbour(row) for row in probes[:: 1 + len(probes) // PROBES]]) < 0.25)
 
 
 def _groups(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -53,5 +61,6 @@ def refuse_copies(x: np.ndarray, columns: Sequence[Hashable], where: str) -> Non
         first = (x == x[found[0]]).all(1).argmax()
         raise ValueError(
             f"{where} has {len(found)} of {len(x)} rows that are copies of others in column {listing(columns, 3)}, "
-            f"such as row {found[0] + 1} of row {first + 1}. Each would count as new evidence. Delete the duplicates."
+            f"such as row {found[0] + 1} of row {first + 1}. Each would count as new evidence. Delete the duplicates. "
+            + OVERRIDE
         )

@@ -11,6 +11,7 @@ from ..._model.linear import WEIGHT_SCALES
 from ..._model.priors import GraphPrior
 from ..._model.program import Model, graph_marginals
 from ..laplace.gaussian import Block, Quadratic
+from ..training import Diverged
 from .evidence import Evidence
 from .gibbs import Samples, sample_graphs
 
@@ -41,6 +42,12 @@ class GraphPosterior:
 
 def weigh_graphs(restarts: list[Evidence], prior: GraphPrior) -> GraphPosterior:
     n, device = len(prior.log_odds), restarts[0].scales.device
+    # On CUDA a factorisation passes NaN on, and drawing from such probabilities ends the whole process.
+    if not all(
+        each.likelihoods.slope.isfinite().all() & each.likelihoods.precision.isfinite().all()
+        for each in restarts
+    ):
+        raise Diverged("the graphs' evidence was not finite")
     plausible = [_plausible(each, prior) for each in restarts]
     restarts = [each.choosing(kept) for each, kept in zip(restarts, plausible, strict=True)]
     if n <= MAX_LISTED:

@@ -96,6 +96,6 @@ def _train(autoencoder: Reduction, rows: Rows, stage: Stage) -> float:
         return (autoencoder.decode(autoencoder.encode(x)) - x).square().mean().log()
 
     def loss() -> Tensor:
-        return log_error(training.batch(BATCH // len(rows.sizes)))
+        return log_error(training.batch(max(1, BATCH // len(rows.sizes))))
 
     return train(autoencoder, loss, lambda: log_error(held_out.values), stage).item()

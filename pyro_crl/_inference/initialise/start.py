@@ -5,6 +5,8 @@ from typing import Self
 
 from torch import Tensor
 
+from ..._environments.limits import refuse_few_rows
+from ..._environments.read import SPARE_ROWS
 from ..._isolation import own_stream
 from ..._model.curves import Curves
 from ..._model.flow import Flow
@@ -102,6 +104,9 @@ class Start:
 
 def initialise(request: Request, given: Rows, count: Count, base: Stage) -> tuple[Start, int | None]:
     """Also returns the next most likely number of latents, if it is close."""
+    refuse_few_rows(request.data, count.floor)
+    estimate, most = count.n, min(map(len, request.data.values)) - SPARE_ROWS
+    count = replace(count, n=min(estimate, most))
     for recounts_left in range(RECOUNTS, -1, -1):
         effort = request.effort.given(count.n)
         stages = Stages.of(effort, given, count.n, base)
@@ -121,4 +126,5 @@ def initialise(request: Request, given: Rows, count: Count, base: Stage) -> tupl
         if revised == count or not recounts_left:
             break
         count = revised
+    refuse_few_rows(request.data, min(estimate, revised.n + 1))  # the search may have run out of room
     return start, count.runner_up if revised == count else revised.n

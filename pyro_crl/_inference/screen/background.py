@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._model.column_laws import ColumnLaw
 from .columns import Columns
+from .direct import clearest, improved
 from .sums import Sums
 from .table import Table
 
@@ -24,14 +25,19 @@ PASSES = 1 + PLAIN_PASSES + POWER_PASSES + FACTOR_PASSES
 def fit_background(
     law: ColumnLaw, table: Table, relative: bool, advance: Callable[[], object]
 ) -> tuple[Columns, Sums]:
-    """A factor analysis that does not see the rows' environments. ``advance`` is called after each pass."""
+    """A factor analysis that sees the rows' environments only in their clearest direct effects.
+
+    Without those, one column that an experiment switches on would pass for a factor. ``advance`` is called after each
+    pass.
+    """
     columns, none = Columns.first(law, table, relative), torch.zeros_like(table.sizes, dtype=torch.bool)
     for _ in range(PLAIN_PASSES):
-        columns = columns.improved(sums := columns.sums(table), table, none)
+        sums = columns.sums(table)
+        columns = improved(columns, sums, table, none, clearest(columns, sums))
         advance()
     columns = _with_principal_axes(columns, sums, table, advance)
     for number in range(FACTOR_PASSES):
-        columns = columns.improved(sums := columns.sums(table), table, none)
+        columns = improved(columns, sums := columns.sums(table), table, none)
         columns = _pruned(columns, sums, table) if number % 2 else columns
         advance()
     sums = columns.sums(table)
@@ -76,7 +82,7 @@ def _projected(basis: Tensor, columns: Columns, table: Table) -> tuple[Tensor, l
     """For the Pearson residuals R and a (d, k) basis B: Rᵀ R B, and the rows of R B."""
     factors, product, scores = columns.factors, torch.zeros_like(basis), []
     for chunk in table.chunks():
-        signal = factors.signal(columns.modes[chunk.rows], chunk.known, 0.0)
+        signal = factors.signal(columns.modes[chunk.rows], chunk.known, columns.direct[chunk.environment])
         found = factors.law.derivatives(chunk.x, signal, factors.dispersion)
         residuals = found.score.mul_((found.information + 1e-12).rsqrt_()).clamp_(-CLIP, CLIP)
         scores.append(residuals @ basis)

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from .background import LEAST_SIGNAL, chance_level, in_noise_units
 from .columns import Columns
-from .direct import clearest, improved_effects
+from .direct import clearest, improved
 from .sums import Sums
 from .table import Table
 
@@ -71,8 +71,7 @@ def refined(
     """By EM, with new direct effects wherever one stands out. Both masks are of the E environments."""
     for number in range(PASSES):
         sums = columns.sums(table)
-        direct = improved_effects(columns, sums, clearest(columns, sums)) * ~controls[:, None]
-        columns = replace(columns.improved(sums, table, targeted), direct=direct)
+        columns = improved(columns, sums, table, targeted, clearest(columns, sums) & ~controls[:, None])
         columns = _shared_out(columns, sums, table) if number < PASSES - 3 else columns
         advance()
     return columns

@@ -12,7 +12,7 @@ from ..._model.escapes import ESCAPE_SCALE, log_odds_of
 from ..._model.factors import DIRECT_SCALE
 from ..._model.linear import OFFSET_SCALE
 
-STEPS, TOLERANCE = 150, 2e-4  # a budget of EM, and the change in a row's probability at which it ends
+STEPS, TOLERANCE = 150, 2e-4  # a budget of EM, and the change in a probability or an effect at which it ends
 PRIOR_ROWS = 4.0  # the weight of the usual scale, as the prior of a target's
 
 
@@ -69,10 +69,11 @@ class Intervention:
         variances = torch.ones_like(means)
         for _ in range(STEPS if len(means) + len(direct) else 0):
             found = rows.law.derivatives(rows.values, rows.signals + direct, rows.dispersion)
-            step = (perturbed @ found.score - direct / DIRECT_SCALE**2) / (
-                perturbed @ found.curvature + DIRECT_SCALE**-2
+            step = rows.law.step(
+                perturbed @ found.score - direct / DIRECT_SCALE**2,
+                perturbed @ found.information + DIRECT_SCALE**-2,
             )
-            direct = direct + step.clamp(-1, 1)
+            direct = direct + step
 
             covariance = (information + variances.reciprocal().diag()).inverse()
             natural = slope + means / variances
@@ -102,7 +103,7 @@ class Intervention:
             escapes = escapes + (pull / (ESCAPE_SCALE**2 * len(perturbed) * share * (1 - share) + 1)).clamp(
                 -1, 1
             )
-            if (perturbed - before).abs().max() < TOLERANCE:
+            if torch.cat([perturbed - before, step]).abs().max() < TOLERANCE:
                 break
         return cls(means, variances.sqrt(), direct, escapes, perturbed * bool(len(means) + len(direct)))
 

@@ -13,12 +13,10 @@ from torch import Tensor
 
 from .background import in_noise_units
 from .columns import Columns, leverages
+from .direct import LEAST_INFORMATION, even_odds
 from .sums import Sums
 from .table import Table
 
-# A threshold: with less on a column in the median environment, its mean is far from normal.
-LEAST_INFORMATION = 3.0
-DIRECT_SPREAD = 20.0  # of a direct effect's prior, in standard errors. An experiment is expected to have one
 # The prior's most columns on which an experiment without a latent has direct effects.
 MOST_DIRECT, MOST_DIRECT_SHARE = 8, 0.1
 SHRINKING_STEPS = 40  # a budget
@@ -158,11 +156,6 @@ class Space:
         """Of the precision."""
         along = (self.basis @ self.whitening.T).square().sum(1)
         return (1 - self.basis.square().sum(1) + along).clamp(min=1e-6)
-
-
-def even_odds(columns: int) -> float:
-    """The standard errors at which a column's shift is as likely a direct effect as not."""
-    return math.sqrt(2 * math.log(columns * DIRECT_SPREAD))
 
 
 def _weighted_median(values: Tensor, weights: Tensor) -> Tensor:

@@ -14,8 +14,8 @@ from ..request import Request
 from ..training import Stage, counted
 from . import background, lines
 from .columns import Columns
-from .direct import improved_effects
-from .shifts import Shifts, even_odds
+from .direct import even_odds, improved
+from .shifts import Shifts
 from .sums import Sums
 from .table import Table
 
@@ -58,15 +58,13 @@ class Survey:
         with counted("fitting the background", background.PASSES + DIRECT_PASSES, "pass", stage) as bar:
             columns, sums = background.fit_background(law, table, relative, bar.update)
             # A large direct effect bends the factors and the depth, by more than a linear correction can undo.
-            columns = replace(
-                columns, direct=Shifts.of(columns, sums, table, controls).direct.to(table.known).clamp(-1, 1)
-            )
+            change = Shifts.of(columns, sums, table, controls).direct.to(table.known) - columns.direct
+            columns = replace(columns, direct=columns.direct + change.clamp(-1, 1))
             for left in range(DIRECT_PASSES - 1, -1, -1) if columns.direct.any() else ():
                 sums = columns.sums(table)
                 columns = replace(columns, modes=sums.modes)
                 if left:
-                    effects = improved_effects(columns, sums)
-                    columns = replace(columns.improved(sums, table, controls & False), direct=effects)
+                    columns = improved(columns, sums, table, controls & False)
                 bar.update()
         with counted("finding the targets", lines.SWEEPS, "sweep", stage) as bar:
             shifts = Shifts.of(columns, sums, table, controls)

@@ -84,6 +84,7 @@ def to_contents(record: Record) -> tuple[Header, Tensors]:
         "observational": record.observational,
         "controls": record.controls,
         "groups": record.groups,
+        "left_out": record.left_out,
         "latent_names": record.latent_names,
         **to_file(vars(record.columns), names.COLUMNS),
         "covariates": [to_file(vars(covariate), names.COVARIATE) for covariate in record.columns.covariates],
@@ -133,6 +134,7 @@ def from_contents(
         held_out=tensors["held_out"].numpy(),
         controls=tuple(header["controls"]),
         effects=tensors["effects"].numpy() if "effects" in tensors else None,
+        left_out=_names(header["left_out"]),
     )
 
 

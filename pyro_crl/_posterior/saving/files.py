@@ -15,10 +15,11 @@ from ..._isolation import exclusive
 from ..._model.mechanisms import Mechanism
 from ..._model.own_noise import Noise
 from ..record import Record
+from . import version_1, version_2
 from .contents import from_contents, to_contents
-from .version_1 import upgrade
 
-VERSION = 2
+UPGRADES = version_1.upgrade, version_2.upgrade  # each takes a format to the next
+VERSION = 3
 KEY = "pyro_crl"
 
 
@@ -53,7 +54,7 @@ def read(path: Path, mechanisms: type[Mechanism] | None, noise: Noise | None) ->
         raise ValueError(damaged)
 
     with exclusive(0):  # new modules draw random weights, which the saved ones replace
-        if header["version"] == 1:
+        for upgrade in UPGRADES[header["version"] - 1 :]:
             header, tensors = upgrade(header, tensors)
         return from_contents(header, tensors, mechanisms, noise)
 

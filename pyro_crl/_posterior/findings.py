@@ -1,4 +1,4 @@
-"""What the experiments did, as the report's tables and its first picture show it."""
+"""What the experiments did, as the summary, the report and the plots all show it."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -6,12 +6,11 @@ from typing import Self
 
 import numpy as np
 
-from .._posterior.posterior import BasePosterior
-from .._posterior.text import TOP
+from .record import Record
+from .text import TOP
 
 LIKELY = 0.5
 SLIGHT = 0.05  # an effect under this share of an experiment's largest is not named beside it
-MOST_ENVIRONMENTS = 40  # in a picture
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Findings:
     """Of all E environments.
 
     Attributes:
-        effects: (3, E, d), the means and the ends of the intervals.
+        effects: (3, E, d), the medians and the ends of the intervals.
         certain: (E, d), how far each interval is from 0.
         groups: for each latent, the experiments that more likely than not target it, the strongest first.
         direct: those without a target that change some column; and ``idle``, those that change none.
@@ -33,15 +32,15 @@ class Findings:
     idle: list[int]
 
     @classmethod
-    def of(cls, post: BasePosterior) -> Self:
-        effects, targeted = post._effects, post.target_probs > LIKELY
+    def of(cls, record: Record, effects: np.ndarray) -> Self:
+        targeted = record.target_probs > LIKELY
         certain = np.maximum(effects[1], -effects[2]).clip(min=0)
-        order = sorted(post._experiments, key=lambda e: -np.linalg.norm(certain[e]))
+        order = sorted(record.experiments, key=lambda e: -np.linalg.norm(certain[e]))
         rest = [e for e in order if not targeted[e].any()]
         return cls(
             effects,
             certain,
-            post._record.columns.fitted,
+            record.columns.fitted,
             [[e for e in order if own[e]] for own in targeted.T],
             [e for e in rest if certain[e].any()],
             [e for e in rest if not certain[e].any()],
@@ -73,13 +72,6 @@ class Findings:
         lists = [*self.groups, self.direct]
         ranked = sorted((rank, k, e) for k, own in enumerate(lists) for rank, e in enumerate(own))[:most]
         return list(dict.fromkeys(e for _, _, e in sorted(ranked, key=lambda each: each[1])))
-
-
-def environments_shown(post: BasePosterior) -> list[int]:
-    """All; or of too many, a control and the strongest experiments."""
-    if len(post.environments) <= MOST_ENVIRONMENTS:
-        return list(range(len(post.environments)))
-    return [*post._record.controls[:1], *Findings.of(post).examples(MOST_ENVIRONMENTS - 1)]
 
 
 def unit(counts: bool) -> str:
