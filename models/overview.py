@@ -23,10 +23,11 @@ def draw(path: str) -> None:
         for name, (colour, marker) in STYLES.items():
             ax.scatter(*tables[name][:SHOWN].T, s=5, color=colour, marker=marker, alpha=0.5, lw=0, label=name)
         ax.set(xticks=[], yticks=[])
-    measured.set(title="what you measure", xlabel="column 1", ylabel="column 2")
+    measured.set(title="what you measure", xlabel="column 0", ylabel="column 1")
     measured.legend(markerscale=3, frameon=False)
     found.set(title="the hidden variables", xlabel="the drug's target", ylabel="heat's target")
     plot.graph(post, ax=graph).set_title("their causal graph")
+    graph.legend([], frameon=False)
     figure.savefig(path, dpi=110)
 
 
