@@ -3,19 +3,22 @@
 import logging
 import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from typing import Any, Literal
 
 import torch
 
+from ._environments.arrays import holds_images, read_arrays
 from ._environments.counts import check_counts
 from ._environments.knowledge import Knowledge, read_knowledge
-from ._environments.limits import check_limits
+from ._environments.limits import check_arrays, check_limits
 from ._environments.read import Reading, read
 from ._environments.records import Environments
 from ._inference.device import choose_device
 from ._inference.effort import EFFORTS
+from ._inference.encode.network import encode_rows
 from ._inference.fit import fit
 from ._inference.layout import Layout
 from ._inference.request import Request
@@ -46,6 +49,7 @@ def infer(
     size_column: Hashable = None,
     covariates: Iterable[Hashable] | None = None,
     allow_duplicates: bool = False,
+    encoder: torch.nn.Module | None = None,
     mechanisms: Literal["auto", "linear", "location_scale", "flow"] | type[Mechanism] = "auto",
     noise: bool | Literal["auto"] | Noise = "auto",
     interventions: Literal["perfect", "soft"] = "perfect",
@@ -67,7 +71,8 @@ def infer(
 
     Args:
         envs: a mapping from names to (rows, d) arrays, tensors or DataFrames; or a sequence of them, whose
-            names are 0, 1, …; or, with ``env_column``, one long DataFrame or AnnData.
+            names are 0, 1, …; or, with ``env_column``, one long DataFrame or AnnData. In place of tables, each
+            may be (rows, height, width) images, with or without channels first or last.
         observational: the name of the environment without an intervention, a list of such names, or None.
         env_column: the column of a long table, or of an AnnData's ``.obs``, that names each row's environment.
         n_latents: the number of latents. None estimates it.
@@ -78,6 +83,9 @@ def infer(
         covariates: columns of the table or of ``.obs``, categorical or numeric, that act on the measurements.
         allow_duplicates: whether rows that look like copies of each other are separate measurements. If not, they are
             refused.
+        encoder: a network of your own, from a float32 batch of rows of any shape to (rows, features). A copy of it is
+            trained, but for its parameters that require no gradient. None takes the library's own for images, and
+            none for tables.
         mechanisms: how a latent may depend on its parents. "auto" lets each edge be straight or curved, and each noise
             term normal or not. A subclass of :class:`Mechanism` is a kind of your own.
         noise: whether the measurements have noise. "auto" decides from the data. An instance of :class:`Noise` is a law
@@ -123,15 +131,23 @@ def infer(
         raise ValueError(
             f"n_jobs={n_jobs!r} can't be used. Pass a number of processes, -1 for all cores, or None."
         )
-    least = min(int(n_latents), MAX_LATENTS) if isinstance(n_latents, Integral) else 1
-    as_counts = check_counts(counts, size_column, noisy, observational is not None)
-    reading = Reading(as_counts if law is None else False, layer, covariates, size_column)
-    data = read(envs, observational, columns, env_column, least, reading)
+    envs = list(envs) if isinstance(envs, Iterator) else envs
+    if by_network := encoder is not None or holds_images(envs):
+        _check_encoder(encoder, counts is True or size_column is not None, covariates, noisy)
+        data, noisy = read_arrays(envs, observational, columns, env_column, layer), False
+    else:
+        least = min(int(n_latents), MAX_LATENTS) if isinstance(n_latents, Integral) else 1
+        as_counts = check_counts(counts, size_column, noisy, observational is not None)
+        reading = Reading(as_counts if law is None else False, layer, covariates, size_column)
+        data = read(envs, observational, columns, env_column, least, reading)
     place = choose_device(device, data)
     pairs = list(pairs) if isinstance(pairs, Iterator) else pairs
     knowledge = read_knowledge(data, n_latents, max_targets, targets, pairs, edge_prior)
-    plain = mechanisms in ("auto", "linear") and noisy is not True and not data.columns.counts
-    room = check_limits(data, knowledge, MAX_LATENTS if plain else MAX_FULL, MAX_FULL, allow_duplicates)
+    if by_network:
+        room = check_arrays(data, knowledge, MAX_FULL, allow_duplicates)
+    else:
+        plain = mechanisms in ("auto", "linear") and noisy is not True and not data.columns.counts
+        room = check_limits(data, knowledge, MAX_LATENTS if plain else MAX_FULL, MAX_FULL, allow_duplicates)
     request = Request(
         data,
         knowledge,
@@ -154,6 +170,7 @@ def infer(
         size_column=size_column,
         covariates=[covariate.name for covariate in data.columns.covariates] or None,
         allow_duplicates=allow_duplicates,
+        encoder=encoder if encoder is None else type(encoder),
         mechanisms=mechanisms,
         noise=noise,
         interventions=interventions,
@@ -168,12 +185,31 @@ def infer(
     with exclusive(int(seed), place):
         if isinstance(mechanisms, type):
             custom.check(mechanisms, knowledge.n_latents or room)
+        if by_network:
+            encoded = encode_rows(data, knowledge, encoder, request.effort, place, progress)
+            request = replace(
+                request, data=encoded.data, room=len(encoded.data.columns.fitted), unseen=encoded.unseen
+            )
         record = Record.of(request, fit(request, place, progress), effort, int(seed), provenance, progress)
+    if by_network:
+        record = replace(record, encoder=encoded.encoder, curves=encoded.curves + record.curves)
     posterior = Posterior(record)
     for finding in posterior.check().findings:
         if finding.failed:
             warnings.warn(str(finding), stacklevel=3)
     return posterior
+
+
+def _check_encoder(encoder: object, counted: bool, covariates: object, noise: object) -> None:
+    if encoder is not None and not isinstance(encoder, torch.nn.Module):
+        raise ValueError(
+            f"encoder={encoder!r} is not a network. Pass an instance of torch.nn.Module, or None."
+        )
+    if counted or covariates is not None or noise is True:
+        raise ValueError(
+            "A network reads these rows, so they have no model of counts, covariates or noise. Leave out counts=, "
+            "size_column=, covariates= and noise=."
+        )
 
 
 def _log_targets(data: Environments, knowledge: Knowledge, layout: Layout, probs: torch.Tensor) -> None:

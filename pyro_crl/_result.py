@@ -2,6 +2,9 @@
 
 import os
 from pathlib import Path
+from typing import Any
+
+from torch import nn
 
 from ._model.mechanisms import Mechanism
 from ._model.own_noise import Noise
@@ -19,18 +22,28 @@ class Posterior(BasePosterior):
     Under measurement noise a row's latents are estimates, given that row alone.
     """
 
-    def report(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained HTML page: what the experiments did, the graph, the checks and the settings."""
+    def report(self, path: str | os.PathLike[str], *, images: Any = None) -> None:
+        """Write one self-contained HTML page: what the experiments did, the graph, the checks and the settings.
+
+        Args:
+            path: the file.
+            images: the environments of a fit of images, as they were passed to ``infer``. The page then shows some of
+                them along each latent. Otherwise it holds no row.
+        """
         from ._pictures.report import page  # matplotlib is slow to import
 
-        files.write_atomically(Path(path).expanduser(), page(self).encode())
+        files.write_atomically(Path(path).expanduser(), page(self, images).encode())
 
     def _repr_html_(self) -> str:
         return overview(self)
 
 
 def load(
-    path: str | os.PathLike[str], *, mechanisms: type[Mechanism] | None = None, noise: Noise | None = None
+    path: str | os.PathLike[str],
+    *,
+    mechanisms: type[Mechanism] | None = None,
+    noise: Noise | None = None,
+    encoder: nn.Module | None = None,
 ) -> Posterior:
     """Open a file written by :meth:`Posterior.save`. No code in it is run.
 
@@ -40,5 +53,7 @@ def load(
             what evaluates a mechanism raises a ``ValueError``.
         noise: your law of the readings, if the fit had one. Without it, what draws readings or gives their density
             raises a ``ValueError``.
+        encoder: your network, if the fit had one. It need only be built in the same way, as a copy of it gets the
+            saved weights. Without it, what reads new rows raises a ``ValueError``.
     """
-    return Posterior(files.read(Path(path).expanduser(), mechanisms, noise))
+    return Posterior(files.read(Path(path).expanduser(), mechanisms, noise, encoder))

@@ -6,7 +6,20 @@ None calls ``show``.
 
 from ._pictures.diagrams import graph, graphs
 from ._pictures.heat_maps import edges, effects, loadings, targets
+from ._pictures.images import changes, strips
 from ._pictures.spreads import influence, latents
 from ._pictures.training import training
 
-__all__ = ["edges", "effects", "graph", "graphs", "influence", "latents", "loadings", "targets", "training"]
+__all__ = [
+    "changes",
+    "edges",
+    "effects",
+    "graph",
+    "graphs",
+    "influence",
+    "latents",
+    "loadings",
+    "strips",
+    "targets",
+    "training",
+]

@@ -32,6 +32,7 @@ def parser() -> argparse.ArgumentParser:
         metavar="DIR",
         help="the folder for the report, the tables and the saved fit",
     )
+    fit.add_argument("--show-images", action="store_true", help="put some of the images in the report")
     fit.add_argument("--force", action="store_true", help="replace an earlier result in DIR")
 
     show = command("show", "print the summary of a result")
@@ -58,7 +59,8 @@ def _add_data(fit: argparse.ArgumentParser) -> None:
         nargs="+",
         type=Path,
         metavar="FILE",
-        help="CSV, Excel, Parquet or h5ad: one for each environment, which takes the file's name; or one long table",
+        help="CSV, Excel, Parquet or h5ad: one for each environment, which takes the file's name; or one long table; "
+        "or for each environment a folder of PNG, JPEG or TIFF images",
     )
     control = data.add_mutually_exclusive_group(required=True)
     control.add_argument(

@@ -13,6 +13,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from .._infer import infer
 from .._result import Posterior
 from . import folder
+from .images import read_folders
 from .readers import expanded, read_environments, read_long
 
 
@@ -30,13 +31,18 @@ def run(args: Namespace) -> None:
             )
     columns, covariates = _names(args.columns), _names(args.covariates)
     needed = columns and [*columns, *(covariates or ()), *filter(None, [args.size_column])]
-    if args.env_column is None:
+    envs: Any
+    if any(path.is_dir() for path in files) and args.env_column is None:
+        envs = read_folders(files, not args.no_progress)
+    elif args.show_images:
+        raise ValueError("--show-images is for folders of images, and these are tables. Leave it out.")
+    elif args.env_column is None:
         envs = read_environments(files, args.decimal, needed)
     else:
         envs = read_long(files, args.env_column, args.decimal, needed)
     with _showing_targets():
         post = _infer(envs, columns, covariates, edge_prior, args)
-    folder.write(post, args.out, args.force)
+    folder.write(post, args.out, args.force, envs if args.show_images else None)
     print(post)
     print(f"The report is {args.out / 'report.html'}", file=sys.stderr)
 

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import uuid
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
@@ -42,7 +43,7 @@ def check(folder: Path, force: bool, inputs: list[Path]) -> None:
             )
 
 
-def write(post: Posterior, folder: Path, force: bool) -> None:
+def write(post: Posterior, folder: Path, force: bool, images: Any = None) -> None:
     """All files or none. If that fails, an earlier result stays whole, and the message says where the new fit is."""
     draft = folder / f"fit-{uuid.uuid4().hex[:8]}"
     try:
@@ -56,7 +57,7 @@ def write(post: Posterior, folder: Path, force: bool) -> None:
             f"Nothing can be written in {str(folder)!r} ({error}). The fit is in {str(rescued)!r}."
         ) from error
     try:
-        _write_rest(post, draft)
+        _write_rest(post, draft, images)
         check(folder, force, [])  # another run may have finished meanwhile
         _install(draft, folder)
     except Exception as error:
@@ -67,19 +68,21 @@ def write(post: Posterior, folder: Path, force: bool) -> None:
     shutil.rmtree(draft, ignore_errors=True)
 
 
-def _write_rest(post: Posterior, draft: Path) -> None:
+def _write_rest(post: Posterior, draft: Path, images: Any) -> None:
     targets = pd.DataFrame(
         post.target_probs, pd.Index(post.environments, name="environment"), post.latent_names
     )
-    for name, table in {"effects": post.effects(), "links": post.links(), "edges": post.edges()}.items():
+    for name, table in {"links": post.links(), "edges": post.edges()}.items():
         _write_table(table, draft / f"{name}.csv", index=False)
-    _write_table(post.loadings(), draft / "loadings.csv")
+    if post._record.encoder is None:
+        _write_table(post.effects(), draft / "effects.csv", index=False)
+        _write_table(post.loadings(), draft / "loadings.csv")
     _write_table(targets, draft / "targets.csv")
     rows = post.to_frame()
     _write_table(rows, draft / "latents.csv")
     _write_table(rows.iloc[:, :1].assign(perturbed=post._perturbed_in_order), draft / "perturbed.csv")
     (draft / "summary.txt").write_text(f"{post}\n", encoding="utf-8")
-    post.report(draft / "report.html")
+    post.report(draft / "report.html", images=images)
 
 
 def _install(draft: Path, folder: Path) -> None:
@@ -90,15 +93,18 @@ def _install(draft: Path, folder: Path) -> None:
         for name in FILES:
             if (folder / name).exists():
                 shutil.copy2(folder / name, earlier / name)
-            shutil.copyfile(draft / name, staged)
-            staged.replace(folder / name)
+            if (draft / name).exists():
+                shutil.copyfile(draft / name, staged)
+                staged.replace(folder / name)
+            else:  # a fit of images has fewer tables, and an earlier fit's must not pass for its own
+                (folder / name).unlink(missing_ok=True)
             done.append(name)
     except BaseException:
         for name in done:
             if (earlier / name).exists():
                 (earlier / name).replace(folder / name)
             else:
-                (folder / name).unlink()
+                (folder / name).unlink(missing_ok=True)
         staged.unlink(missing_ok=True)
         shutil.rmtree(earlier, ignore_errors=True)
         raise

@@ -1,11 +1,14 @@
 """Whether the environments can hold the latents that are asked of them."""
 
+import zlib
+
 import numpy as np
 
 from .artefacts.copies import OVERRIDE, copies, refuse_copies
 from .knowledge import Knowledge
 from .matrices import Matrix, parts
-from .read import SPARE_ROWS, where
+from .names import where
+from .read import SPARE_ROWS
 from .records import Environments
 from .tables import bridged, glance, listing
 
@@ -22,12 +25,7 @@ def check_limits(
     Unless more are asked for, they need leave room for no more than the ``usual`` number.
     """
     columns = data.columns.fitted
-    least = knowledge.n_latents or max(1, len(knowledge.names))
-    if least > most:
-        reason = " with counts, noise or curved mechanisms" * (most == usual)
-        raise ValueError(
-            f"{least} latents are asked for. Pass n_latents and targets for at most {most}{reason}."
-        )
+    least = _least_latents(knowledge, most, " with counts, noise or curved mechanisms" * (most == usual))
     if len(columns) < least:
         raise ValueError(
             f"The columns that vary are [{listing(columns)}], and at least {least} are needed, one for each "
@@ -62,6 +60,24 @@ def check_limits(
     return room
 
 
+def check_arrays(data: Environments, knowledge: Knowledge, most: int, allow_duplicates: bool) -> int:
+    """As :func:`check_limits`, for rows that a network reads. A copy of a training row would pass for an unseen one."""
+    _least_latents(knowledge, most, " with images or an encoder")
+    if not allow_duplicates:
+        checksums = [[zlib.crc32(row.tobytes()) for row in x[:]] for x in data.values]
+        _refuse_shared_rows(data, [np.array(each, float)[:, None] for each in checksums])
+    return most
+
+
+def _least_latents(knowledge: Knowledge, most: int, reason: str) -> int:
+    least = knowledge.n_latents or max(1, len(knowledge.names))
+    if least > most:
+        raise ValueError(
+            f"{least} latents are asked for. Pass n_latents and targets for at most {most}{reason}."
+        )
+    return least
+
+
 def refuse_few_rows(data: Environments, n: int) -> None:
     """Outside a screen, each environment needs rows enough for a covariance of the n latents."""
     least = n + SPARE_ROWS
@@ -87,6 +103,10 @@ def _refuse_repeated(data: Environments) -> None:
 def _refuse_copies(data: Environments, tables: list[np.ndarray]) -> None:
     for name, x in zip(data.names, tables, strict=True):
         refuse_copies(x, data.columns.fitted, where(name))
+    _refuse_shared_rows(data, tables)
+
+
+def _refuse_shared_rows(data: Environments, tables: list[np.ndarray]) -> None:
     joined = np.concatenate(tables)
     if len(found := copies(joined)):
         environment = np.repeat(np.arange(len(data.names)), [len(x) for x in tables])

@@ -1,7 +1,7 @@
 """From the arguments of ``infer`` to checked environments."""
 
 import warnings
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any, Literal
@@ -16,12 +16,13 @@ from .covariates import Covariate, covariate_names, sizes_of
 from .groups import small_groups, split
 from .labels import without_labels
 from .matrices import Matrix
+from .names import by_name, check_names, column_names, control_names, refuse_lists, where
 from .records import Columns, Environments
 from .shards import Values, for_each, sharded
 from .sheets import Sheet, as_sheet, beside, select
-from .tables import MAX_COUNTED, as_numbers, bridged, is_annotated, listing, plain_name, refuse_width
+from .tables import MAX_COUNTED, as_numbers, bridged, listing, plain_name, refuse_width
 
-MIN_ROWS, MAX_ENVIRONMENTS = 20, 2000  # the first leaves four rows to hold out; the second is a budget
+MIN_ROWS = 20  # which leaves four rows to hold out
 # In each environment, beyond the number of latents, so that its covariance is far from singular.
 SPARE_ROWS = 10
 # A budget of memory: a matrix with more stays as it came, as counts do whatever their number.
@@ -47,32 +48,23 @@ def read(
     reading: Reading = Reading(),  # noqa: B008
 ) -> Environments:
     """Check the user's tables, drop label columns, and convert the rest. There are at least ``n_latents``."""
-    for argument, name in (
-        ("env_column", env_column),
-        ("size_column", reading.size_column),
-        ("layer", reading.layer),
-    ):
-        if not isinstance(name, Hashable):
-            raise ValueError(
-                f"{argument}={name!r} is a {type(name).__name__}. Pass one name."
-                + " To label the rows by several columns, join those into one." * (argument == "env_column")
-            )
-    controls, size_column = _controls(observational), reading.size_column
+    refuse_lists(env_column=env_column, size_column=reading.size_column, layer=reading.layer)
+    controls, size_column = control_names(observational), reading.size_column
     covariates = covariate_names(reading.covariates, size_column, env_column)
     others = covariates if size_column is None or size_column in covariates else [*covariates, size_column]
-    wanted = None if columns is None else _chosen(columns)
+    wanted = None if columns is None else column_names(columns)
     needed = None if wanted is None else [*wanted, *others]
     if env_column is None:
         places, small = None, tuple[Hashable, ...]()
         sheets = {
-            name: as_sheet(table, where(name), needed, reading.layer) for name, table in _named(envs).items()
+            name: as_sheet(table, where(name), needed, reading.layer) for name, table in by_name(envs).items()
         }
     else:
         sheets, places = split(envs, env_column, needed, reading.layer)
         small = small_groups(sheets, max(MIN_ROWS, SPARE_ROWS + n_latents), controls)
         sheets = {name: sheet for name, sheet in sheets.items() if name not in small}
         controls = [name for name in controls if name not in small]
-    _check_names(sheets, controls)
+    check_names(sheets, controls)
     for name, sheet in sheets.items():
         if len(sheet) < MIN_ROWS:
             raise ValueError(f"{where(name)} has {len(sheet)} rows. Pass at least {MIN_ROWS}.")
@@ -111,37 +103,6 @@ def read(
     if columns is None and not isinstance(values[0], Matrix):  # a column that was chosen is a measurement
         _refuse_counters(data, "Each environment" if env_column is None else "The table")
     return data
-
-
-def _controls(observational: Any) -> list[Hashable]:
-    """A tuple is one name, as ``groupby`` gives it."""
-    if isinstance(observational, Hashable):
-        return [] if observational is None else [observational]
-    if not isinstance(observational, Iterable) or not (
-        names := list(dict.fromkeys(map(plain_name, observational)))
-    ):
-        raise ValueError(
-            f"observational={observational!r} can't be used. Pass a name, a list of names, or None."
-        )
-    return names
-
-
-def _check_names(sheets: dict[Hashable, Sheet], controls: list[Hashable]) -> None:
-    if len(sheets) < 2:
-        raise ValueError(
-            f"envs holds {f'only environment {next(iter(sheets))!r}' if sheets else 'no environment'}. "
-            "Pass an observational environment and one for each intervention."
-        )
-    if len(sheets) > MAX_ENVIRONMENTS:
-        raise ValueError(
-            f"There are {len(sheets):,} environments. Pass at most {MAX_ENVIRONMENTS:,}: join replicates, or leave "
-            "some out."
-        )
-    if unknown := [name for name in controls if name not in sheets]:
-        raise ValueError(
-            f"No environment is named {listing(unknown)}. Name the one without an intervention with "
-            f"observational=, one of {listing(sheets)}; or pass None if there is none."
-        )
 
 
 # The names of the columns to fit, each environment's values, and if those are counts its rows' totals.
@@ -213,29 +174,6 @@ def _refuse_counters(data: Environments, everywhere: str) -> None:
         refuse_numbering(np.concatenate(tables), columns, everywhere)
 
 
-def where(name: Hashable) -> str:
-    return f"Environment {name!r}"
-
-
-def _named(envs: Any) -> dict[Hashable, Any]:
-    if isinstance(envs, Mapping):
-        return {plain_name(name): table for name, table in envs.items()}
-    if (
-        isinstance(envs, str | pd.DataFrame)
-        or is_annotated(envs)
-        or not isinstance(envs, Iterable)
-        or getattr(envs, "ndim", 3) != 3
-    ):
-        raise ValueError(
-            f"envs is a single {type(envs).__name__}. Name the column that gives each row's environment with "
-            "env_column=, or pass a dict or a list with one (rows, columns) table for each environment."
-        )
-    tables = list(envs)
-    if any(isinstance(t, tuple) and len(t) == 2 and isinstance(t[1], pd.DataFrame) for t in tables):
-        raise ValueError("envs holds (name, table) pairs, as groupby gives. Pass dict(list(envs)).")
-    return dict(enumerate(tables))
-
-
 def _shared(frames: dict[Hashable, Sheet], first: Hashable) -> list[Hashable]:
     reference = dict.fromkeys(frames[first].columns)
     for name, frame in frames.items():
@@ -247,14 +185,3 @@ def _shared(frames: dict[Hashable, Sheet], first: Hashable) -> list[Hashable]:
                 "every environment the same columns, or choose among them with columns=."
             )
     return list(reference)
-
-
-def _chosen(columns: Iterable[Hashable]) -> list[Hashable]:
-    if isinstance(columns, str) or not isinstance(columns, Iterable):
-        raise ValueError(
-            f"columns={columns!r} is not a list. Pass a list of names, or of positions for arrays."
-        )
-    names = [plain_name(name) for name in columns]
-    if any(isinstance(name, bool) for name in names):
-        raise ValueError("columns holds booleans. Pass names or positions, such as table.columns[mask].")
-    return list(dict.fromkeys(names))

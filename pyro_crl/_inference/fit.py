@@ -84,15 +84,15 @@ def _of_instruments(request: Request, device: torch.device, base: Stage) -> Fit:
         )
     whole = filled(given)
     kept = tame(whole, knowledge.n_latents or min(request.room, knowledge.experiments))
-    if knowledge.n_latents:
-        count = Count(knowledge.n_latents, knowledge.n_latents)
+    if n := (knowledge.n_latents if request.unseen is None else request.room):
+        count = Count(n, n)
     else:
         least, complete = max(1, len(knowledge.names)), whole_rows(given)
         shown = whole[kept if complete is None else kept & complete]
         with own_stream(device):
             count = count_latents(shown, knowledge.experiments, least, request.room, request.noise is True)
     del whole, tables
-    noise, fitted = request.noise, kept
+    noise, fitted = request.noise, kept if request.unseen is None else kept & request.unseen.to(device)
     if given.values.isnan().any():
         noise, fitted = with_gaps(request, given, kept, count.n, base)
     found = run_steps(request, noise, given[fitted], count, replace(base, curves=[]))
@@ -101,12 +101,14 @@ def _of_instruments(request: Request, device: torch.device, base: Stage) -> Fit:
 
 
 def _with_all_rows(found: Fit, request: Request, kept: Tensor, fitted: Tensor) -> Fit:
-    """Extend the result from the rows that were ``fitted`` to all. Those that were not ``kept`` are outliers."""
-    result, sizes = found.result, torch.tensor([len(x) for x in request.data.values])
-    targeted = (result.program.guide.target_logits.exp() * result.program.model.targets.any(2)).sum(1)
-    perturbed = (
-        targeted.repeat_interleave(sizes).to(result.perturbed).masked_scatter(fitted, result.perturbed)
-    )
+    """Extend the result from the rows that were ``fitted`` to all. Those that were not ``kept`` are outliers.
+
+    A row that was not fitted is as probably perturbed as the others of its environment are on average.
+    """
+    result, sizes = found.result, [len(x) for x in request.data.values]
+    own = result.perturbed.split([int(mask.sum()) for mask in fitted.split(sizes)])
+    usual = torch.cat([p.mean().expand(size) for p, size in zip(own, sizes, strict=True)])
+    perturbed = usual.masked_scatter(fitted, result.perturbed)
     outliers = ~kept | torch.zeros_like(kept).masked_scatter(fitted, result.outliers)
     notes = replace(found.notes, rows_left_out=int(outliers.sum()))
     return replace(found, result=replace(result, outliers=outliers, perturbed=perturbed), notes=notes)

@@ -33,6 +33,8 @@ class Request:
     effort: Effort
     n_jobs: int | None
     on_targets: Callable[[Layout, Tensor], None]  # is told the (E, T) probabilities, as soon as there are any
+    # If the columns are a network's codes, one for each latent: a mask of the joined rows that it was not trained on.
+    unseen: Tensor | None = None
 
     def layout(self, n: int, device: torch.device) -> Layout:
         """Under soft interventions it is of the graph of changes, of which the user's prior says nothing."""

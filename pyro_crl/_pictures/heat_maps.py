@@ -35,6 +35,7 @@ def targets(post: BasePosterior, *, ax: Axes | None = None) -> Axes:
 
 def effects(post: BasePosterior, *, ax: Axes | None = None) -> Axes:
     """:meth:`Posterior.effects` of up to 40 experiments, grouped by latent, on the columns that they change most."""
+    post._need_columns("plot.effects", "To see what each experiment did, use plot.changes(post).")
     found = post._findings
     if not (shown := found.examples(MOST_ENVIRONMENTS)) or not found.certain.any():
         return blank("No experiment surely changed a column.", ax)

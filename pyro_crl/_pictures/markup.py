@@ -55,15 +55,18 @@ def verdict(post: BasePosterior) -> str:
 
 
 def latents(post: BasePosterior) -> str:
-    loadings, rows = post.loadings(), []
-    for name, probs, responses in zip(
-        post.latent_names, post.target_probs.T, loadings.to_numpy().T, strict=True
-    ):
+    record, rows = post._record, []
+    for name, probs, responses in zip(post.latent_names, post.target_probs.T, record.loadings.T, strict=True):
         hits = [
             f"{env} ({rounded(p)})" for env, p in zip(post.environments, probs, strict=True) if p >= SHOWN
         ]
-        rows.append((name, some(hits) or "none", strongest(responses, list(loadings.index))))
-    return table(["latent", "targeted by (probability)", "columns that respond most"], rows)
+        rows.append((name, some(hits) or "none", strongest(responses, record.columns.fitted)))
+    header = [
+        "latent",
+        "targeted by (probability)",
+        *["columns that respond most"] * (record.encoder is None),
+    ]
+    return table(header, (row[: len(header)] for row in rows))
 
 
 def links(post: BasePosterior, sortable: bool = False) -> str:

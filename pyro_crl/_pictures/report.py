@@ -4,6 +4,7 @@ import io
 import warnings
 from base64 import b64encode
 from html import escape
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,9 +15,9 @@ from matplotlib.figure import Figure
 from .._posterior.findings import Findings, unit
 from .._posterior.links import FAINT, LINKED, learned_nothing
 from .._posterior.posterior import BasePosterior
-from .._posterior.summary import assumptions, outline
-from .._posterior.text import NO_LATENT, NOTHING_LEARNED, rounded, some
-from . import canvas, diagrams, heat_maps, markup, spreads, training
+from .._posterior.summary import assumptions, no_latent, outline
+from .._posterior.text import NOTHING_LEARNED, rounded, some
+from . import canvas, diagrams, heat_maps, images, markup, spreads, training
 from .markup import table, tag
 from .page import framed
 
@@ -25,12 +26,17 @@ CHECKED = (
     "their causes, restarts agree, and every latent has a strong enough experiment."
 )
 NAMING = (
-    "Experiments that move the columns in the same way are taken to act on one hidden variable, or latent. Unless it "
-    "was given a name, it borrows that of one of them, and is signed so that this experiment raises it."
+    "Experiments that change the measurements in the same way are taken to act on one hidden variable, or latent. "
+    "Unless it was given a name, it borrows that of one of them, and is signed so that this experiment raises it."
 )
 EXPERIMENTS = (
     "The probability is that of the latent beside it, or of none. A perturbed row is one that has a target and did not "
-    "escape the intervention. A column has changed if its effect's 90% interval excludes 0."
+    "escape the intervention."
+)
+CHANGED = " A column has changed if its effect's 90% interval excludes 0."
+CHANGES = (
+    "Each experiment's mean row less the control's, on one scale. In colour images grey is no change. In others, red "
+    "is a rise and blue a fall."
 )
 VERDICTS = (
     f"A pair is linked from a probability of {LINKED}. It is unlinked if the data all but rule out an edge with a "
@@ -42,7 +48,8 @@ RIVAL = 0.01  # the least probability of a graph that is drawn
 GROUP_COLUMNS, MOST_EFFECTS, MOST_COLUMNS = 8, 5000, 5000
 
 
-def page(post: BasePosterior) -> str:
+def page(post: BasePosterior, envs: Any = None) -> str:
+    """``envs`` are the fitted images, if some of them are to be shown."""
     record, found = post._record, post._findings
     call = "".join(f"    {name}={value},\n" for name, value in record.provenance.arguments.items())
     with canvas.detached():
@@ -50,7 +57,7 @@ def page(post: BasePosterior) -> str:
             "Findings": _findings(post, found),
             "Graph": _graph(post) if record.n > 1 else [],
             "Checks": [markup.verdict(post), *(tag("p", line) for line in (CHECKED, *assumptions(record)))],
-            "Latents": _latents(post) if record.n else [],
+            "Latents": _latents(post, envs) if record.n else [],
             "The fit": [
                 *(tag("div", line) for line in outline(record)),
                 tag("pre", f"pyro_crl.infer(\n    envs,\n{call})"),
@@ -80,7 +87,11 @@ def _findings(post: BasePosterior, found: Findings) -> list[str]:
         f"Beside a column is its effect: the {unit(post.counts)}, on average over the experiments listed. The surest "
         "come first. An experiment with few rows can have effects that are not seen."
     )
-    parts = [tag("p", NAMING if post.latent_names else NO_LATENT), tag("p", measure, "aside")]
+    of_columns = post._record.encoder is None
+    parts = [
+        tag("p", NAMING if post.latent_names else no_latent(post._record)),
+        tag("p", measure, "aside") * of_columns,
+    ]
     parts += [f"<dl>{''.join(groups)}</dl>", markup.headline(post, 0)]
     if failed := sum(finding.failed for finding in post.check().findings):
         parts.append(
@@ -89,6 +100,8 @@ def _findings(post: BasePosterior, found: Findings) -> list[str]:
                 f"Failed checks in all: {failed}. Read Checks, below, before you use the latents or the graph.",
             )
         )
+    if not of_columns:
+        parts.append(_picture(images.changes(post), CHANGES))
     if found.certain.any():
         parts.append(
             _picture(
@@ -99,7 +112,7 @@ def _findings(post: BasePosterior, found: Findings) -> list[str]:
         *parts,
         "<h3>Experiments</h3>",
         _experiments(post, found),
-        tag("p", EXPERIMENTS, "aside"),
+        tag("p", EXPERIMENTS + CHANGED * of_columns, "aside"),
         *_effects(post, found),
     ]
 
@@ -111,7 +124,8 @@ def _latent(post: BasePosterior, found: Findings, j: int) -> str:
     ]
     lines = [
         f"Experiments: {some(experiments) or 'none'}",
-        f"Columns: {found.changes(own, GROUP_COLUMNS) or 'none surely changed'}",
+        *[f"Columns: {found.changes(own, GROUP_COLUMNS) or 'none surely changed'}"]
+        * (post._record.encoder is None),
         *([] if shares is None else [f"A row reveals {shares[j]:.0%} of this latent's variance."]),
     ]
     doubt = ", tentative: no experiment surely targets it" * bool(probs.max() < SURE)
@@ -133,16 +147,9 @@ def _experiments(post: BasePosterior, found: Findings) -> str:
                 found.changes([e]),
             )
         )
-    header = [
-        "experiment",
-        "latent",
-        "probability",
-        "rows",
-        "perturbed",
-        "columns changed",
-        "largest effects",
-    ]
-    return table(header, rows, sortable=True)
+    header = ["experiment", "latent", "probability", "rows", "perturbed"]
+    header += ["columns changed", "largest effects"] * (record.encoder is None)
+    return table(header, (row[: len(header)] for row in rows), sortable=True)
 
 
 def _effects(post: BasePosterior, found: Findings) -> list[str]:
@@ -191,7 +198,16 @@ def _next(post: BasePosterior) -> list[str]:
     return [tag("p", f"A further experiment on latent {best.latent} would tell most about the graph.")]
 
 
-def _latents(post: BasePosterior) -> list[str]:
+def _latents(post: BasePosterior, envs: Any) -> list[str]:
+    parts = [_picture(spreads.latents(post), "Each latent in the control and in the strongest experiments.")]
+    if envs is not None:
+        parts.append(
+            _picture(images.strips(post, envs), "Some of the fitted rows, from low to high in each latent.")
+        )
+    return parts if post._record.encoder else parts + _loadings(post)
+
+
+def _loadings(post: BasePosterior) -> list[str]:
     loadings = post.loadings()
     shown = loadings.iloc[np.argsort(-loadings.abs().max(axis=1).to_numpy(), kind="stable")[:MOST_COLUMNS]]
     rows = [
@@ -200,7 +216,6 @@ def _latents(post: BasePosterior) -> list[str]:
     text = "A loading is a column's change, in its standard deviations, when one latent rises by 1."
     text += f" These are the {len(shown):,} columns with the largest." * (len(shown) < len(loadings))
     return [
-        _picture(spreads.latents(post), "Each latent in the control and in the strongest experiments."),
         "<h3>Loadings</h3>",
         tag("p", text),
         table(["column", *map(str, post.latent_names)], rows, sortable=True),

@@ -37,6 +37,10 @@ class Findings:
         certain = np.maximum(effects[1], -effects[2]).clip(min=0)
         order = sorted(record.experiments, key=lambda e: -np.linalg.norm(certain[e]))
         rest = [e for e in order if not targeted[e].any()]
+        if (
+            record.encoder is not None
+        ):  # the effects are on a network's codes, and serve only to order the experiments
+            certain = np.zeros_like(certain)
         return cls(
             effects,
             certain,

@@ -14,6 +14,7 @@ import pandas as pd
 import torch
 
 from .._environments.new_rows import new_rows
+from .._environments.records import Measured
 from .._environments.tables import listing
 from .._isolation import exclusive
 from .._model.mechanisms import name_of
@@ -45,7 +46,9 @@ class BasePosterior:
 
     @property
     def model(self) -> Model:
-        """The fitted Pyro program, over ``graphs``. It takes the fitted columns, in their own units.
+        """The fitted Pyro program, over ``graphs``.
+
+        It takes the fitted columns in their own units, or a network's codes.
 
         If it has more latents than ``latent_names``, the last ones are background.
         It is the posterior's own. To train or move it, take ``copy.deepcopy((post.model, post.guide))``.
@@ -154,6 +157,7 @@ class BasePosterior:
         is the posterior median, in the control's standard deviations or, for counts, as a log₂ fold change. The
         controls have no rows.
         """
+        self._need_columns("effects()", "To see what each experiment did, use plot.changes(post).")
         places, columns = self._record.experiments, pd.Series(self._record.columns.fitted).to_numpy()
         names = {
             "environment": pd.Series(self.environments).to_numpy()[places].repeat(len(columns)),
@@ -186,6 +190,7 @@ class BasePosterior:
         loadings go to ``.varm["crl_loadings"]``, with 0 for columns that were not fitted. A slash in a name becomes an
         underscore. Rows that were not fitted get their latents from :meth:`transform` where that is possible.
         """
+        self._need_columns("annotate()", "For each row's latents, use to_frame().")
         annotate(adata, self.to_frame(), self._perturbed_in_order, self.loadings(), self.transform)
 
     def influence(self, env: Hashable = None) -> pd.DataFrame:
@@ -234,6 +239,7 @@ class BasePosterior:
                 to a number between 0 and 1, the observational quantile at which it is held.
             seed: None gives new rows each time.
         """
+        self._need_columns("sample()", "It has no decoder to draw rows with. Use plot.strips(post, envs).")
         if not isinstance(rows, Integral) or rows < 1:
             raise ValueError(f"rows={rows!r} can't be used. Pass a whole number from 1 up.")
         place, interventions = self._place(env), Interventions.read(self._record, do)
@@ -246,7 +252,7 @@ class BasePosterior:
         A latent that only follows its parents has not changed. The mixing is not refitted, and is taken to be the
         same. ``x`` is as in :meth:`transform`, with at least 20 rows from one environment.
         """
-        rows = new_rows(x, self._record.columns)
+        rows = self._new_rows(x)
         self._warn_of_unseen_mechanisms(stacklevel=3)
         with _reading(self._record.seed):
             probabilities = attribute(self._record, rows)[: self._record.n]
@@ -259,6 +265,7 @@ class BasePosterior:
         An entry is the column's change, in its observational standard deviations, for each unit by which that latent
         alone rises. It is the slope over the range from the observational rows to those of the latent's experiments.
         """
+        self._need_columns("loadings()", "To see what each latent is, use plot.strips(post, envs).")
         columns, latents = (
             pd.Index(names, tupleize_cols=False, name=name)
             for names, name in ((self._record.columns.fitted, "column"), (self.latent_names, "latent"))
@@ -285,12 +292,11 @@ class BasePosterior:
 
         The columns of a DataFrame or an AnnData are matched by name. An array holds all the columns that were
         given, in their order, or just the fitted ones. If the rows are from a fitted environment, name it as
-        ``env`` to take away any offsets that were found in its columns.
+        ``env`` to take away any offsets that were found in its columns. After a fit of images, or with an ``encoder``,
+        ``x`` holds rows like those that were fitted.
         """
         place = None if env is None else self._position(env)
-        return Fitted(self.model, self.guide).unmix(new_rows(x, self._record.columns), place)[
-            :, : self._record.n
-        ]
+        return Fitted(self.model, self.guide).unmix(self._new_rows(x), place)[:, : self._record.n]
 
     def log_prob(self, x: Any, env: Hashable) -> np.ndarray:
         """Each row's log-density in the environment named ``env``, in the data's own units.
@@ -301,6 +307,9 @@ class BasePosterior:
         Raises:
             ValueError: if there is no noise and there are more columns than latents, as the rows then have no density.
         """
+        self._need_columns(
+            "log_prob()", "To ask which mechanisms have changed in new rows, use attribute(x)."
+        )
         place = self._position(env)
         d, n = len(self._record.columns.fitted), len(self._record.all_names)
         if d > n and not self.noise:
@@ -365,6 +374,21 @@ class BasePosterior:
             sizes = [len(z) for z in record.latents]
             shifts = Shifts.simulated(Fitted(self.model, self.guide), sizes, record.observational)
         return effects_of(record.program, shifts, record.latents, record, record.environments)
+
+    def _new_rows(self, x: Any) -> Measured:
+        encoder, columns = self._record.encoder, self._record.columns
+        if encoder is None:
+            return new_rows(x, columns)
+        with _reading(self._record.seed):
+            codes = encoder(x, columns.layer)
+        return Measured(codes, np.zeros((len(codes), 1)))
+
+    def _need_columns(self, method: str, remedy: str) -> None:
+        if self._record.encoder is not None:
+            raise ValueError(
+                f"{method} needs a model of each column, and this fit models only the codes that a network gives the "
+                f"rows. {remedy}"
+            )
 
     def _position(self, env: Hashable) -> int:
         if not isinstance(env, Hashable) or env not in self.environments:

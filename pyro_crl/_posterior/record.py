@@ -18,6 +18,7 @@ from .._inference.request import Notes, Request
 from .._inference.rows import Rows
 from .._inference.steps import Fit
 from .._inference.training import Curve
+from .._model.row_encoder import RowEncoder
 from .diagnostics import Diagnostics
 from .effects import Line, effects
 from .fitted import Fitted
@@ -57,6 +58,7 @@ class Record:
         None  # (3, E, d), as :func:`.effects.effects` gives them; None in a file of format 1
     )
     left_out: tuple[Hashable, ...] = ()  # the groups of a long table that had too few rows
+    encoder: RowEncoder | None = None  # with one, the columns are its codes
 
     @classmethod
     @torch.no_grad()

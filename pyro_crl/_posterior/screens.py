@@ -18,6 +18,12 @@ def values(record: Record) -> list[str]:
         else f"the sizes in {columns.size_column!r}"
     )
     lines = [f"Values: counts, negative binomial with {sizes}" if columns.counts else "Values: continuous"]
+    if encoder := record.encoder:
+        reader = "the library's network" if encoder.name is None else f"your {encoder.name}"
+        lines = [
+            f"Values: rows of the shape {' x '.join(map(str, encoder.shape))}, which {reader} reads",
+            f"Evidence: the {encoder.unseen:,} rows that the network was not trained on",
+        ]
     if columns.covariates:
         lines.append(f"Covariates: {listing(covariate.name for covariate in columns.covariates)}")
     hidden = len(record.all_names) - record.n

@@ -15,7 +15,6 @@ from .identification import SOFT, coverage, perfection
 from .links import learned_nothing, links
 from .record import Record
 from .text import (
-    NO_LATENT,
     NOTHING_LEARNED,
     SHOWN,
     describe,
@@ -39,7 +38,7 @@ def summarise(record: Record, graphs: np.ndarray, probs: np.ndarray, edges: pd.D
         direct = screens.direct_effects(record)
         return _joined(
             [
-                [NO_LATENT],
+                [no_latent(record)],
                 outline(record),
                 direct,
                 screens.escapes(record),
@@ -68,6 +67,13 @@ def summarise(record: Record, graphs: np.ndarray, probs: np.ndarray, edges: pd.D
     return _joined(paragraphs)
 
 
+def no_latent(record: Record) -> str:
+    cause = "no experiment moves more than a few columns"
+    if record.encoder is not None:
+        cause = "the network can't tell the environments apart, in rows that it was not trained on"
+    return f"No latent was found: {cause}. So there is no graph."
+
+
 def _joined(paragraphs: list[list[str]]) -> str:
     return "\n\n".join("\n".join(map(wrap, lines)) for lines in paragraphs if lines)
 
@@ -92,7 +98,8 @@ def _links(record: Record) -> list[str]:
 
 def outline(record: Record) -> list[str]:
     notes, n = record.notes, len(record.latent_names)
-    sizes = f"{sum(len(z) for z in record.latents):,} rows, {_count(len(record.columns.fitted), 'column')}"
+    sizes = f"{sum(len(z) for z in record.latents):,} rows"
+    sizes += f", {_count(len(record.columns.fitted), 'column')}" * (record.encoder is None)
     lines = [f"{_count(n, 'latent')} from {len(record.environments)} environments ({sizes})"]
     if record.left_out:
         lines.append(f"Left out, having too few rows: {some([str(name) for name in record.left_out])}")
@@ -110,7 +117,7 @@ def outline(record: Record) -> list[str]:
         *lines,
         *[f"Mechanisms: {name_of(record.program.model._mechanisms.kind)}, {reason}"] * bool(n),
         *screens.values(record),
-        _noise(record),
+        *[_noise(record)] * (record.encoder is None),
         *_clipped(record),
         *_drift(record),
     ]
@@ -162,6 +169,8 @@ def _drift(record: Record) -> list[str]:
 
 
 def _columns(record: Record) -> list[str]:
+    if record.encoder is not None:
+        return []
     noisy = record.reliabilities is not None
     lines = [
         "Columns that respond most" + ", and how much of each latent's variance the data measure" * noisy

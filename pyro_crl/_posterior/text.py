@@ -14,7 +14,6 @@ NO_EDGE = f"No edge has a probability of {SHOWN} or more."
 NOTHING_LEARNED = (
     "The data say next to nothing about the graph: the probabilities below are close to the prior."
 )
-NO_LATENT = "No latent was found: no experiment moves more than a few columns. So there is no graph."
 MOST_NAMES = 40  # in one line
 PAPER = "von Kügelgen et al. (2023)"
 

@@ -16,6 +16,7 @@ from .._model.program import Model
 from .mixings import MIXINGS
 from .nonlinear import NOISES, sample_latents
 from .readings import as_counts, with_nuisances
+from .scenes import ATTRIBUTES, SCENES, render
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Simulation:
     """Data for :func:`infer`, and the truth behind them.
 
     Attributes:
-        envs: each environment's (rows, d) measurements.
+        envs: each environment's (rows, d) measurements, or its images.
         latents: each environment's (rows, n) true latents.
         weights: (n, n), where ``[i, j]`` is the weight of i → j.
         targets: (environments, n) booleans.
@@ -45,7 +46,8 @@ class Simulation:
 
     def to_frame(self) -> pd.DataFrame:
         """One long table: ``environment``, then ``batch`` if there are several, then the columns ``x0``, ``x1``, …."""
-        frame = pd.DataFrame(np.concatenate(list(self.envs.values()))).add_prefix("x")
+        rows = np.concatenate(list(self.envs.values()))
+        frame = pd.DataFrame(rows.reshape(len(rows), -1)).add_prefix("x")
         if any(batch.any() for batch in self.batches.values()):
             frame.insert(0, "batch", np.concatenate(list(self.batches.values())))
         frame.insert(0, "environment", np.repeat(list(self.envs), [len(x) for x in self.envs.values()]))
@@ -74,6 +76,7 @@ def simulate(
     batches: int = 1,
     direct_effects: int = 0,
     missing: float = 0.0,
+    scene: Literal["balls", "shape", "photograph"] | None = None,
     seed: int = 0,
 ) -> Simulation:
     """Draw a system, and its data in several environments.
@@ -108,6 +111,10 @@ def simulate(
         batches: rows fall at random into so many, each with its own offsets in the columns.
         direct_effects: the number of columns that each environment but the first lowers directly.
         missing: the share of values that are NaN.
+        scene: in place of a mixing, draw each row as a 48 × 48 × 3 image of bytes, from up to six latents. In
+            ``"balls"`` they are the places of up to three balls. In ``"shape"`` they are an ellipse's tilt, size,
+            colour and place, and the light behind it. In ``"photograph"`` they pan, zoom, tint, brighten and tilt a
+            portrait. ``measurement_noise`` is then each pixel's, as a share of the range from black to white.
         seed: with the same arguments, it gives the same result. The mixing also depends on ``rows`` and
             ``targets``, so take test rows from the same call.
 
@@ -157,6 +164,12 @@ def simulate(
         raise ValueError(
             f"depth={depth!r} can't be used. Pass a positive number, or None for continuous columns."
         )
+    of_columns = n_columns or depth or background or direct_effects or missing or batches > 1
+    if scene is not None and (scene not in tuple(SCENES) or n > ATTRIBUTES or of_columns):
+        raise ValueError(
+            f"scene={scene!r} can't be drawn. Pass 'balls', 'shape' or 'photograph', with at most {ATTRIBUTES} "
+            "latents, and without n_columns, depth, background, batches, direct_effects or missing."
+        )
     rng, screen = np.random.default_rng(seed), np.random.default_rng([seed, 1])
     matrix = _random_weights(n, rng) if weights is None else np.array(weights, dtype=float)
     if matrix.shape != (n, n) or not np.isfinite(matrix).all():
@@ -189,12 +202,16 @@ def simulate(
         latents = sample_latents(
             matrix, scales, masks, means, spreads, terms, mechanisms != "linear", rng, kept, reached
         )
-    x = MIXINGS[mixing](latents, d, rng)
-    x = x + measurement_noise * x.std((0, 1)) * rng.normal(size=x.shape)
     experiments = np.arange(len(masks))[:, None] > 0
-    x = with_nuisances(x, background, batch, direct_effects, reached & experiments, screen)
-    x = x if depth is None else as_counts(x, depth, screen)
-    x[screen.random(x.shape) < missing] = np.nan
+    if scene is None:
+        x = MIXINGS[mixing](latents, d, rng)
+        x = x + measurement_noise * x.std((0, 1)) * rng.normal(size=x.shape)
+        x = with_nuisances(x, background, batch, direct_effects, reached & experiments, screen)
+        x = x if depth is None else as_counts(x, depth, screen)
+        x[screen.random(x.shape) < missing] = np.nan
+    else:
+        with exclusive(0):
+            x = render(scene, latents, measurement_noise, rng)
     perturbed = reached & (masks.any(1, keepdims=True) | (experiments & bool(direct_effects)))
     tables = (dict(enumerate(each)) for each in (x, latents, perturbed, batch))
     return Simulation(next(tables), next(tables), matrix, masks, *tables)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._environments.covariates import Covariate
 from ..._environments.records import Columns
@@ -36,7 +36,7 @@ from ..._model.surface import Surface
 from ..diagnostics import Diagnostics
 from ..provenance import Provenance
 from ..record import Record
-from . import names
+from . import encoders, names
 from .indices import pack, unpack
 from .names import from_file, to_file
 
@@ -79,12 +79,14 @@ def to_contents(record: Record) -> tuple[Header, Tensors]:
     for e, (latents, rows) in enumerate(zip(record.latents, record.indices, strict=True)):
         tensors[f"latents.{e}"] = torch.from_numpy(latents)
         tensors[f"index.{e}"] = pack(rows)
+    network, weights = encoders.to_contents(record.encoder)
     header = {
         "environments": record.environments,
         "observational": record.observational,
         "controls": record.controls,
         "groups": record.groups,
         "left_out": record.left_out,
+        "encoder": network,
         "latent_names": record.latent_names,
         **to_file(vars(record.columns), names.COLUMNS),
         "covariates": [to_file(vars(covariate), names.COVARIATE) for covariate in record.columns.covariates],
@@ -102,11 +104,15 @@ def to_contents(record: Record) -> tuple[Header, Tensors]:
         "provenance": to_file(vars(record.provenance), names.PROVENANCE),
         "curves": [to_file(vars(curve), names.CURVE) for curve in record.curves],
     }
-    return header, tensors
+    return header, tensors | weights
 
 
 def from_contents(
-    header: Header, tensors: Tensors, mechanisms: type[Mechanism] | None, noise: Noise | None
+    header: Header,
+    tensors: Tensors,
+    mechanisms: type[Mechanism] | None,
+    noise: Noise | None,
+    encoder: nn.Module | None,
 ) -> Record:
     places = range(len(header["environments"]))
     latents = tuple(tensors[f"latents.{e}"].numpy() for e in places)
@@ -135,6 +141,9 @@ def from_contents(
         controls=tuple(header["controls"]),
         effects=tensors["effects"].numpy() if "effects" in tensors else None,
         left_out=_names(header["left_out"]),
+        encoder=encoders.from_contents(
+            network := header["encoder"], _names(network["columns"] if network else []), tensors, encoder
+        ),
     )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._isolation import exclusive
 from ..._model.mechanisms import Mechanism
@@ -30,7 +30,9 @@ def write(record: Record, path: Path) -> None:
     write_atomically(path, safetensors.torch.save(tensors, {KEY: text, "sha256": _digest(text, tensors)}))
 
 
-def read(path: Path, mechanisms: type[Mechanism] | None, noise: Noise | None) -> Record:
+def read(
+    path: Path, mechanisms: type[Mechanism] | None, noise: Noise | None, encoder: nn.Module | None
+) -> Record:
     if path.is_dir():
         raise IsADirectoryError(
             f"{str(path)!r} is a folder. Pass the file in it, such as posterior.safetensors."
@@ -56,7 +58,7 @@ def read(path: Path, mechanisms: type[Mechanism] | None, noise: Noise | None) ->
     with exclusive(0):  # new modules draw random weights, which the saved ones replace
         for upgrade in UPGRADES[header["version"] - 1 :]:
             header, tensors = upgrade(header, tensors)
-        return from_contents(header, tensors, mechanisms, noise)
+        return from_contents(header, tensors, mechanisms, noise, encoder)
 
 
 def _digest(header: str, tensors: dict[str, Tensor]) -> str:

@@ -11,4 +11,4 @@ def upgrade(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
         free, pinned = (Spline(1, 1, 1, pinned=each).smoother.double() for each in (False, True))
         start = tensors["flow.spline.start"] + tensors["flow.spline.bends"].double() @ (free - pinned)
         tensors = tensors | {"flow.spline.start": start}
-    return header | {"left_out": []}, tensors
+    return header | {"left_out": [], "encoder": None}, tensors

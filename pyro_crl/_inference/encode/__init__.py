@@ -1,0 +1,1 @@
+"""From images, or whatever a network reads, to codes."""

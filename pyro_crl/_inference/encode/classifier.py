@@ -1,0 +1,118 @@
+"""Training a network to tell the environments apart, each of them as a Gaussian in the codes."""
+
+import copy
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, normalize
+
+from ..._model.networks import CodeMap
+from ..training import Curve, Stage, counted
+
+BATCH = 128  # rows a step; a budget
+CHECKED_ROWS = 1000  # held-out rows on which the training is followed; a budget
+# AdamW's peak learning rate and weight decay. A user's network may be deep or pretrained, so it takes smaller steps.
+RATE, USERS_RATE, DECAY = 0.03, 0.003, 1.0
+NORMALITY = 10.0  # the weight of the loss for residuals that are not normal, beside the cross-entropy
+DIRECTIONS, FREQUENCIES = 32, (0.7, 1.4, 2.1)  # budgets: where the residuals are compared with normal ones
+# A tolerance, in nats a row. Within it of the lowest held-out loss, a later state of the network is preferred.
+OVERFIT = 0.02
+
+Inputs = Callable[
+    [Tensor], Tensor
+]  # from the places of some rows among all, to what the network reads of them
+
+
+class Classifier(nn.Module):
+    """The probability of each environment given a row, if all are equally likely beforehand.
+
+    The code c of a row from environment e is taken to have standard normal residuals (c − mean_e) root_e. The codes
+    that classify best then keep what the experiments change, and drop what they leave alone.
+    """
+
+    def __init__(self, network: nn.Module, code_map: CodeMap, environments: int) -> None:
+        super().__init__()
+        self.network, self.code_map, n = network, code_map, code_map.projection.shape[1]
+        self.mean = nn.Parameter(torch.zeros(environments, 1, n))
+        self.root = nn.Parameter(torch.eye(n).repeat(environments, 1, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.code_map(self.network(x).float())
+
+    def losses(self, codes: Tensor, environment: Tensor) -> tuple[Tensor, Tensor]:
+        """The cross-entropy of the rows' environments, and how far from normal the rows' residuals are.
+
+        The labels alone hardly constrain a code where only one environment has rows. The second loss keeps it
+        straight there: it is the error of the residuals' characteristic function, in random directions.
+        """
+        residuals = (codes - self.mean) @ self.root
+        log_densities = torch.linalg.slogdet(self.root)[1][:, None] - residuals.square().sum(-1) / 2
+        own = residuals[environment, torch.arange(len(codes), device=codes.device)]
+        frequencies = torch.tensor(FREQUENCIES, device=codes.device)[:, None, None]
+        angles = frequencies * (
+            own @ normalize(torch.randn(own.shape[1], DIRECTIONS, device=codes.device), dim=0)
+        )
+        real, imaginary = angles.cos().mean(1) - (-(frequencies[:, 0] ** 2) / 2).exp(), angles.sin().mean(1)
+        return cross_entropy(log_densities.T, environment), (real.square() + imaginary.square()).mean()
+
+
+def train_classifier(
+    classifier: Classifier,
+    inputs: Inputs,
+    environment: Tensor,
+    held_out: Tensor,
+    rate: float,
+    stage: Stage,
+) -> None:
+    """Train on the rows that are not ``held_out``, and go back to the last state that the others bear out.
+
+    ``rate`` is that of the network. ``environment`` and ``held_out`` are on the CPU.
+    """
+    device, steps = classifier.mean.device, stage.max_steps
+    batches = _balanced(environment, ~held_out, steps * BATCH).view(steps, BATCH)
+    checked = _balanced(environment, held_out, CHECKED_ROWS)
+    groups = [
+        {"params": [p for p in classifier.network.parameters() if p.requires_grad], "weight_decay": DECAY},
+        {"params": list(classifier.code_map.parameters()), "weight_decay": DECAY},
+        {"params": [classifier.mean, classifier.root], "weight_decay": 0.0},
+    ]
+    optimiser = torch.optim.AdamW(groups)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, [rate, RATE, RATE], total_steps=steps)
+    curve, kept = Curve(stage.name, [], []), None
+    with counted(stage.name, steps, "step", stage) as bar:
+        for step, rows in enumerate(batches, 1):
+            confusion, misshape = classifier.losses(
+                classifier.train()(inputs(rows)), environment[rows].to(device)
+            )
+            optimiser.zero_grad()
+            (confusion + NORMALITY * misshape).backward()
+            optimiser.step()
+            schedule.step()
+            bar.update()
+            if step % stage.check_every and step < steps:
+                continue
+            codes = codes_of(classifier.eval(), inputs, checked)
+            if not (loss := classifier.losses(codes, environment[checked].to(device))[0].item()) < torch.inf:
+                raise RuntimeError(
+                    "The encoder's training diverged. Rescale the rows in its first layer, or freeze its parameters "
+                    "with requires_grad_(False)."
+                )
+            curve.steps.append(step)
+            curve.losses.append(loss)
+            if loss < min(curve.losses) + OVERFIT:
+                kept = copy.deepcopy(classifier.state_dict())
+    assert kept is not None
+    classifier.load_state_dict(kept)
+    stage.curves.append(curve)
+
+
+@torch.no_grad()
+def codes_of(classifier: Classifier, inputs: Inputs, rows: Tensor) -> Tensor:
+    return torch.cat([classifier(inputs(some)) for some in rows.tensor_split(1 + len(rows) // BATCH)])
+
+
+def _balanced(environment: Tensor, among: Tensor, count: int) -> Tensor:
+    """The places of so many rows, drawn with replacement and from each environment with the same chance."""
+    weights = among / environment[among].bincount()[environment]
+    return torch.multinomial(weights, count, replacement=True)
