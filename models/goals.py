@@ -69,6 +69,10 @@ def links_found(flaw: str) -> Goal:
     )
 
 
+def scene_mcc(scene: str) -> Goal:
+    return Goal(f"{scene}: median MCC", lambda table: table.mcc[table.scene == scene].median(), least=0.96)
+
+
 def growth(column: str) -> Goal:
     return Goal(
         f"largest {column} / smallest", lambda table: table[column].max() / table[column].min(), most=10

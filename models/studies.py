@@ -22,10 +22,10 @@ from .goals import (
     shd,
     sure_and_true,
 )
-from .scores import calibration, links, paper, predictions, screens, tunnel
+from .scores import calibration, images, links, paper, predictions, screens, tunnel
 from .scores.recovery import against_supervision, by_ranks, fit_and_score, with_pairs
 from .study import Goal, Result, Study
-from .systems import clean, doubtful, files, flawed
+from .systems import clean, doubtful, files, flawed, scenes
 from .systems import screens as simulated_screens
 
 Run = Callable[[int, Path], Result]
@@ -243,6 +243,26 @@ STUDIES = {
         [50, 500],
         [over("max", "seconds", most=1800), gigabytes(4), goals.growth("seconds"), goals.growth("gigabytes")],
     ),
+    # Images
+    "balls": Study(
+        images.balls,
+        draws(100, 3),
+        [count("n_found", 3), over("min", "mcc", 0.975), over("max", "shd", most=0)],
+        "published",
+    ),
+    "scenes": Study(
+        images.usual,
+        draws(100_002, 15),
+        [
+            count("n_found", 13),
+            *map(goals.scene_mcc, scenes.SCENES),
+            share("found", "links", 0.85),
+            NO_FALSE_LINK,
+        ],
+    ),
+    "scenes_spare": Study(images.spare, draws(101_007, 9), [count("n_found", 9), over("min", "targets", 1)]),
+    "scenes_split": Study(images.split, draws(102_000, 10), [count("latents > 0", most=0)]),
+    "image_files": Study(images.from_files, [20_000, 100_000], [gigabytes(4)]),
     # The checks
     "split": Study(
         links.split, draws(24_000, 10), [over("max", "false_edge", most=0.9), count("latents > 0", most=0)]

@@ -86,3 +86,11 @@ def test_censored_readings(run):
     assert scores.MCC.min() > 0.96 and scores["heat → drug"].max() < 0.2 and scores["checks pass"].all()
     assert scores["drug → heat"].min() > 0.5 and scores["drug → heat"]["Censored"] > 0.9
     assert (found["expected"] - found["clipped"]).abs().max(axis=None) < 0.04
+
+
+def test_images(run):
+    found = run(8, effort="default")
+    post = found["post"]
+    assert post.latent_names == ["A", "B", "C"] and post.check().ok
+    assert post.edge_probs[0, 1] > 0.9 and post.links().verdict.eq("linked").sum() == 1
+    assert pyro_crl.metrics.mcc(post.latents, found["true_latents"]) > 0.95

@@ -40,9 +40,9 @@ class ImageNetwork(nn.Module):
         self.register_buffer("centre", torch.zeros(channels, SIDE, SIDE))
         self.register_buffer("scale", torch.ones(channels, 1, 1))
         self.maps = nn.Sequential(
-            nn.Conv2d(channels, WIDTH, 4, 2, 1), nn.SiLU(), nn.Conv2d(WIDTH, 2 * WIDTH, 3, 2, 1)
+            nn.Conv2d(channels, WIDTH, 4, 2, 1), nn.SiLU(), nn.Conv2d(WIDTH, 2 * WIDTH, 3, 1, 1)
         )
-        y, x = torch.cartesian_prod(*[torch.linspace(-1, 1, SIDE // 4)] * 2).T
+        y, x = torch.cartesian_prod(*[torch.linspace(-1, 1, SIDE // 2)] * 2).T
         self.register_buffer("powers", torch.stack([y, x, y * y, x * x, y * x, torch.ones_like(x)], 1))
 
     @torch.no_grad()
@@ -66,13 +66,15 @@ class ImageNetwork(nn.Module):
 class CodeMap(nn.Module):
     """From (rows, features) to (rows, n) codes: a linear map, beside a small perceptron.
 
-    It first gives ``room`` standardised values, which ``projection`` takes to the n that are kept.
+    It first gives ``room`` standardised values, which ``projection`` takes to the n that are kept. It
+    ``jitters`` the features of a user's network, which must get its rows as they are.
     """
 
     projection: Tensor
 
-    def __init__(self, features: int, room: int, n: int) -> None:
+    def __init__(self, features: int, room: int, n: int, jitters: bool = False) -> None:
         super().__init__()
+        self.jitters = jitters
         self.standardise = nn.BatchNorm1d(features, eps=1e-12, affine=False)
         self.hidden = nn.Linear(features, HIDDEN)
         self.output = nn.Sequential(
@@ -82,5 +84,5 @@ class CodeMap(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         x = self.standardise(features)
-        x = jittered(x) if self.training else x
+        x = jittered(x) if self.training and self.jitters else x
         return self.output(torch.cat([x, silu(self.hidden(x))], 1)) @ self.projection

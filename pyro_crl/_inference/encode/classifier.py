@@ -13,8 +13,7 @@ from ..training import Curve, Stage, counted
 BATCH = 128  # rows a step; a budget
 CHECKED_ROWS = 1000  # held-out rows on which the training is followed; a budget
 # AdamW's peak learning rate and weight decay. A user's network may be deep or pretrained, so it takes smaller steps.
-RATE, USERS_RATE, DECAY = 0.03, 0.003, 1.0
-NORMALITY = 10.0  # the weight of the loss for residuals that are not normal, beside the cross-entropy
+RATE, USERS_RATE, DECAY = 0.05, 0.003, 1.0
 DIRECTIONS, FREQUENCIES = 32, (0.7, 1.4, 2.1)  # budgets: where the residuals are compared with normal ones
 # A tolerance, in nats a row. Within it of the lowest held-out loss, a later state of the network is preferred.
 OVERFIT = 0.02
@@ -63,11 +62,13 @@ def train_classifier(
     environment: Tensor,
     held_out: Tensor,
     rate: float,
+    normality: float,
     stage: Stage,
 ) -> None:
     """Train on the rows that are not ``held_out``, and go back to the last state that the others bear out.
 
-    ``rate`` is that of the network. ``environment`` and ``held_out`` are on the CPU.
+    ``rate`` is that of the network, and ``normality`` the weight of the second loss. ``environment`` and ``held_out``
+    are on the CPU.
     """
     device, steps = classifier.mean.device, stage.max_steps
     batches = _balanced(environment, ~held_out, steps * BATCH).view(steps, BATCH)
@@ -86,7 +87,7 @@ def train_classifier(
                 classifier.train()(inputs(rows)), environment[rows].to(device)
             )
             optimiser.zero_grad()
-            (confusion + NORMALITY * misshape).backward()
+            (confusion + normality * misshape).backward()
             optimiser.step()
             schedule.step()
             bar.update()

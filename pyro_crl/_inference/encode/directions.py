@@ -6,15 +6,15 @@ from torch.linalg import cholesky, eigh, solve_triangular
 
 from ..rows import Rows
 
-# Nats by which one row may favour a set of directions, so that a few wild rows can't decide.
-ROW_LIMIT = 5.0
+ROW_LIMIT = 10.0  # a tolerance: the most nats that one row can cost, so that a few wild rows can't decide
 
 
 def informative_directions(codes: Rows, least: int, most: int) -> Tensor:
-    """A (room, n) projection on the fewest directions that classify held-out rows within a standard error of best.
+    """A (room, n) projection on as many directions as classify held-out rows best, from ``least`` to ``most``.
 
     The training rows put the directions in order, by how much the environments' means and covariances differ along
-    them. They also give each environment's Gaussian. The held-out rows only judge.
+    them. They also give each environment's Gaussian. Along a spare direction those differ by chance, or
+    are the wrong shape, so it makes the held-out rows' classification worse.
     """
     trained, unseen = codes[~codes.held_out], codes[codes.held_out]
     means, covariances = _moments(trained)
@@ -26,11 +26,7 @@ def informative_directions(codes: Rows, least: int, most: int) -> Tensor:
 
     roots, parts = cholesky(directions.T @ covariances @ directions), unseen.by_environment(unseen.values.T)
     scores = [_log_probabilities(directions.T @ x, means @ directions, roots)[e] for e, x in enumerate(parts)]
-    best = int(torch.stack([score.clamp(min=-2 * ROW_LIMIT).mean(1) for score in scores]).mean(0).argmax())
-    gains = [(score[best] - score).clamp(-ROW_LIMIT, ROW_LIMIT) for score in scores]
-    gain = torch.stack([each.mean(1) for each in gains]).sum(0)
-    error = torch.stack([each.var(1) / each.shape[1] for each in gains]).sum(0).sqrt()
-    n = 1 + int((gain <= error).nonzero()[0])
+    n = 1 + int(torch.stack([score.clamp(min=-ROW_LIMIT).mean(1) for score in scores]).mean(0).argmax())
     return directions[:, : max(n, least)]
 
 

@@ -21,9 +21,10 @@ from ..training import Curve, Stage, announced
 from .classifier import RATE, USERS_RATE, Classifier, Inputs, codes_of, train_classifier
 from .directions import informative_directions
 
-STEPS, USUAL_ROWS = 600, 10_000  # a budget: the steps of the training for so many rows. More rows get more
-SEARCH_SHARE = 0.6  # a budget: the steps of the search for codes, as a share of those
-SPARE_CODES = 2  # in that search. Without any, it can end with one code for two latents
+STEPS, USUAL_ROWS = 500, 10_000  # a budget: the steps of each training for so many rows. More rows get more
+SPARE_CODES = 2  # in the search for codes. Without any, it can end with one code for two latents
+# The weight of the loss for residuals that are not normal. In the search it is what keeps the spare codes idle.
+NORMALITY, SEARCH_NORMALITY = 3.0, 10.0
 ADAPTING_ROWS = 1000  # a budget: images on which the pixels are standardised
 
 
@@ -70,23 +71,21 @@ def encode_rows(
     most = knowledge.n_latents or min(MAX_FULL, width, knowledge.experiments * knowledge.max_targets)
     if width < least:
         raise ValueError(f"The encoder returns {width} features, which are fewer than the latents. Widen it.")
-    code_map = CodeMap(width, most + SPARE_CODES, most + SPARE_CODES)
+    code_map = CodeMap(width, most + SPARE_CODES, most + SPARE_CODES, jitters=module is not None)
 
-    def codes_after(stage: Stage, jittered: bool) -> Tensor:
+    def codes_after(stage: Stage, normality: float, jittered: bool) -> Tensor:
         classifier, rows = (
             Classifier(trained, code_map, len(sizes)).to(device),
             torch.randperm(len(environment)),
         )
-        train_classifier(classifier, inputs, environment, unseen, rate, stage)
+        train_classifier(classifier, inputs, environment, unseen, rate, normality, stage)
         return codes_of(classifier.train(jittered), inputs, rows).cpu().double()[rows.argsort()]
 
     # First find what tells the environments apart, with room to spare. The spare codes fill with the training noise,
     # so they are judged with it: without it they would be curved copies of the others. Then train those that are left.
-    wide = codes_after(
-        replace(stage, name="searching for codes", max_steps=round(SEARCH_SHARE * steps)), True
-    )
+    wide = codes_after(stage.named("searching for codes"), SEARCH_NORMALITY, True)
     code_map.projection = informative_directions(Rows(wide, environment, unseen), least, most).float()
-    codes = codes_after(stage, False)
+    codes = codes_after(stage, NORMALITY, False)
 
     encoder = RowEncoder(
         network.cpu().eval().requires_grad_(False),
