@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, ValuesView
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
@@ -131,7 +131,7 @@ def infer(
         raise ValueError(
             f"n_jobs={n_jobs!r} can't be used. Pass a number of processes, -1 for all cores, or None."
         )
-    envs = list(envs) if isinstance(envs, Iterator) else envs
+    envs = list(envs) if isinstance(envs, Iterator | ValuesView) else envs
     if by_network := encoder is not None or holds_images(envs):
         _check_encoder(encoder, counts is True or size_column is not None, covariates, noisy)
         data, noisy = read_arrays(envs, observational, columns, env_column, layer), False

@@ -160,7 +160,9 @@ def test_a_copy_of_the_users_network_is_trained_and_saved(reader, tmp_path):
     post = pyro_crl.infer(envs, encoder=reader, effort="quick", progress=False)
     assert metrics.mcc(post.latents, truth.latents) > 0.97 and post.edge_probs[0, 1] > 0.9
     assert Reader.seen[0].dtype == torch.float32
-    assert np.array_equal(Reader.seen[0], envs[0][: len(Reader.seen[0])].astype(np.float32))
+    assert Reader.seen[0][0].numpy().tobytes() in {
+        row.tobytes() for row in np.float32(envs).reshape(-1, 2, 20)
+    }
     trained = post._record.encoder.network
     torch.testing.assert_close(reader.state_dict(), before, rtol=0, atol=0)
     assert reader.training and reader.free.weight.requires_grad
@@ -194,6 +196,35 @@ def test_a_frozen_network_is_run_once_on_a_long_table(reader, hasty):
     assert frame.index.equals(table.index) and frame.environment.equals(table["sample"])
     reordered = table[table["sample"] == "c"].iloc[:, ::-1]
     assert post.transform(reordered, "c") == pytest.approx(post.latents["c"], abs=1e-4)
+    whole, parts = (
+        plot.strips(post, rows).axes[3].lines[0].get_ydata()
+        for rows in (table, dict([*table.groupby("sample")]))
+    )
+    assert np.array_equal(whole, parts)
+    pyplot.close("all")
+
+
+def test_a_frozen_network_that_rescales_each_batch_fakes_nothing(rng):
+    envs = 10 + rng.normal(size=(3, 250, 20))
+    network = Returning(lambda x: x / x.max()).requires_grad_(False)
+    assert not pyro_crl.infer(envs, encoder=network, effort="quick", progress=False).latent_names
+
+
+def test_features_that_are_rarely_active_hide_no_latent(rng):
+    envs = np.concatenate([rng.normal(size=(2, 400, 20)), rng.random((2, 400, 200)) < 0.002], -1)
+    envs[1, :, :20] += 2 / 20**0.5
+    post = pyro_crl.infer(envs, encoder=nn.Identity(), effort="quick", progress=False)
+    assert post.target_probs.tolist() == [[0], [pytest.approx(1, abs=0.05)]]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_frozen_backbone_keeps_its_statistics_even_if_scripted(hasty, tmp_path):
+    backbone = nn.Sequential(nn.Linear(40, 9), nn.BatchNorm1d(9)).requires_grad_(False)
+    network, (_, envs) = torch.jit.script(nn.Sequential(backbone, nn.Linear(9, 5))), spectra(100)
+    hasty(envs, encoder=network, n_latents=1).save(tmp_path / "fit")
+    state = pyro_crl.load(tmp_path / "fit", encoder=network)._record.encoder.network.state_dict()
+    changed = [name for name, value in network.state_dict().items() if not torch.equal(value, state[name])]
+    assert changed == ["1.weight", "1.bias"]
 
 
 def test_a_network_that_has_learned_its_rows_by_heart_fakes_nothing(monkeypatch, rng):
@@ -241,19 +272,27 @@ BAD = {
     "Environment 1 has images with pixels that are missing": (lambda a, b: [a, with_nan(b)], {}),
     "pass a network as encoder=": (lambda a, b: [a[:, :3], b[:, :3]], {}),
     "40 rows are copies of others": (lambda a, b: [a, np.concatenate([a[:40], b])], {}),
+    "79 rows are copies of others": (lambda a, b: [a, b[:1].repeat(80, 0)], {}),
+    "convert them to one type": (lambda a, b: [a, (100 * b).astype(int)], {}),
+    "Environment 0 has images with pixels that are missing": (lambda a, b: [np.ma.masked_less(a, -3), b], {}),
+    "Environment 1 has rows of the shape \\(10, 10\\)": (lambda a, b: [a[:, 0], b], {}),
+    "Environment 1 has more columns": (
+        lambda a, b: [pd.DataFrame(a[:, 0, :5]), pd.DataFrame(b[:, 0])],
+        {"encoder": nn.Identity()},
+    ),
     "Pass an array of real numbers": (lambda a, b: [a, b.astype(str)], {}),
     "no model of counts, covariates or noise": (None, {"noise": True}),
     "at most 20 with images": (None, {"n_latents": 21}),
     "columns= chooses among named columns": (None, {"columns": [0, 1]}),
     "is not a network": (None, {"encoder": nn.Flatten}),
-    "returns the shape \\(80, 10, 10\\)": (None, {"encoder": nn.Identity()}),
+    "returns the shape \\(160, 10, 10\\)": (None, {"encoder": nn.Identity()}),
     "returns tuple": (None, {"encoder": Returning(lambda x: (x, x))}),
-    "returns the shape \\(10, 10\\) for 80": (None, {"encoder": Returning(lambda x: x.mean(0))}),
-    "Environment 1 has rows for which the encoder's output is not finite": (
+    "returns the shape \\(10, 10\\) for 160": (None, {"encoder": Returning(lambda x: x.mean(0))}),
+    "output is not finite for some rows": (
         lambda a, b: [a, with_nan(b)],
         {"encoder": Returning(lambda x: x.flatten(1))},
     ),
-    "fails on a float32 batch of the shape \\(80, 10, 10\\)": (None, {"encoder": nn.Linear(3, 3)}),
+    "fails on a float32 batch of the shape \\(160, 10, 10\\)": (None, {"encoder": nn.Linear(3, 3)}),
     "1 features, which are fewer": (None, {"encoder": Returning(lambda x: x[:, 0, :1]), "n_latents": 2}),
 }
 

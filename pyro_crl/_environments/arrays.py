@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from PIL import Image
 
 from .groups import split
 from .images import LEAST_SIDE, batches, channels_first
-from .matrices import Matrix
+from .matrices import Matrix, is_matrix
 from .names import by_name, check_names, column_names, control_names, refuse_lists, where
 from .records import Columns, Environments
 from .sheets import as_sheet, select
-from .tables import as_numbers, is_annotated, plain_name
+from .tables import as_numbers, plain_name
 
 # Half of them are the evidence, and those must be enough for a covariance of twenty latents.
 LEAST_ROWS = 60
@@ -41,7 +42,8 @@ def holds_images(envs: Any) -> bool:
         rows = rows.values if isinstance(rows, Stack) else rows
         return len(rows.shape) if hasattr(rows, "shape") else np.ndim(rows)
 
-    return axes([*envs.values()] if isinstance(envs, Mapping) else envs) > 3
+    each = [*envs.values()] if isinstance(envs, Mapping) else envs
+    return any(axes(rows) > 2 for rows in each) if isinstance(each, list | tuple) else axes(envs) > 3
 
 
 def read_arrays(
@@ -57,6 +59,11 @@ def read_arrays(
     stacks: dict[Hashable, Stack] = {}
     for name, rows in given.items():
         stacks[name] = as_stack(rows, where(name), wanted, layer)
+        if columns is None and stacks[name].columns and rows.shape[1] > len(stacks[name].columns):
+            raise ValueError(
+                f"{where(name)} has more columns than the first. Give every environment the same columns, or choose "
+                "among them with columns=."
+            )
         wanted = list(stacks[name].columns) or wanted
     check_names(stacks, controls)
 
@@ -76,6 +83,11 @@ def read_arrays(
                 f"{where(name)} has rows of the shape {stack.values.shape[1:]}, and environment {first!r} has "
                 f"{like.values.shape[1:]}. Crop or resize them to one shape."
             )
+        if (stack.values.dtype.kind == "f") != (like.values.dtype.kind == "f"):
+            raise ValueError(
+                f"{where(name)} holds {stack.values.dtype}, and environment {first!r} {like.values.dtype}. A "
+                "difference in scale would count as an effect, so convert them to one type and one scale."
+            )
     total = sum(map(len, stacks.values()))
     return Environments(
         tuple(stacks),
@@ -92,7 +104,7 @@ def as_stack(rows: Any, place: str, columns: Sequence[Hashable] = (), layer: str
     """A table's ``columns`` are matched by name, if any are given. ``place`` names the rows in errors."""
     if isinstance(rows, Stack):
         return rows
-    if isinstance(rows, pd.DataFrame | Matrix) or is_annotated(rows) or hasattr(rows, "to_pandas"):
+    if isinstance(rows, pd.DataFrame | Matrix) or is_matrix(rows) or hasattr(rows, "to_pandas"):
         sheet = rows if isinstance(rows, Matrix) else as_sheet(rows, place, columns or None, layer)
         sheet = select(sheet, columns or list(sheet.columns), place, "Give all rows the same columns.")
         frame = sheet.to_frame(place) if isinstance(sheet, Matrix) else sheet
@@ -117,7 +129,9 @@ def _as_array(rows: Any) -> np.ndarray:
     if isinstance(rows, torch.Tensor):
         rows = rows.detach().cpu()
         rows = rows.float() if rows.dtype == torch.bfloat16 else rows
-    return np.asarray(rows)
+    if isinstance(rows, Image.Image) and rows.mode == "P":  # its values are places in a palette
+        rows = rows.convert("RGB")
+    return np.ma.filled(rows.astype(np.float32), np.nan) if np.ma.is_masked(rows) else np.asarray(rows)
 
 
 def checked_images(rows: np.ndarray, place: str) -> np.ndarray:

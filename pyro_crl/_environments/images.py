@@ -28,12 +28,16 @@ def channels_first(rows: np.ndarray) -> np.ndarray | None:
 
 def as_floats(rows: np.ndarray) -> Tensor:
     """A float32 copy."""
-    return torch.from_numpy(rows.astype(np.float32))
+    return torch.from_numpy(rows.astype(np.float32, order="C"))
+
+
+def batch_size(rows: np.ndarray) -> int:
+    return min(ROWS_AT_ONCE, max(1, VALUES_AT_ONCE // max(1, int(np.prod(rows.shape[1:])))))
 
 
 def batches(rows: np.ndarray) -> Iterator[Tensor]:
     """A few rows at a time, as float32."""
-    size = min(ROWS_AT_ONCE, max(1, VALUES_AT_ONCE // max(1, int(np.prod(rows.shape[1:])))))
+    size = batch_size(rows)
     return (as_floats(rows[start : start + size]) for start in range(0, len(rows), size))
 
 

@@ -3,8 +3,9 @@
 import zlib
 
 import numpy as np
+import pandas as pd
 
-from .artefacts.copies import OVERRIDE, copies, refuse_copies
+from .artefacts.copies import COPIED_ROWS, COPIED_SHARE, OVERRIDE, copies, refuse_copies
 from .knowledge import Knowledge
 from .matrices import Matrix, parts
 from .names import where
@@ -63,9 +64,12 @@ def check_limits(
 def check_arrays(data: Environments, knowledge: Knowledge, most: int, allow_duplicates: bool) -> int:
     """As :func:`check_limits`, for rows that a network reads. A copy of a training row would pass for an unseen one."""
     _least_latents(knowledge, most, " with images or an encoder")
-    if not allow_duplicates:
-        checksums = [[zlib.crc32(row.tobytes()) for row in x[:]] for x in data.values]
-        _refuse_shared_rows(data, [np.array(each, float)[:, None] for each in checksums])
+    if not allow_duplicates:  # such rows have so many values that they are hardly ever equal by chance
+        checksums = pd.Series([zlib.crc32(row.tobytes()) for x in data.values for row in x[:]])
+        if len(found := np.flatnonzero(checksums.duplicated())) >= max(
+            COPIED_ROWS, COPIED_SHARE * len(checksums)
+        ):
+            _refuse_shared_rows(data, checksums.to_numpy()[:, None], found)
     return most
 
 
@@ -103,19 +107,19 @@ def _refuse_repeated(data: Environments) -> None:
 def _refuse_copies(data: Environments, tables: list[np.ndarray]) -> None:
     for name, x in zip(data.names, tables, strict=True):
         refuse_copies(x, data.columns.fitted, where(name))
-    _refuse_shared_rows(data, tables)
+    if len(found := copies(joined := np.concatenate(tables))):
+        _refuse_shared_rows(data, joined, found)
 
 
-def _refuse_shared_rows(data: Environments, tables: list[np.ndarray]) -> None:
-    joined = np.concatenate(tables)
-    if len(found := copies(joined)):
-        environment = np.repeat(np.arange(len(data.names)), [len(x) for x in tables])
-        holders = np.unique(environment[(joined == joined[found[len(found) // 2]]).all(1)])
-        raise ValueError(
-            f"{len(found)} rows are copies of others, as in environments {listing(data.names[e] for e in holders)}. "
-            "Each would count as new evidence. Keep each row once, in the environment where it was measured. "
-            + OVERRIDE
-        )
+def _refuse_shared_rows(data: Environments, joined: np.ndarray, found: np.ndarray) -> None:
+    """``found`` has the places of the copies among the ``joined`` rows."""
+    environment = np.repeat(np.arange(len(data.names)), [len(x) for x in data.values])
+    holders = np.unique(environment[(joined == joined[found[len(found) // 2]]).all(1)])
+    raise ValueError(
+        f"{len(found)} rows are copies of others, as in environments {listing(data.names[e] for e in holders)}. "
+        "Each would count as new evidence. Keep each row once, in the environment where it was measured. "
+        + OVERRIDE
+    )
 
 
 def _rank(x: np.ndarray) -> int:

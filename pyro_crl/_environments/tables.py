@@ -74,7 +74,10 @@ def as_frame(table: Any, where: str, wanted: Sequence[Hashable] | None = None) -
         except ValueError as error:
             raise ValueError(f"{where} has rows of unequal length. Pass a (rows, columns) table.") from error
         if array.ndim != 2:
-            raise ValueError(f"{where} has the shape {array.shape}. Pass a dense (rows, columns) table.")
+            raise ValueError(
+                f"{where} has the shape {array.shape}. Pass a dense (rows, columns) table, or for a fit of images an "
+                "array of them."
+            )
         table = pd.DataFrame(array.astype(array.dtype.newbyteorder("="), copy=False), copy=False)
     if wanted is None:
         refuse_width(table.shape[1], where, MAX_COUNTED)

@@ -10,6 +10,7 @@ HIDDEN = 32  # units between the features and the code; a budget
 # The variance of the training noise in any one direction, as a share of the variance of a row's values in all.
 NOISE_SHARE = 0.003
 CLIP = 50.0  # standard deviations of a pixel, so that one hot pixel does not outweigh its image
+FEATURE_CLIP = 6.0  # likewise of a feature, which may have been 0 in nearly all training rows
 
 
 def jittered(x: Tensor) -> Tensor:
@@ -83,6 +84,6 @@ class CodeMap(nn.Module):
         self.register_buffer("projection", torch.eye(room, n))
 
     def forward(self, features: Tensor) -> Tensor:
-        x = self.standardise(features)
+        x = self.standardise(features).clamp(-FEATURE_CLIP, FEATURE_CLIP)
         x = jittered(x) if self.training and self.jitters else x
         return self.output(torch.cat([x, silu(self.hidden(x))], 1)) @ self.projection

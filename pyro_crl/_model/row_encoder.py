@@ -1,5 +1,6 @@
 """A trained network, as the map from a user's rows to their codes."""
 
+import copy
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -66,12 +67,27 @@ class RowEncoder:
                 f"x has rows of the shape {rows.shape[1:]}, and those that were fitted had {self.shape}. Pass rows "
                 "like those, along the first axis."
             )
-        codes = [self.code_map(features_of(self.network, batch, "x")) for batch in inputs]
+        codes = [self.code_map(features_of(self.network, batch)) for batch in inputs]
         return torch.cat([torch.zeros(0, self.code_map.projection.shape[1]), *codes]).double().numpy()
 
 
-def features_of(network: nn.Module, batch: Tensor, place: str) -> Tensor:
-    """The network's output, checked. ``place`` names the rows in errors."""
+def copy_of(network: nn.Module, device: torch.device | str) -> nn.Module:
+    """Of a user's network, in single precision and in evaluation mode."""
+    try:
+        with torch.no_grad():  # or the parameters of a scripted module would depend on the original's
+            copied = copy.deepcopy(network).to(device).float().eval()
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"The encoder can't be copied ({error}). Run any lazy layers once first, and take weight_norm from "
+            "torch.nn.utils.parametrizations."
+        ) from error
+    for original, parameter in zip(network.parameters(), copied.parameters(), strict=True):
+        parameter.requires_grad = original.requires_grad
+    return copied
+
+
+def features_of(network: nn.Module, batch: Tensor) -> Tensor:
+    """The network's output, checked."""
     try:
         features = network(batch)
     except torch.OutOfMemoryError:
@@ -96,7 +112,7 @@ def features_of(network: nn.Module, batch: Tensor, place: str) -> Tensor:
         )
     if not features.isfinite().all():
         raise ValueError(
-            f"{place} has rows for which the encoder's output is not finite. Drop any rows with missing values, or "
+            "The encoder's output is not finite for some rows. Drop any rows with missing values, or "
             "rescale the rows in the encoder's first layer."
         )
     return features.float()

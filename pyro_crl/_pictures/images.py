@@ -3,12 +3,14 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .._environments.arrays import as_stack
 from .._environments.images import thumbnails
 from .._environments.names import by_name, where
+from .._environments.tables import is_annotated
 from .._model.row_encoder import RowEncoder
 from .._posterior.posterior import BasePosterior
 from .canvas import BLUE, PLAIN, new_figure, of_latents, panels, short
@@ -45,20 +47,11 @@ def strips(post: BasePosterior, envs: Any, *, figure: Figure | None = None) -> F
 
     Args:
         post: a fit of images, or one with an ``encoder``.
-        envs: the rows of each environment, as they were passed to ``infer``.
+        envs: the rows as they were passed to ``infer``, in the same order.
         figure: where to draw.
     """
-    encoder, given = _encoder(post), by_name(envs)
-    arrays = []
-    for name, z in zip(post.environments, post._record.latents, strict=True):
-        if name not in given or len(given[name]) != len(z):
-            raise ValueError(
-                f"{where(name)} was fitted with {len(z)} rows. Pass the same rows as to infer()."
-            )
-        arrays.append(as_stack(given[name], where(name), encoder.columns, post._record.columns.layer).values)
-    places = [(e, i) for e, x in enumerate(arrays) for i in range(len(x))]
     chosen = _along_each(np.concatenate(post._record.latents))
-    rows = thumbnails(np.stack([arrays[e][i] for e, i in (places[k] for k in chosen.ravel())]))
+    rows = thumbnails(_rows_at(post, envs, chosen.ravel()))
     figure = figure or new_figure(0.8 * STEPS * _proportion(rows) + 1, 0.8 * len(chosen) + 0.4)
     axes, (low, high) = panels(figure, len(rows), STEPS), np.nanquantile(rows, [0.001, 0.999])
     for ax, row in zip(axes, rows, strict=True):
@@ -68,6 +61,22 @@ def strips(post: BasePosterior, envs: Any, *, figure: Figure | None = None) -> F
     for ax, title in ((axes[0], "low"), (axes[STEPS - 1], "high")):
         ax.set_title(title, size=9)
     return figure
+
+
+def _rows_at(post: BasePosterior, envs: Any, places: np.ndarray) -> np.ndarray:
+    """The user's rows at these places among those of all environments, joined."""
+    record, columns = post._record, _encoder(post).columns
+
+    def values(rows: Any, name: str, count: int) -> np.ndarray:
+        if rows is None or len(found := as_stack(rows, name, columns, record.columns.layer).values) != count:
+            raise ValueError(f"{name} was fitted with {count} rows. Pass the same rows as to infer().")
+        return found
+
+    if isinstance(envs, pd.DataFrame) or is_annotated(envs):
+        return np.asarray(values(envs, "The table", len(record.order))[record.order.argsort()[places]])
+    given, pairs = by_name(envs), zip(post.environments, record.latents, strict=True)
+    joined = [row for name, z in pairs for row in values(given.get(name), where(name), len(z))]
+    return np.stack([joined[place] for place in places])
 
 
 def _along_each(latents: np.ndarray) -> np.ndarray:

@@ -350,7 +350,7 @@ class BasePosterior:
             return to_arviz(self._record)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file, atomically. It holds every row's latents, from which the rows can be rebuilt."""
+        """Write one file, atomically. It holds every row's latents, from which a table's rows can be rebuilt."""
         files.write(self._record, Path(path).expanduser())
 
     def __repr__(self) -> str:

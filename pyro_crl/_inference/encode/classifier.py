@@ -1,7 +1,9 @@
 """Training a network to tell the environments apart, each of them as a Gaussian in the codes."""
 
 import copy
+import math
 from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +14,11 @@ from ..training import Curve, Stage, counted
 
 BATCH = 128  # rows a step; a budget
 CHECKED_ROWS = 1000  # held-out rows on which the training is followed; a budget
-# AdamW's peak learning rate and weight decay. A user's network may be deep or pretrained, so it takes smaller steps.
-RATE, USERS_RATE, DECAY = 0.05, 0.003, 1.0
+# AdamW's peak learning rate and weight decay, for the library's own layers and for a user's. Those may be pretrained.
+OWN_PACE, USERS_PACE = {"lr": 0.03, "weight_decay": 1.0}, {"lr": 0.002, "weight_decay": 0.0}
+ROW_LIMIT = (
+    10.0  # a tolerance: the most nats that a held-out row can cost, so that a few wild ones decide nothing
+)
 DIRECTIONS, FREQUENCIES = 32, (0.7, 1.4, 2.1)  # budgets: where the residuals are compared with normal ones
 # A tolerance, in nats a row. Within it of the lowest held-out loss, a later state of the network is preferred.
 OVERFIT = 0.02
@@ -39,8 +44,16 @@ class Classifier(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.code_map(self.network(x).float())
 
+    def train(self, mode: bool = True) -> Self:
+        """The frozen parts of the network stay in evaluation mode, and so keep their statistics."""
+        super().train(mode)
+        for part in self.network.modules():
+            if (parameters := list(part.parameters())) and not any(p.requires_grad for p in parameters):
+                part.eval()
+        return self
+
     def losses(self, codes: Tensor, environment: Tensor) -> tuple[Tensor, Tensor]:
-        """The cross-entropy of the rows' environments, and how far from normal the rows' residuals are.
+        """The cross-entropy of each row's environment, and how far from normal the rows' residuals are.
 
         The labels alone hardly constrain a code where only one environment has rows. The second loss keeps it
         straight there: it is the error of the residuals' characteristic function, in random directions.
@@ -53,7 +66,9 @@ class Classifier(nn.Module):
             own @ normalize(torch.randn(own.shape[1], DIRECTIONS, device=codes.device), dim=0)
         )
         real, imaginary = angles.cos().mean(1) - (-(frequencies[:, 0] ** 2) / 2).exp(), angles.sin().mean(1)
-        return cross_entropy(log_densities.T, environment), (real.square() + imaginary.square()).mean()
+        return cross_entropy(log_densities.T, environment, reduction="none"), (
+            real.square() + imaginary.square()
+        ).mean()
 
 
 def train_classifier(
@@ -61,25 +76,25 @@ def train_classifier(
     inputs: Inputs,
     environment: Tensor,
     held_out: Tensor,
-    rate: float,
+    pace: dict[str, float],
     normality: float,
     stage: Stage,
 ) -> None:
     """Train on the rows that are not ``held_out``, and go back to the last state that the others bear out.
 
-    ``rate`` is that of the network, and ``normality`` the weight of the second loss. ``environment`` and ``held_out``
+    ``pace`` is that of the network, and ``normality`` the weight of the second loss. ``environment`` and ``held_out``
     are on the CPU.
     """
     device, steps = classifier.mean.device, stage.max_steps
     batches = _balanced(environment, ~held_out, steps * BATCH).view(steps, BATCH)
     checked = _balanced(environment, held_out, CHECKED_ROWS)
-    groups = [
-        {"params": [p for p in classifier.network.parameters() if p.requires_grad], "weight_decay": DECAY},
-        {"params": list(classifier.code_map.parameters()), "weight_decay": DECAY},
-        {"params": [classifier.mean, classifier.root], "weight_decay": 0.0},
+    groups: list[dict[str, Any]] = [
+        {"params": [p for p in classifier.network.parameters() if p.requires_grad], **pace},
+        {"params": list(classifier.code_map.parameters()), **OWN_PACE},
+        {"params": [classifier.mean, classifier.root], **OWN_PACE, "weight_decay": 0.0},
     ]
-    optimiser = torch.optim.AdamW(groups)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, [rate, RATE, RATE], total_steps=steps)
+    peaks, optimiser = [group["lr"] for group in groups], torch.optim.AdamW(groups)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, peaks, total_steps=steps)
     curve, kept = Curve(stage.name, [], []), None
     with counted(stage.name, steps, "step", stage) as bar:
         for step, rows in enumerate(batches, 1):
@@ -87,14 +102,15 @@ def train_classifier(
                 classifier.train()(inputs(rows)), environment[rows].to(device)
             )
             optimiser.zero_grad()
-            (confusion + normality * misshape).backward()
+            (confusion.mean() + normality * misshape).backward()
             optimiser.step()
             schedule.step()
             bar.update()
             if step % stage.check_every and step < steps:
                 continue
             codes = codes_of(classifier.eval(), inputs, checked)
-            if not (loss := classifier.losses(codes, environment[checked].to(device))[0].item()) < torch.inf:
+            losses = classifier.losses(codes, environment[checked].to(device))[0]
+            if math.isnan(loss := losses.clamp(max=ROW_LIMIT).mean().item()):
                 raise RuntimeError(
                     "The encoder's training diverged. Rescale the rows in its first layer, or freeze its parameters "
                     "with requires_grad_(False)."

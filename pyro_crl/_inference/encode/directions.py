@@ -5,8 +5,7 @@ from torch import Tensor
 from torch.linalg import cholesky, eigh, solve_triangular
 
 from ..rows import Rows
-
-ROW_LIMIT = 10.0  # a tolerance: the most nats that one row can cost, so that a few wild rows can't decide
+from .classifier import ROW_LIMIT
 
 
 def informative_directions(codes: Rows, least: int, most: int) -> Tensor:

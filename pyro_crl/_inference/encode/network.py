@@ -1,6 +1,6 @@
 """Reducing each row to a code by a network, which is trained on a half of the rows."""
 
-import copy
+from collections import deque
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,20 +8,21 @@ import torch
 from torch import Tensor, nn
 
 from ..._environments.arrays import checked_images
-from ..._environments.images import as_floats, batches, resized, thumbnails
+from ..._environments.images import as_floats, batch_size, batches, resized, thumbnails
 from ..._environments.knowledge import Knowledge
 from ..._environments.names import where
 from ..._environments.records import Columns, Environments
 from ..._model.graphs import MAX_FULL
 from ..._model.networks import SIDE, CodeMap, ImageNetwork
-from ..._model.row_encoder import RowEncoder, features_of
+from ..._model.row_encoder import RowEncoder, copy_of, features_of
 from ..effort import Effort
 from ..rows import Rows
 from ..training import Curve, Stage, announced
-from .classifier import RATE, USERS_RATE, Classifier, Inputs, codes_of, train_classifier
+from .classifier import OWN_PACE, USERS_PACE, Classifier, Inputs, codes_of, train_classifier
 from .directions import informative_directions
 
-STEPS, USUAL_ROWS = 500, 10_000  # a budget: the steps of each training for so many rows. More rows get more
+# Budgets: the steps of the search for codes and of their training, for so many rows. More rows get more.
+SEARCH_STEPS, STEPS, USUAL_ROWS = 400, 650, 10_000
 SPARE_CODES = 2  # in the search for codes. Without any, it can end with one code for two latents
 # The weight of the loss for residuals that are not normal. In the search it is what keeps the spare codes idle.
 NORMALITY, SEARCH_NORMALITY = 3.0, 10.0
@@ -54,16 +55,16 @@ def encode_rows(
     arrays, sizes = [x[:] for x in data.values], [len(x) for x in data.values]
     environment = torch.repeat_interleave(torch.tensor(sizes))
     unseen = torch.cat([torch.randperm(size) >= size // 2 for size in sizes])
-    steps = round(effort.length * STEPS * max(1, sum(sizes) / USUAL_ROWS) ** 0.5)
-    stage = Stage("training the encoder", RATE, steps, 0, progress)
+    length = effort.length * max(1, sum(sizes) / USUAL_ROWS) ** 0.5
+    stage = Stage("training the encoder", OWN_PACE["lr"], round(length * STEPS), 0, progress)
     with announced("reading the rows", stage):
         if module is None:
             arrays = [checked_images(x, where(name)) for name, x in zip(data.names, arrays, strict=True)]
             network, inputs = _for_images(arrays, device)
-            trained, rate = network, RATE
+            trained, pace = network, OWN_PACE
         else:
-            network = copy.deepcopy(module).to(device, torch.float32).eval()
-            (trained, inputs), rate = _for_module(network, data, device), USERS_RATE
+            network = copy_of(module, device)
+            (trained, inputs), pace = _for_module(network, arrays, device), USERS_PACE
     with torch.no_grad():
         width = trained.eval()(inputs(torch.arange(2))).shape[1]
 
@@ -78,18 +79,20 @@ def encode_rows(
             Classifier(trained, code_map, len(sizes)).to(device),
             torch.randperm(len(environment)),
         )
-        train_classifier(classifier, inputs, environment, unseen, rate, normality, stage)
+        train_classifier(classifier, inputs, environment, unseen, pace, normality, stage)
         return codes_of(classifier.train(jittered), inputs, rows).cpu().double()[rows.argsort()]
 
     # First find what tells the environments apart, with room to spare. The spare codes fill with the training noise,
     # so they are judged with it: without it they would be curved copies of the others. Then train those that are left.
-    wide = codes_after(stage.named("searching for codes"), SEARCH_NORMALITY, True)
+    search = replace(stage, name="searching for codes", max_steps=round(length * SEARCH_STEPS))
+    wide = codes_after(search, SEARCH_NORMALITY, True)
     code_map.projection = informative_directions(Rows(wide, environment, unseen), least, most).float()
     codes = codes_after(stage, NORMALITY, False)
 
+    network.zero_grad()
     encoder = RowEncoder(
-        network.cpu().eval().requires_grad_(False),
-        code_map.cpu().eval().requires_grad_(False),
+        network.cpu().eval(),
+        code_map.cpu().eval(),
         None if module is None else type(module).__name__,
         arrays[0].shape[1:],
         data.columns.fitted,
@@ -113,20 +116,22 @@ def _for_images(arrays: list[np.ndarray], device: torch.device) -> tuple[nn.Modu
 
 
 @torch.no_grad()
-def _for_module(network: nn.Module, data: Environments, device: torch.device) -> tuple[nn.Module, Inputs]:
-    """What is left to train of a user's network, and what that reads. One pass checks its output on all rows."""
-    arrays = [x[:] for x in data.values]
-    features = (
-        features_of(network, batch.to(device), where(name))
-        for name, x in zip(data.names, arrays, strict=True)
-        for batch in batches(x)
-    )
-    if not any(p.requires_grad for p in network.parameters()):
-        kept = torch.cat(list(features))
-        return nn.Identity(), lambda rows: kept[rows.to(device)]
-    for _ in features:
-        pass
+def _for_module(
+    network: nn.Module, arrays: list[np.ndarray], device: torch.device
+) -> tuple[nn.Module, Inputs]:
+    """What is left to train of a user's network, and what that reads. One pass checks its output on all rows.
+
+    Every batch mixes the environments. Otherwise a network that rescales each batch would give their labels away.
+    """
     places = np.array([(e, i) for e, x in enumerate(arrays) for i in range(len(x))])
-    return network, lambda rows: as_floats(np.stack([arrays[e][i] for e, i in places[rows.numpy()]])).to(
-        device
-    )
+
+    def inputs(rows: Tensor) -> Tensor:
+        return as_floats(np.stack([arrays[e][i] for e, i in places[rows.numpy()]])).to(device)
+
+    order = torch.randperm(len(places))
+    features = (features_of(network, inputs(rows)) for rows in order.split(batch_size(arrays[0])))
+    if any(p.requires_grad for p in network.parameters()):
+        deque(features, maxlen=0)
+        return network, inputs
+    kept, place = torch.cat(list(features)), order.argsort()
+    return nn.Identity(), lambda rows: kept[place[rows].to(device)]

@@ -1,6 +1,5 @@
 """The network of a fit of images, or of a user's encoder, as a part of the header and named tensors."""
 
-import copy
 from collections.abc import Hashable
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._model.networks import CodeMap, ImageNetwork
-from ..._model.row_encoder import AbsentNetwork, RowEncoder
+from ..._model.row_encoder import AbsentNetwork, RowEncoder, copy_of
 
 NETWORK, CODE_MAP, MEANS = "network.", "code_map.", "mean_rows"
 
@@ -20,6 +19,7 @@ def to_contents(encoder: RowEncoder | None) -> tuple[dict[str, Any] | None, dict
         prefix + name: value
         for prefix, module in ((NETWORK, encoder.network), (CODE_MAP, encoder.code_map))
         for name, value in module.state_dict().items()
+        if isinstance(value, Tensor)
     }
     header = {
         "name": encoder.name,
@@ -54,18 +54,15 @@ def from_contents(
         remedy = f"This fit has an encoder of the class {header['name']}. Pass one that is built as it was for infer()."
         if given is not None and (not isinstance(given, nn.Module) or type(given).__name__ != header["name"]):
             raise ValueError(remedy)
-        network = (
-            ImageNetwork(header["shape"][0])
-            if given is None
-            else copy.deepcopy(given).to("cpu", torch.float32)
-        )
+        network = ImageNetwork(header["shape"][0]) if given is None else copy_of(given, "cpu")
+        extra = {name: value for name, value in network.state_dict().items() if not isinstance(value, Tensor)}
         try:
-            network.load_state_dict(weights)
+            network.load_state_dict(weights | extra)
         except RuntimeError as error:
             raise ValueError(f"{remedy} {error}") from error
     return RowEncoder(
-        network.eval().requires_grad_(False),
-        code_map.eval().requires_grad_(False),
+        network.eval(),
+        code_map.eval(),
         header["name"],
         tuple(header["shape"]),
         columns,
