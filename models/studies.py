@@ -246,13 +246,13 @@ STUDIES = {
     # Images
     "balls": Study(
         images.balls,
-        draws(100, 3),
+        draws(200, 3),
         [count("n_found", 3), over("min", "mcc", 0.975), over("max", "shd", most=0)],
         "published",
     ),
     "scenes": Study(
         images.usual,
-        draws(100_002, 15),
+        draws(103_002, 15),
         [
             count("n_found", 13),
             *map(goals.scene_mcc, scenes.SCENES),

@@ -243,11 +243,11 @@ def test_a_network_that_has_learned_its_rows_by_heart_fakes_nothing(monkeypatch,
 @pytest.mark.parametrize("n", [1, 2, 3])
 def test_the_directions_are_those_in_which_the_environments_differ(n):
     """The third differs only in its variance. Two experiments repeat the first, and one is null."""
-    x = torch.randn(7, 2000, 6).double()
+    x = torch.randn(7, 2000, 6)
     x[1:4, :, 0] += torch.tensor([2.0, 1.0, -2.0])[:, None]
     x[4, :, 1] += 0.7 * (n > 1)
     x[5, :, 2] *= 2 if n > 2 else 1
-    mixing = torch.randn(6, 6).double()
+    mixing = torch.randn(6, 6)
     directions = mixing @ informative_directions(Rows.split(list(x @ mixing)), 1, 6)
     assert directions.shape == (6, n) and directions[n:].abs().max() < 0.25
 

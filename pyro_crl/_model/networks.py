@@ -8,7 +8,7 @@ SIDE = 32  # pixels: the library's network reads every image at this size
 WIDTH = 16  # its channels of each kind; a budget
 HIDDEN = 32  # units between the features and the code; a budget
 # The variance of the training noise in any one direction, as a share of the variance of a row's values in all.
-NOISE_SHARE = 0.003
+NOISE_SHARE = 0.006
 CLIP = 50.0  # standard deviations of a pixel, so that one hot pixel does not outweigh its image
 FEATURE_CLIP = 6.0  # likewise of a feature, which may have been 0 in nearly all training rows
 

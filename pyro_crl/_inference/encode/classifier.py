@@ -86,8 +86,8 @@ def train_classifier(
     are on the CPU.
     """
     device, steps = classifier.mean.device, stage.max_steps
-    batches = _balanced(environment, ~held_out, steps * BATCH).view(steps, BATCH)
-    checked = _balanced(environment, held_out, CHECKED_ROWS)
+    batches = balanced(environment, ~held_out, steps * BATCH).view(steps, BATCH)
+    checked = balanced(environment, held_out, CHECKED_ROWS)
     groups: list[dict[str, Any]] = [
         {"params": [p for p in classifier.network.parameters() if p.requires_grad], **pace},
         {"params": list(classifier.code_map.parameters()), **OWN_PACE},
@@ -129,7 +129,7 @@ def codes_of(classifier: Classifier, inputs: Inputs, rows: Tensor) -> Tensor:
     return torch.cat([classifier(inputs(some)) for some in rows.tensor_split(1 + len(rows) // BATCH)])
 
 
-def _balanced(environment: Tensor, among: Tensor, count: int) -> Tensor:
+def balanced(environment: Tensor, among: Tensor, count: int) -> Tensor:
     """The places of so many rows, drawn with replacement and from each environment with the same chance."""
     weights = among / environment[among].bincount()[environment]
     return torch.multinomial(weights, count, replacement=True)

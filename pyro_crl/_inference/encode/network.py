@@ -25,7 +25,7 @@ from .directions import informative_directions
 SEARCH_STEPS, STEPS, USUAL_ROWS = 400, 650, 10_000
 SPARE_CODES = 2  # in the search for codes. Without any, it can end with one code for two latents
 # The weight of the loss for residuals that are not normal. In the search it is what keeps the spare codes idle.
-NORMALITY, SEARCH_NORMALITY = 3.0, 10.0
+NORMALITY, SEARCH_NORMALITY = 1.0, 10.0
 ADAPTING_ROWS = 1000  # a budget: images on which the pixels are standardised
 
 
@@ -80,13 +80,13 @@ def encode_rows(
             torch.randperm(len(environment)),
         )
         train_classifier(classifier, inputs, environment, unseen, pace, normality, stage)
-        return codes_of(classifier.train(jittered), inputs, rows).cpu().double()[rows.argsort()]
+        return codes_of(classifier.train(jittered), inputs, rows).cpu()[rows.argsort()]
 
     # First find what tells the environments apart, with room to spare. The spare codes fill with the training noise,
     # so they are judged with it: without it they would be curved copies of the others. Then train those that are left.
     search = replace(stage, name="searching for codes", max_steps=round(length * SEARCH_STEPS))
     wide = codes_after(search, SEARCH_NORMALITY, True)
-    code_map.projection = informative_directions(Rows(wide, environment, unseen), least, most).float()
+    code_map.projection = informative_directions(Rows(wide, environment, unseen), least, most)
     codes = codes_after(stage, NORMALITY, False)
 
     network.zero_grad()
@@ -100,7 +100,7 @@ def encode_rows(
         int(unseen.sum()),
     )
     names = tuple(f"code {i + 1}" for i in range(codes.shape[1]))
-    values = tuple(part.numpy() for part in codes.split(sizes))
+    values = tuple(part.numpy() for part in codes.double().split(sizes))
     coded = replace(data, values=values, columns=Columns(names, names, data.columns.layer))
     return Encoded(coded, unseen, encoder, stage.curves)
 
