@@ -6,6 +6,7 @@ import torch
 
 from pyro_crl import infer, simulate
 from pyro_crl._inference.effort import EFFORTS, Effort
+from pyro_crl._inference.encode import network
 from pyro_crl._inference.initialise import bfgs
 from pyro_crl._inference.optimiser import REFRESH, Soap
 
@@ -75,3 +76,14 @@ def test_a_fit_stays_on_the_device_and_only_pyro_reads_from_it_in_a_step(
     }  # whose eigenvectors need the device's answer
     assert np.isfinite(post.edge_probs).all()
     assert all(type(x) is torch.Tensor and x.is_cpu for x in post.model.state_dict().values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_network_is_trained_on_the_device_and_ends_on_the_cpu(frozen, token, device, monkeypatch):
+    monkeypatch.setattr(network, "STEPS", 3)
+    monkeypatch.setattr(network, "SEARCH_STEPS", 3)
+    envs = simulate(rows=60, scene="balls", measurement_noise=0.05).envs
+    post = token(envs, encoder=torch.nn.Flatten() if frozen else None, n_latents=2, mechanisms="linear")
+    assert any(place.startswith("pyro_crl._inference.encode") for place in device.transfers)
+    assert post.transform(envs[0], 0) == pytest.approx(post.latents[0], abs=1e-3)

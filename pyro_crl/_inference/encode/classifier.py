@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, normalize
+from torch.nn.functional import normalize
 
 from ..._model.networks import CodeMap
 from ..training import Curve, Stage, counted
@@ -60,15 +60,12 @@ class Classifier(nn.Module):
         """
         residuals = (codes - self.mean) @ self.root
         log_densities = torch.linalg.slogdet(self.root)[1][:, None] - residuals.square().sum(-1) / 2
-        own = residuals[environment, torch.arange(len(codes), device=codes.device)]
+        own = environment, torch.arange(len(codes), device=codes.device)
         frequencies = torch.tensor(FREQUENCIES, device=codes.device)[:, None, None]
-        angles = frequencies * (
-            own @ normalize(torch.randn(own.shape[1], DIRECTIONS, device=codes.device), dim=0)
-        )
+        directions = normalize(torch.randn(codes.shape[1], DIRECTIONS, device=codes.device), dim=0)
+        angles = frequencies * (residuals[own] @ directions)
         real, imaginary = angles.cos().mean(1) - (-(frequencies[:, 0] ** 2) / 2).exp(), angles.sin().mean(1)
-        return cross_entropy(log_densities.T, environment, reduction="none"), (
-            real.square() + imaginary.square()
-        ).mean()
+        return -log_densities.log_softmax(0)[own], (real.square() + imaginary.square()).mean()
 
 
 def train_classifier(
