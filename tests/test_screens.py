@@ -170,7 +170,7 @@ def test_a_screen_can_be_shown(name, request, cells, tmp_path, words):
     post.report(tmp_path / "report.html")
     assert "negative binomial" in (tmp_path / "report.html").read_text()
     assert "<div>" in post._repr_html_()
-    for plot in pyro_crl.plot.__all__:
+    for plot in sorted({*pyro_crl.plot.__all__} - {"changes", "strips"}):  # those are of images
         assert words(getattr(pyro_crl.plot, plot)(post).figure)
     assert post.to_frame().shape[1] == post.loadings().shape[1] + 1 == len(post.attribute(cells[:50])) + 1
     draws = post.to_arviz()

@@ -40,7 +40,7 @@ plt.xticks([]);
 #
 # The assumptions are those of [the first tutorial](1_first_steps.py), with the camera as the mixing. A small network
 # learns from half of the images to tell the conditions apart, and so reduces each image to a few numbers. The other
-# half is the evidence for the targets and the graph. This takes about half a minute.
+# half is the evidence for the targets and the graph. This takes about a minute.
 
 # %%
 post = pyro_crl.infer(images, observational="control", progress=False)

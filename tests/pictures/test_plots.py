@@ -23,7 +23,10 @@ def arrows(ax, n):
     return found
 
 
-@pytest.mark.parametrize("name", [name for name in plot.__all__ if name not in ("training", "effects")])
+OF_TABLES = [name for name in plot.__all__ if name not in ("changes", "strips")]
+
+
+@pytest.mark.parametrize("name", [name for name in OF_TABLES if name not in ("training", "effects")])
 def test_names_stay_text_and_nothing_is_shown(name, awkward, words, monkeypatch):
     monkeypatch.setattr(pyplot, "show", pytest.fail)
     figure = getattr(plot, name)(awkward).get_figure(root=True)
@@ -31,12 +34,18 @@ def test_names_stay_text_and_nothing_is_shown(name, awkward, words, monkeypatch)
     assert not any(text.get_parse_math() for text in figure.findobj(Text) if "x_1" in text.get_text())
 
 
-@pytest.mark.parametrize("name", plot.__all__)
+@pytest.mark.parametrize("name", OF_TABLES)
 def test_a_plot_goes_where_it_is_told(name, post):
     whole = name in ("graphs", "latents", "training")
     place = pyplot.figure() if whole else pyplot.subplots()[1]
     assert getattr(plot, name)(post, **{"figure" if whole else "ax": place}) is place
     assert len(pyplot.get_fignums()) == 1 and place.get_figure(root=True).axes[0].has_data()
+
+
+def test_the_plots_of_images_say_what_to_use_for_a_table(post, frames):
+    for draw in (plot.changes, lambda post: plot.strips(post, frames)):
+        with pytest.raises(ValueError, match="Use plot.effects"):
+            draw(post)
 
 
 def test_arrows_follow_the_edges_and_thicken_with_their_probability(wide):
