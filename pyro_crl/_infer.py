@@ -20,6 +20,7 @@ from ._inference.device import choose_device
 from ._inference.effort import EFFORTS
 from ._inference.encode.network import encode_rows
 from ._inference.fit import fit
+from ._inference.laplace.checking import check_sites
 from ._inference.layout import Layout
 from ._inference.request import Request
 from ._isolation import exclusive
@@ -30,6 +31,8 @@ from ._model.graphs import MAX_FULL, MAX_LATENTS
 from ._model.interventions import INTERVENTIONS
 from ._model.mechanisms import Mechanism
 from ._model.own_noise import Noise
+from ._model.program import Model
+from ._model.subclasses import changes_only_priors, check_class
 from ._posterior.provenance import Provenance
 from ._posterior.record import Record, latent_names
 from ._posterior.text import target_lines, wrap
@@ -50,6 +53,7 @@ def infer(
     covariates: Iterable[Hashable] | None = None,
     allow_duplicates: bool = False,
     encoder: torch.nn.Module | None = None,
+    model: type[Model] = Model,
     mechanisms: Literal["auto", "linear", "location_scale", "flow"] | type[Mechanism] = "auto",
     noise: bool | Literal["auto"] | Noise = "auto",
     interventions: Literal["perfect", "soft"] = "perfect",
@@ -86,6 +90,7 @@ def infer(
         encoder: a network of your own, from a float32 batch of rows of any shape to (rows, features). A copy of it is
             trained, but for its parameters that require no gradient. None takes the library's own for images, and
             none for tables.
+        model: a subclass of :class:`Model` that changes priors or adds sites.
         mechanisms: how a latent may depend on its parents. "auto" lets each edge be straight or curved, and each noise
             term normal or not. A subclass of :class:`Mechanism` is a kind of your own.
         noise: whether the measurements have noise. "auto" decides from the data. An instance of :class:`Noise` is a law
@@ -114,6 +119,7 @@ def infer(
         raise ValueError(f"effort={effort!r} is unknown. Pass 'quick', 'default' or 'thorough'.")
     if not isinstance(seed, Integral) or not 0 <= seed < 1 << 63:
         raise ValueError(f"seed={seed!r} can't be used. Pass a whole number from 0 to 2**63 - 1.")
+    check_class(model)
     check_kind(mechanisms, "auto")
     if not isinstance(noise, bool | Noise) and noise != "auto":
         raise ValueError(
@@ -147,6 +153,7 @@ def infer(
         room = check_arrays(data, knowledge, MAX_FULL, allow_duplicates)
     else:
         plain = mechanisms in ("auto", "linear") and noisy is not True and not data.columns.counts
+        plain = plain and changes_only_priors(model)
         room = check_limits(data, knowledge, MAX_LATENTS if plain else MAX_FULL, MAX_FULL, allow_duplicates)
     request = Request(
         data,
@@ -156,6 +163,7 @@ def infer(
         noisy,
         law,
         INTERVENTIONS[interventions],
+        model,
         EFFORTS[effort],
         n_jobs and int(n_jobs),
         partial(_log_targets, data, knowledge),
@@ -171,6 +179,7 @@ def infer(
         covariates=[covariate.name for covariate in data.columns.covariates] or None,
         allow_duplicates=allow_duplicates,
         encoder=encoder if encoder is None else type(encoder),
+        model=None if model is Model else model,
         mechanisms=mechanisms,
         noise=noise,
         interventions=interventions,
@@ -183,6 +192,8 @@ def infer(
         device=str(place),
     )
     with exclusive(int(seed), place):
+        if model is not Model:
+            check_sites(request.layout(knowledge.n_latents or min(room, knowledge.experiments), place))
         if isinstance(mechanisms, type):
             custom.check(mechanisms, knowledge.n_latents or room)
         if by_network:

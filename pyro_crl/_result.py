@@ -8,6 +8,7 @@ from torch import nn
 
 from ._model.mechanisms import Mechanism
 from ._model.own_noise import Noise
+from ._model.program import Model
 from ._pictures.markup import overview
 from ._posterior.posterior import BasePosterior
 from ._posterior.saving import files
@@ -41,6 +42,7 @@ class Posterior(BasePosterior):
 def load(
     path: str | os.PathLike[str],
     *,
+    model: type[Model] | None = None,
     mechanisms: type[Mechanism] | None = None,
     noise: Noise | None = None,
     encoder: nn.Module | None = None,
@@ -49,6 +51,8 @@ def load(
 
     Args:
         path: the file.
+        model: your subclass of :class:`Model`, if the fit had one. Without it, the graphs, latents and checks still
+            open, but what draws rows or gives their density raises a ``ValueError``.
         mechanisms: your class, if the fit had one. Without it, the graphs, latents and checks still open, but
             what evaluates a mechanism raises a ``ValueError``.
         noise: your law of the readings, if the fit had one. Without it, what draws readings or gives their density
@@ -56,4 +60,4 @@ def load(
         encoder: your network, if the fit had one. It need only be built in the same way, as a copy of it gets the
             saved weights. Without it, what reads new rows raises a ``ValueError``.
     """
-    return Posterior(files.read(Path(path).expanduser(), mechanisms, noise, encoder))
+    return Posterior(files.read(Path(path).expanduser(), model, mechanisms, noise, encoder))

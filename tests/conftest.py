@@ -19,15 +19,19 @@ from pyro_crl import Model, Posterior
 from pyro_crl._environments.knowledge import Knowledge
 from pyro_crl._environments.records import Columns
 from pyro_crl._inference.effort import EFFORTS, Effort
+from pyro_crl._inference.graphs.evidence import Evidence
+from pyro_crl._inference.graphs.posterior import weigh_graphs
 from pyro_crl._inference.initialise.matching import match
+from pyro_crl._inference.laplace.at_mode import approximate
 from pyro_crl._inference.layout import Layout
 from pyro_crl._inference.program import Program
 from pyro_crl._inference.request import Notes
 from pyro_crl._inference.rows import Rows
+from pyro_crl._isolation import isolated
 from pyro_crl._model import conjugate
 from pyro_crl._model.families import terms_of
 from pyro_crl._model.flow import Flow
-from pyro_crl._model.program import Guide
+from pyro_crl._model.guide import Guide
 from pyro_crl._posterior.diagnostics import Diagnostics
 from pyro_crl._posterior.fitted import Fitted
 from pyro_crl._posterior.provenance import Provenance
@@ -39,7 +43,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 NAMES = ["drug", "control", "heat"]
-HASTY = Effort(2, 2, 1, length=0.07)
+HASTY = Effort(2, 1, 2, 2, 1, length=0.07)
 
 
 def settings():
@@ -193,23 +197,62 @@ def rng():
 
 @pytest.fixture
 def layout_of():
-    def build(targets):
+    def build(targets, model=Model):
         count, n = targets.shape
         known = {e: int(row.argmax()) if row.any() else None for e, row in enumerate(targets)}
-        return Layout.of(Knowledge(n, 1, (), known, tuple(range(count)), None), n, 0, "cpu")
+        return Layout.of(Knowledge(n, 1, (), known, tuple(range(count)), None), n, 0, "cpu", model)
 
     return build
 
 
 @pytest.fixture
 def unmixed(layout_of):
-    """The estimate and the codes for a simulation's latents, of which only an affine map is unknown."""
+    """A mode and the codes for a simulation's latents, of which only an affine map is unknown."""
 
-    def build(truth, mechanisms="linear"):
-        layout, rows = layout_of(truth.targets), Rows.split([torch.tensor(z) for z in truth.latents.values()])
+    def build(truth, mechanisms="linear", model=Model):
+        layout, rows = (
+            layout_of(truth.targets, model),
+            Rows.split([torch.tensor(z) for z in truth.latents.values()]),
+        )
         flow = Flow(1, layout.n)
         flow.affine.matrix.data[:] = torch.eye(layout.n, layout.n + 1)
-        offsets, codes = torch.zeros(1, *truth.targets.shape), replace(rows, values=rows.values.float())
-        return match(flow, codes, offsets, layout, terms_of(mechanisms, layout.n)), codes
+        offsets, codes = torch.zeros(truth.targets.shape), replace(rows, values=rows.values.float())
+        return match(flow, codes, offsets, layout, possible_terms(mechanisms, layout.n)), codes
 
     return build
+
+
+def possible_terms(mechanisms, n):
+    return terms_of(mechanisms, n).to(torch.zeros(()).double())
+
+
+@pytest.fixture
+def approximated(unmixed):
+    """The Laplace approximation at that mode."""
+
+    def build(truth, mechanisms="linear", model=Model):
+        mode, codes = unmixed(truth, mechanisms, model)
+        with isolated(0):
+            return approximate(mode, possible_terms(mechanisms, mode.layout.n), codes, rounds=2)
+
+    return build
+
+
+@pytest.fixture
+def graphs_of():
+    """The posterior over graphs, given one Laplace approximation."""
+
+    def weigh(found):
+        layout = found.laplace.saturated.layout
+        return weigh_graphs(
+            [Evidence.of(found.likelihoods, found.coefficients, layout.allowed)], layout.graph_prior
+        )
+
+    return weigh
+
+
+@pytest.fixture
+def unvalidated():
+    """As in a fit, for tests that call its parts: a check of values can't run under ``vmap``."""
+    with isolated(0):
+        yield

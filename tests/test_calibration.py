@@ -6,22 +6,13 @@ import pytest
 
 from models.scores import calibration
 from models.systems.doubtful import small
-from pyro_crl._inference.graphs.evidence import Evidence
-from pyro_crl._inference.graphs.posterior import weigh_graphs
-from pyro_crl._inference.laplace.restarts import approximate
 
 
-def edge_probs(estimate, draws):
-    found, layout = approximate(estimate, 0, draws), estimate.layout
-    evidence = Evidence.of(found.likelihoods, layout.allowed, found.laplace.model.terms)
-    return weigh_graphs([evidence], layout.graph_prior).edges[0].numpy()
-
-
-def test_edges_in_doubt_are_true_as_often_as_they_are_said_to_be(unmixed):
+def test_edges_in_doubt_are_true_as_often_as_they_are_said_to_be(approximated, graphs_of):
     rows = []
-    for truth in map(small, range(60)):
+    for truth in map(small, range(120)):
         pairs = ~np.eye(len(truth.graph), dtype=bool)
-        rows += zip(edge_probs(*unmixed(truth))[pairs], truth.graph[pairs], strict=True)
+        rows += zip(graphs_of(approximated(truth)).edges[0].numpy()[pairs], truth.graph[pairs], strict=True)
     found = pd.DataFrame(rows, columns=["p", "true"])
     doubtful = found[found.p < 0.95]
     assert doubtful.p.mean() == pytest.approx(doubtful.true.mean(), abs=0.04)

@@ -8,7 +8,7 @@ import torch
 from models.scores.recovery import score
 from models.systems import flawed
 from pyro_crl import infer, load, metrics, simulate
-from pyro_crl._inference import rounds
+from pyro_crl._inference import modes
 from pyro_crl._inference.initialise import start
 from pyro_crl._inference.training import Diverged
 
@@ -165,7 +165,7 @@ def test_three_latents_in_ten_columns():
 
 
 def test_rows_beyond_those_of_the_evidence_still_fit_the_mixing(truth, monkeypatch):
-    monkeypatch.setattr(rounds, "EVIDENCE_ROWS", 500)
+    monkeypatch.setattr(modes, "EVIDENCE_ROWS", 500)
     post = infer(truth.envs, effort="quick", progress=False)
     assert score(post, truth, 0)["right"] and metrics.mcc(post.latents, truth.latents) > 0.98
     assert [len(p) for p in post.perturbed.values()] == [1500] * 3

@@ -1,5 +1,7 @@
 """Whole fits of noisy rows."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pyro
@@ -9,8 +11,7 @@ import torch
 import pyro_crl
 from models.scores import tunnel
 from pyro_crl import metrics
-from pyro_crl._inference.laplace.saturated import Saturated
-from pyro_crl._model.observation import Mixed
+from pyro_crl._inference.experiments import Experiments
 
 CLAMP = 1234.5
 
@@ -55,7 +56,8 @@ def test_log_prob_is_the_integral_over_the_codes(noisy):
     axis = torch.linspace(-4, 4, 300).double()
     codes = torch.cartesian_prod(axis, axis)[None]
     with torch.no_grad():
-        prior = Mixed(latents, model._observation.mixing, first).log_prob(codes)
+        z, log_det = model._observation.mixing.unmix(codes, first, 1)
+        prior = latents.log_prob(z) + log_det
         readings = model._observation.reduction.readings(codes, slice(1, 2))
         joint = torch.stack([prior + readings.log_prob(row) for row in torch.tensor(envs[1][:20])])
     exact = joint.flatten(1).logsumexp(1) + 2 * (axis[1] - axis[0]).log()
@@ -110,7 +112,12 @@ def test_noise_can_be_asked_for(n, columns, mechanisms, hasty):
 
 
 def test_an_environment_whose_rows_all_pass_for_outliers_still_has_effects(truth, hasty, monkeypatch):
-    monkeypatch.setattr(Saturated, "outliers", lambda self, at: self.codes.environment == 1)
+    of = Experiments.of
+
+    def all_outliers(*arguments):
+        return replace(of(*arguments), outliers=arguments[-1].environment == 1)
+
+    monkeypatch.setattr(Experiments, "of", all_outliers)
     post = hasty(truth.envs, n_latents=2, mechanisms="linear")
     effects = post.effects()
     assert "outliers: 1,500 rows" in str(post)

@@ -5,8 +5,8 @@ import torch
 from scipy import stats
 
 import pyro_crl
+from pyro_crl._model.guide import Guide, log_density
 from pyro_crl._model.own_terms import OwnTerms
-from pyro_crl._model.program import Guide, log_density
 
 FIRST = torch.zeros(1, dtype=torch.long)
 

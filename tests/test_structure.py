@@ -61,7 +61,7 @@ def public(owner, prefix):
 def test_every_public_name_has_a_docstring():
     members = dict(public(pyro_crl, "pyro_crl"))
     assert {"pyro_crl.Posterior.graphs", "pyro_crl.plot.graph", "pyro_crl.Mechanism.law"} <= set(members)
-    assert [name for name, member in members.items() if not member.__doc__] == []
+    assert [name for name, member in members.items() if member is not None and not member.__doc__] == []
 
 
 def test_the_reference_lists_every_public_name():

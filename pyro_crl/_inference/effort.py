@@ -15,8 +15,12 @@ FEW_ROWS = 0.15  # the share of those under which the steps fall no further
 
 @dataclass(frozen=True)
 class Effort:
-    starts: int  # flows in the warm-up
-    restarts: int  # how many of them go on; at least two, so that they can be compared
+    starts: int  # flows in the warm-up without offsets
+    offset_starts: int  # and with them
+    ordered_starts: (
+        int  # flows in a causal order. Only a few in a hundred escape the local optima that fold a sheet
+    )
+    restarts: int  # how many of the warm-up's go on; at least two, so that they can be compared
     rounds: int
     length: float  # of every stage, relative to the default's
 
@@ -25,7 +29,7 @@ class Effort:
         if n <= MAX_LISTED:
             return self
         restarts = max(2, self.restarts - 1)
-        return replace(self, starts=restarts, restarts=restarts)
+        return replace(self, starts=restarts, offset_starts=restarts - 1, restarts=restarts)
 
     def stage(
         self, base: Stage, name: str, steps: tuple[float, float], pace: float, tolerance: float
@@ -36,7 +40,11 @@ class Effort:
         return replace(base, name=name, rate=rate, min_steps=least, max_steps=most, tolerance=tolerance)
 
 
-EFFORTS = {"quick": Effort(3, 2, 1, 0.45), "default": Effort(4, 2, 2, 1.0), "thorough": Effort(6, 4, 3, 3.0)}
+EFFORTS = {
+    "quick": Effort(2, 2, 24, 2, 1, 0.45),
+    "default": Effort(3, 3, 48, 2, 2, 1.0),
+    "thorough": Effort(6, 8, 144, 4, 3, 3.0),
+}
 
 
 @dataclass(frozen=True)
@@ -49,7 +57,6 @@ class Stages:
     instruments: Stage
     noise: Stage  # the same under targets, with the signal fixed. Targets that start far off need many steps
     warm_up: Stage
-    offsets: Stage  # a warm-up with offsets. If it is cut short the flow hides them, and that fakes edges
     ordered: Stage  # a warm-up with curved mechanisms
     svi: Stage
     curved: (
@@ -61,10 +68,9 @@ class Stages:
         """``base`` has the usual learning rate, and all that the stages share."""
         more = max(FEW_ROWS, len(rows.values) / USUAL_ROWS) ** 0.25
         longest, curved = 1400 * more * max(1, n / 10) ** 0.5, 600 * more * max(1, n / 4)
-        shortest = min(longest, 420 * more * max(1, n / MAX_LISTED) ** 1.5)
+        shortest = min(longest, 330 * more * max(1, n / MAX_LISTED) ** 1.5)
         stage = partial(effort.stage, base)
-        warming = (shortest, longest), min(10, 5 + n / 2), 0.03 * min(n, 4)
-        warm_up, unhurried = stage("warming up", *warming), replace(effort, length=max(1, effort.length))
+        warm_up = stage("warming up", (shortest, longest), min(10, 5 + n / 2), 0.03 * min(n, 4))
         if n > MAX_FULL:  # a deeper flow. Its steps take a few environments each, and a check takes all
             warm_up = replace(stage("warming up", (longest, 2.5 * longest), 6, 0.12), check_every=400)
         return cls(
@@ -74,9 +80,8 @@ class Stages:
             instruments=stage("fitting instruments", (1200, 1200), 2, 0),
             noise=stage("fitting noise", (350, 1400), 3, 0.02),
             warm_up=warm_up,
-            offsets=unhurried.stage(base, "warming up with offsets", *warming),
             ordered=stage("warming up in order", (1000 * more, 1000 * more), 6, 0),
-            svi=stage("SVI", (420 * more, 600 * more), 4, 0.003 * n),
+            svi=replace(stage("SVI", (200 * more, 600 * more), 3, 0.005 * n), check_every=25),
             curved=stage("SVI", (420 * more, curved), 4, 0.003 * n),
         )
 

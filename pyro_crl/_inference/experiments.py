@@ -23,7 +23,7 @@ class Experiments:
     Attributes:
         scatter: (E, n + 1, n + 1), the sum of u uᵀ over the rows that follow their environment's own mechanisms,
             where u is the latents followed by a 1.
-        escapes: (E, 1) log-odds in units of their prior, or (E, 0) if no row escapes.
+        escapes: (E, 1) log-odds, or None if no row escapes.
         perturbed: (N,), each row's probability.
         outliers: (N,) booleans.
         reduction: from the rows to their codes.
@@ -31,18 +31,18 @@ class Experiments:
     """
 
     scatter: Tensor
-    escapes: Tensor
+    escapes: Tensor | None
     perturbed: Tensor
     outliers: Tensor
     reduction: Reduction | Variational | Readout
     codes: Rows
 
     @classmethod
-    def of(cls, mode: Laplace, targeted: Tensor, reduction: Reduction | Variational, codes: Rows) -> Self:
+    def of(cls, peak: Laplace, targeted: Tensor, reduction: Reduction | Variational, codes: Rows) -> Self:
         """From an approximation that has them all, and their (E,) probabilities of having a target."""
-        perturbed = mode.model.perturbed(mode.point) * targeted[mode.model.codes.environment]
-        scatter, outliers = mode.model.scatter(mode.point), mode.model.outliers(mode.point)
-        return cls(scatter, mode.point.escapes, perturbed, outliers, reduction, codes[~outliers])
+        rows, outliers = peak.unmixed, peak.unmixed.ordinary < 0.5
+        perturbed = rows.perturbed * targeted[rows.codes.environment]
+        return cls(rows.scatter, peak.values.get("escapes"), perturbed, outliers, reduction, codes[~outliers])
 
 
 @dataclass(frozen=True)
@@ -51,23 +51,25 @@ class Approximated:
 
     Attributes:
         layout: of all E environments.
-        targets: (restarts, E, T) log-probabilities.
         panel: the places of its environments, in rising order.
         codes: the expected ones of the panel's rows.
         training: those that the mixing is fitted to, which have their ties broken or are drawn.
         kept: the approximation whose mixing the result takes.
-        restarts: those that weigh the graphs.
-        experiments: gives them at a mode of ``kept``.
+        modes: those that weigh the graphs.
+        weights: of the modes.
+        targets: gives a mode's (E, T) log-probabilities, from its place and the probabilities of its hypotheses.
+        experiments: gives them at a peak of ``kept``, from their (E,) probabilities of having a target.
     """
 
     layout: Layout
-    targets: Tensor
     panel: Tensor
     codes: Rows
     training: Rows
     kept: Approximation
-    restarts: list[Approximation]
-    experiments: Callable[[Laplace], Experiments]
+    modes: list[Approximation]
+    weights: Tensor
+    targets: Callable[[int, Tensor], Tensor]
+    experiments: Callable[[Laplace, Tensor], Experiments]
 
     def spread(self, values: Tensor) -> Tensor:
         """The panel's (P, ...) values among zeros for the other environments."""

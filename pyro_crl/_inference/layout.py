@@ -3,13 +3,16 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
 import torch
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn.functional import one_hot
 
 from .._environments.knowledge import Knowledge
 from .._model.graphs import MAX_FULL
-from .._model.priors import GraphPrior, subsets, target_log_prior
+from .._model.priors import GraphPrior, subsets
+from .._model.program import Model
 from .moments import Moments
 
 
@@ -27,6 +30,7 @@ class Layout:
         choice: (E,), each environment's candidate.
         labels: each latent's place among the user's names; beyond them if it has none.
         doubtful: (E,) booleans, the environments that are too weak or unsure to name a latent if another can.
+        model: the class of the Pyro model, whose priors these are.
     """
 
     observational: int | None
@@ -37,19 +41,29 @@ class Layout:
     graph_prior: GraphPrior
     labels: tuple[int, ...]
     doubtful: Tensor
+    model: type[Model]
 
     @classmethod
-    def of(cls, knowledge: Knowledge, n: int, observational: int | None, device: torch.device) -> Self:
+    def of(
+        cls,
+        knowledge: Knowledge,
+        n: int,
+        observational: int | None,
+        device: torch.device,
+        model: type[Model] = Model,
+    ) -> Self:
         """An environment whose target is unknown starts with the first candidate that it may have."""
         candidates = subsets(n, knowledge.max_targets)
-        log_prior = torch.tensor(target_log_prior(candidates), device=device).repeat(len(knowledge.groups), 1)
+        each = np.broadcast_to(candidates, (len(knowledge.groups), *candidates.shape))
+        log_prior = model(n, graphs=np.zeros((1, n, n)), targets=each, mixing="identity")._target_prior()
+        log_prior = log_prior.to(device, torch.float64).clone()
         masks, groups = torch.tensor(candidates, device=device), torch.tensor(knowledge.groups, device=device)
         paired = groups.bincount()[groups] > 1
         log_prior[paired[:, None] & (masks.sum(1) != 1)] = -torch.inf
         for e, latent in knowledge.targets.items():
             log_prior[e] = -torch.inf
             log_prior[e, 0 if latent is None else 1 + latent] = 0
-        prior = GraphPrior.of(n, knowledge.edge_prior)
+        prior = GraphPrior.of(n, knowledge.edge_prior, model.edge_prior)
         return cls(
             observational,
             masks,
@@ -59,6 +73,7 @@ class Layout:
             prior,
             tuple(range(n)),
             groups < 0,
+            model,
         )
 
     @property
@@ -69,6 +84,12 @@ class Layout:
     def targets(self) -> Tensor:
         """(E, n) booleans."""
         return self.candidates[self.choice]
+
+    @property
+    def log_prob(self) -> float:
+        """The prior log-probability of the chosen targets."""
+        own = self.log_prior.gather(1, self.choice[:, None])[:, 0]
+        return float((own / self.groups.bincount()[self.groups]).sum())
 
     @property
     def certain(self) -> Tensor:
@@ -105,6 +126,20 @@ class Layout:
             graph_prior=self.graph_prior.renamed(order.cpu().numpy()),
             labels=tuple(self.labels[i] for i in order.tolist()),
         ), order
+
+    def aligned(self, other: Self) -> tuple[Self, Tensor]:
+        """These targets in another layout, whose latents they overlap as far as they can; and their former places."""
+        labels, n = np.array([self.labels, other.labels]), self.n
+        overlap = (other.targets.T.double() @ self.targets.double()).cpu().numpy() + np.eye(n) / (2 * n)
+        # A latent that a known target names must meet its namesake.
+        named = np.isin(
+            labels[1],
+            labels[1, ((other.log_prior == 0).double() @ other.candidates.double()).any(0).cpu().numpy()],
+        )
+        overlap += len(self.choice) * (named[:, None] & (labels[1, :, None] == labels[0]))
+        order = torch.as_tensor(linear_sum_assignment(overlap, maximize=True)[1], device=self.choice.device)
+        choice = (self.targets[:, None, order] == other.candidates).all(-1).int().argmax(1)
+        return replace(other, choice=choice), order
 
     def of_some(self, places: Tensor) -> Self:
         """Of the environments at these rising places, among which is the observational one."""

@@ -19,7 +19,7 @@ from .._model.linear import LinearGaussian, LinearGuide
 from .._model.mechanisms import Family, Kind, MechanismGuide
 from .._model.own_terms import OwnTerms
 from .laplace.expansion import Laplace
-from .moments import Moments
+from .plain_noise import to_plain_noise
 
 ROWS = 40_000  # a budget
 
@@ -29,15 +29,16 @@ def fitted_mechanisms(
     head: Tensor,
     graphs: Tensor,
     asked: Kind | Literal["auto"],
-    latents: Moments,
+    scatter: Tensor,
     targets: Tensor,
     panel: Tensor,
 ) -> tuple[Family, MechanismGuide]:
     """On the CPU, for the latents that an (n, n + 1) ``head`` rescales and shifts.
 
-    ``latents`` has their moments in all environments, and ``panel`` the places of those that the mode was fitted to.
+    ``scatter`` is that of the mode's latents in all environments, and ``panel`` has the places of those that the mode
+    was fitted to.
     """
-    terms, n, (centre, slope) = mode.model.terms, len(head), mode.model.terms.units
+    terms, n, (centre, slope) = mode.saturated.terms, len(head), mode.saturated.terms.units
     terms = replace(
         terms, units=torch.stack([head.diagonal() * centre + head[:, n], slope / head.diagonal()])
     )
@@ -48,8 +49,8 @@ def fitted_mechanisms(
     ):  # so does one whose formula would read a new parent in full
         lost |= (graphs & ~graphs[0]).any(1)
     linear, curves = (
-        _linear_parts(mode, head, graphs, lost, latents.scatter, targets, panel),
-        mode.point.curves * ~lost[:, terms.child, None],
+        _linear_parts(mode, head, graphs, lost, scatter, targets, panel),
+        mode.values["curves"] * ~lost[:, terms.child, None],
     )
     kind = simplest_kind(terms) if asked == "auto" else asked
     if isinstance(terms, OwnTerms):
@@ -64,12 +65,12 @@ def fitted_mechanisms(
 
 def gain_over_linear(mode: Laplace) -> float:
     """What the terms add to a row's log-density, over the best linear Gaussian mechanisms of the same latents."""
-    model, point, total, count = mode.model, mode.point, 0.0, 0
-    if not len(model.terms):
+    terms, targets, total, count = mode.saturated.terms, mode.saturated.layout.targets, 0.0, 0
+    if not len(terms):
         return 0.0
     parts = []
     for e, z, residual, _ in _residuals(mode):
-        noise, log_slope, _ = model.terms.to_noise(residual, z, point.curves, model.targets[e])
+        noise, log_slope, _ = terms.to_noise(residual, z, mode.values["curves"], targets[e])
         total, count = total + float((log_slope - noise.square() / 2).sum()), count + len(z)
         parts.append(residual)
     return total / count + float((torch.cat(parts).var(0).log() + 1).sum()) / 2
@@ -77,24 +78,27 @@ def gain_over_linear(mode: Laplace) -> float:
 
 def _residuals(mode: Laplace) -> list[tuple[int, Tensor, Tensor, Tensor]]:
     """Of each environment: some latents, their residuals, and the slope of each in its own latent."""
-    maps = mode.point.noise_maps(mode.model.targets)[:, 0, 0]
-    return [
-        (e, z, pad(z, (0, 1), value=1.0) @ maps[e].T, maps[e].diagonal())
-        for e, z in mode.model.sample(mode.point, ROWS)
-    ]
+    saturated, found = mode.saturated, []
+    for e, z in enumerate(mode.unmixed.sample(ROWS)):
+        own = saturated.space.of_environments(mode.values, saturated.layout.choice.new_tensor(e))
+        scm = LinearGaussian(z.shape[1]).linear(own, saturated.graph, saturated.layout.targets[e, None])
+        found.append((e, z, scm.to_noise(z, z)[0], scm.precision[0].sqrt()))
+    return found
 
 
 def _linear_parts(
-    mode: Laplace, head: Tensor, graphs: Tensor, lost: Tensor, plain: Tensor, targets: Tensor, panel: Tensor
+    mode: Laplace, head: Tensor, graphs: Tensor, lost: Tensor, scatter: Tensor, targets: Tensor, panel: Tensor
 ) -> LinearGuide:
-    model, n = mode.model, len(head)
+    terms, n = mode.saturated.terms, len(head)
+    maps = torch.cat([head, torch.eye(n + 1).to(head)[n:]]) @ to_plain_noise(mode, scatter, targets, panel)
+    plain = (maps @ scatter @ maps.mT)[None]
     guide, straightened = conjugate.posterior(plain, graphs, targets), plain.repeat(n, 1, 1, 1)
-    for e, z, residual, slope in _residuals(mode) if len(model.terms) else ():
-        noise = model.terms.to_noise(residual, z, mode.point.curves, model.targets[e])[0]
+    for e, z, residual, slope in _residuals(mode) if len(terms) else ():
+        noise = terms.to_noise(residual, z, mode.values["curves"], mode.saturated.layout.targets[e])[0]
         rows = pad(z + ((noise - residual) / slope).diag_embed().movedim(1, 0), (0, 1), value=1.0)
-        scatter = rows.mT @ rows * (plain[0, panel[e], -1, -1] / len(z))
-        straightened[:, panel[e]] = Moments(scatter[None], head.new_zeros(1)).after(head[None]).scatter[0]
-    for j in model.terms.child.unique().tolist():
+        rows = rows @ maps[panel[e]].T
+        straightened[:, panel[e]] = rows.mT @ rows * (scatter[panel[e], -1, -1] / len(z))
+    for j in terms.child.unique().tolist():
         kept = (~lost[:, j]).nonzero()[:, 0]
         own = conjugate.posterior(straightened[j, None], graphs[kept], targets)
         guide.take(own, kept, j)

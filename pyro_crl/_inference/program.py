@@ -1,18 +1,21 @@
 """The fitted Pyro model and guides that a posterior keeps."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from .._model.censored import CensoredVariational
+from .._model.guide import Guide
 from .._model.noisy import Noisy, Variational
 from .._model.observation import Observation, Reduced
 from .._model.own_noise import Noise, OwnVariational
-from .._model.program import Guide, Model
+from .._model.program import Model
 from .._model.reduction import Reduction
 from .._model.screen import Readout, Screen
+from .._model.sites import Sites
 
 # A tolerance: the probability, relative to the largest, under which a graph or a target is not kept.
 NEGLIGIBLE = 1e-6
@@ -31,6 +34,22 @@ class MechanismDraws:
     noise_scale: Tensor  # (..., n)
     intervened_mean: Tensor  # (..., targets), for each of the environments' most probable targets in turn
     intervened_scale: Tensor  # likewise
+    sites: Sites  # the other shared sites that are small, such as the tails and those that a subclass adds
+
+    @classmethod
+    def combined(
+        cls, parts: list["MechanismDraws"], combine: Callable[[list[Tensor]], Tensor]
+    ) -> "MechanismDraws":
+        """Apply a function to each variable's values in all parts."""
+        *named, sites = zip(*(vars(part).values() for part in parts), strict=True)
+        further = {name: combine([each[name] for each in sites]) for name in sites[0]}
+        return cls(
+            **dict(zip(cls.__annotations__, map(combine, map(list, named)), strict=False)), sites=further
+        )
+
+    @property
+    def named(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if name != "sites"}
 
 
 @dataclass(frozen=True)
@@ -71,7 +90,8 @@ class Program:
     def is_finite(self) -> bool:
         parts = [
             *(part.state_dict() for part in (self.model, *self.restarts)),
-            vars(self.draws) if self.draws else {},
+            self.draws.named | self.draws.sites if self.draws else {},
+            self.model._fitted.all(),
         ]
         fitted = (value for part in parts for name, value in part.items() if not name.endswith("limits"))
         return all(value.isfinite().all() for value in fitted)
@@ -93,7 +113,7 @@ def behind(reduction: Reduction | Variational | Readout, mixing: Observation) ->
 
 
 def pool(log_probs: Tensor) -> Tensor:
-    """The restarts' posteriors are averaged, not multiplied, so that any one of them can cast doubt."""
+    """The mean of some chains' probabilities."""
     return log_probs.logsumexp(0) - math.log(len(log_probs))
 
 

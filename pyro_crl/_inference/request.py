@@ -14,6 +14,7 @@ from .._model.interventions import Interventions
 from .._model.mechanisms import Kind
 from .._model.own_noise import Noise
 from .._model.priors import GraphPrior
+from .._model.program import Model
 from .effort import Effort
 from .layout import Layout
 from .program import Program
@@ -30,6 +31,7 @@ class Request:
     noise: bool | Literal["auto"]
     own_noise: Noise | None  # with it, ``noise`` is True
     interventions: Interventions
+    model: type[Model]
     effort: Effort
     n_jobs: int | None
     on_targets: Callable[[Layout, Tensor], None]  # is told the (E, T) probabilities, as soon as there are any
@@ -39,11 +41,13 @@ class Request:
     def layout(self, n: int, device: torch.device) -> Layout:
         """Under soft interventions it is of the graph of changes, of which the user's prior says nothing."""
         knowledge = self.knowledge if self.interventions.cuts else replace(self.knowledge, edge_prior=None)
-        return Layout.of(knowledge, n, self.data.observational, device)
+        return Layout.of(knowledge, n, self.data.observational, device, self.model)
 
     def graph_prior(self, layout: Layout) -> GraphPrior:
         """Of the causal graph, with the latents in a layout's order."""
-        return GraphPrior.of(layout.n, self.knowledge.edge_prior).renamed(np.array(layout.labels))
+        return GraphPrior.of(layout.n, self.knowledge.edge_prior, self.model.edge_prior).renamed(
+            np.array(layout.labels)
+        )
 
 
 @dataclass(frozen=True)

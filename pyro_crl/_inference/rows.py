@@ -1,5 +1,6 @@
 """The rows that a fit works on: split into training and held-out parts, and served in minibatches."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,6 +13,28 @@ SAMPLE_MOST = 4096  # a budget: rows an environment in a sample
 SAMPLE_VALUES = 1 << 24  # bounds the memory of a sample
 # A budget, as a share of the rows. A step that is more exact than the data are gains nothing.
 BATCH_SHARE = 0.15
+BLOCK_ROWS = 250  # a budget. Longer blocks need more rows to fill them up
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """B equally long runs of rows, each from one environment, which the model takes as B environments.
+
+    Attributes:
+        places: (B, rows), among all rows.
+        weights: (B, rows), the rows that each stands for. It is 0 for one that only fills its block up.
+    """
+
+    environments: Tensor
+    places: Tensor
+    weights: Tensor
+
+    def split(self, rows: int) -> list["Blocks"]:
+        """Into parts of about this many rows."""
+        size = max(1, rows // self.places.shape[1])
+        return [
+            Blocks(*part) for part in zip(*(each.split(size) for each in vars(self).values()), strict=True)
+        ]
 
 
 @dataclass(frozen=True)
@@ -67,6 +90,25 @@ class Rows:
             return self
         places = torch.arange(len(environment), device=sizes.device) - (sizes.cumsum(0) - sizes)[environment]
         return self[places * most % sizes[environment] < most]
+
+    def blocks(self, most: int | None = None) -> Blocks:
+        """All rows in their order, or up to this many evenly spaced ones of each environment."""
+        sizes = self.sizes
+        counts = sizes if most is None else sizes.clamp(max=most)
+        usual = int(counts.median())
+        length = math.ceil(usual / math.ceil(usual / BLOCK_ROWS))
+        repeats = (counts + length - 1) // length
+        environments = torch.repeat_interleave(repeats)
+        ranks = (
+            torch.arange(len(environments), device=sizes.device) - (repeats.cumsum(0) - repeats)[environments]
+        )
+        ranks = ranks[:, None] * length + torch.arange(length, device=sizes.device)
+        size, count, start = (each[environments, None] for each in (sizes, counts, sizes.cumsum(0) - sizes))
+        return Blocks(
+            environments,
+            start + ranks.minimum(count - 1) * size // count,
+            (ranks < count) * size.double() / count,
+        )
 
     def by_environment(self, values: Tensor) -> tuple[Tensor, ...]:
         """Split (..., N) values along their last dimension."""

@@ -17,9 +17,9 @@ from .initialise.dimension import Count
 from .initialise.reduce import unexplained
 from .initialise.start import Start, initialise
 from .laplace.noisy import approximate_noisy
-from .program import pool
+from .laplace.targets import WithTargets
+from .modes import Examined, fit_modes
 from .request import Notes, Request, Result
-from .rounds import State, refined
 from .rows import Rows
 from .screen.approximate import approximate_screen
 from .screen.screening import Screening
@@ -49,7 +49,7 @@ def run_steps(request: Request, noise: bool | Literal["auto"], rows: Rows, count
     # 2. Fit the saturated model, which has a weight for every ordered pair of latents, by SVI.
     # 3. Integrate out all but the mechanisms' coefficients, by a Laplace approximation. It may call for more SVI.
     found = _svi_and_laplace(start, rows, request)
-    request.on_targets(found.layout, pool(found.targets).detach().exp())
+    request.on_targets(found.layout, found.targets(0, found.modes[0].evidence.softmax(0)).exp())
 
     # 4. Weigh each graph by its evidence, which is now a Gaussian integral.
     result = _graphs(found, request, stage)
@@ -71,41 +71,46 @@ def finish_screen(request: Request, screening: Screening, stage: Stage) -> Fit:
 
 
 def _svi_and_laplace(start: Start, rows: Rows, request: Request) -> Approximated:
-    coding, stage = start.coding, start.stages.svi
-    possible = terms_of(request.mechanisms, start.layout.n)
-    if coding.noise is not None:
-        # The mixing that is kept must suit the guide, so it is fitted to drawn codes. Those are no evidence of edges.
-        estimate = start.estimate(possible)
-        if coding.noise.flow is None:
-            estimate = run_svi(estimate, estimate.layout.certain, coding.codes, stage)
-        state = State.of(estimate, start)
-        restarts = approximate_noisy(
-            state.estimate, coding.noise.estimates, coding.codes, start.effort.restarts, stage
-        )
+    coding, stage, first = start.coding, start.stages.svi, start.modes[0]
+    possible = terms_of(request.mechanisms, first.layout.n).to(first.terms.units)
+    if coding.noise is None:
+        examined, weights = fit_modes(start, possible)
+        kept, modes = examined[0], [WithTargets.of(each.found, each.proposal) for each in examined]
     else:
-        state = refined(start, possible)
-        restarts = state.approximations
+        # The mixing that is kept must suit the guide, so it is fitted to drawn codes. Those are no evidence of edges.
+        if coding.noise.flow is None:
+            certain = first.layout.certain.expand(len(start.modes), -1, -1)
+            first = max(
+                run_svi(start.modes, certain, possible, coding.codes, stage), key=lambda each: each[1].sum()
+            )[0]
+        kept, count = Examined.of(first, start, possible), start.effort.restarts
+        if rival := kept.rival(possible):
+            kept = Examined.of(rival, start, possible)
+        each = approximate_noisy(kept.mode, possible, coding.noise.estimates, coding.codes, count, stage)
+        modes, weights = (
+            [WithTargets.of(found, kept.proposal) for found in each],
+            kept.proposal.new_full((count,), 1 / count),
+        )
 
-    layout, targets = state.estimate.layout, state.targets.expand(len(restarts), -1, -1)
     with torch.no_grad():
-        codes, targeted = expected_codes(coding.reduction, rows), -pool(targets)[:, 0].expm1()
+        codes = expected_codes(coding.reduction, rows)
     return Approximated(
-        layout,
-        targets,
-        torch.arange(len(targeted), device=targeted.device),
+        kept.mode.layout,
+        torch.arange(len(codes.sizes), device=weights.device),
         codes,
         coding.codes,
-        state.approximations[0],
-        restarts,
-        lambda mode: Experiments.of(mode, targeted, coding.reduction, codes),
+        kept.found,
+        [each.found for each in modes],
+        weights,
+        lambda k, hypotheses: modes[k].log_probs(hypotheses),
+        lambda peak, targeted: Experiments.of(peak, targeted, coding.reduction, codes),
     )
 
 
 def _graphs(found: Approximated, request: Request, stage: Stage) -> Result:
     with announced("weighing graphs", stage):
-        allowed = found.layout.allowed
         evidence = [
-            Evidence.of(each.likelihoods, allowed, each.laplace.model.terms) for each in found.restarts
+            Evidence.of(each.likelihoods, each.coefficients, found.layout.allowed) for each in found.modes
         ]
         return assemble(found, evidence, weigh_graphs(evidence, found.layout.graph_prior), request)
 

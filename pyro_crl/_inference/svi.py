@@ -1,84 +1,53 @@
-"""Step 2: SVI on the saturated Pyro model, with the targets enumerated.
+"""SVI on the saturated Pyro model, with the targets enumerated and a point estimate of every other site.
 
 The saturated model has a weight for every ordered pair of latents, cycles allowed, and some further terms. It holds
-every DAG, so the mixing is not bent towards any one. Its ``graph`` site has that one graph once for each restart.
+every DAG, so the mixing is not bent towards any one. Several modes are fitted at once, in a plate ``modes``.
 Noisy rows enter by one draw each of their codes, which gives the ELBO for a fixed guide over codes.
 """
 
-from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
 import pyro
-import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.distributions import Distribution
 
-from .._model.curved import Curved, CurvedSCM
-from .._model.drift import Drift
-from .._model.escapes import Escapes, log_odds_of
+from .._model.curved import CurvedSCM
 from .._model.flow import Flow
-from .._model.mechanisms import MechanismGuide, by_environment
 from .._model.mixing import Mixing
-from .._model.program import Guide, Model
-from .estimate import Estimate, stacked
-from .laplace.parameters import Parameters
+from .._model.saturated import Relative
+from .._model.scale_mixtures import ScaleMixture
+from .._model.sites import PriorHook, Sites
+from .._model.terms import Terms
+from .laplace.prior import Prior
+from .laplace.saturated import VALUES_AT_ONCE, Saturated
+from .mode import Mode
 from .program import likely_targets
 from .rows import Rows
-from .training import Stage, robust_loss, train
-from .workers import groups, joined, spread
+from .traces import log_density, row_sites, single
+from .training import Stage, floored, robust_loss, train
+from .workers import groups, spread
 
 BATCH = 768  # a budget: rows over all environments
 LEAST_BATCH = 48  # rows an environment
 # A budget of rows that set the terms' units, and the share of those at each end.
 SAMPLE_ROWS, WINSORISED = 8000, 0.01
 FEEDBACK_COST = 4.0  # a cycle with a gain of 1 then costs more than the log 2 that wrapping twice could gain
-FIXED = ("drift", "drift_scale", "drift_precision", "offset_scale", "residual", "latents")
 
 
-class SaturatedGuide(MechanismGuide):
-    """Point estimates of the weights, terms and interventions, as in :mod:`.laplace.saturated`."""
+def run_svi(
+    modes: list[Mode], targets: Tensor, possible: Terms, codes: Rows, stage: Stage
+) -> list[tuple[Mode, Tensor]]:
+    """Train modes that have the same layout, and give each with the log-densities of the held-out rows.
 
-    def __init__(self, points: list[Parameters]) -> None:
-        super().__init__()
-        self.weights = nn.Parameter(stacked(points, "weights"))
-        self.curves = nn.Parameter(stacked(points, "curves"), requires_grad=len(points[0].curves) > 0)
-        self.interventions = nn.Parameter(stacked(points, "interventions"))
-
-    def centre(self, copy: Tensor, environment: Tensor) -> dict[str, Tensor]:
-        return self._shared(copy) | self._own(self.interventions[copy, environment])
-
-    def base(self, copy: Tensor, graph: Tensor) -> None:
-        for name, value in self._shared(copy).items():
-            pyro.sample(name, dist.Delta(value, event_dim=1 if name == "precision" else 2))
-
-    def intervened(self, copy: Tensor, targeted: Tensor) -> None:
-        for name, value in self._own(by_environment(self.interventions, copy)).items():
-            pyro.sample(name, dist.Delta(value, event_dim=1))
-
-    def _shared(self, copy: Tensor) -> dict[str, Tensor]:
-        weights = self.weights[copy]
-        linear = {"precision": torch.ones_like(weights[..., 0]), "coefficients": pad(weights, (0, 1))}
-        return linear | ({"curves": self.curves[copy]} if self.curves.numel() else {})
-
-    def _own(self, interventions: Tensor) -> dict[str, Tensor]:
-        slope = interventions[..., 0].exp()
-        return {"intervened_precision": slope.square(), "intervened_mean": interventions[..., 1] / slope}
-
-
-def run_svi(estimate: Estimate, targets: Tensor, codes: Rows, stage: Stage) -> Estimate:
-    """Train every restart. ``targets`` holds the guide's (E, T) log-probabilities of the candidates."""
-    flow = deepcopy(estimate.flow)
-    tasks = [partial(_train, estimate.select(group), targets, codes) for group in groups(flow, flow.copies)]
-    flows, parts, units, losses = zip(*spread(tasks, stage, targets.device), strict=True)
-    flow.load_state_dict(joined(flows))
-    points, terms = (
-        [point for part in parts for point in part],
-        replace(estimate.terms, units=torch.cat(units)),
-    )
-    return replace(estimate, flow=flow, points=points, terms=terms).select(torch.cat(losses).argsort())
+    ``targets`` holds the guide's (modes, E, T) log-probabilities of the candidates. The modes share their terms.
+    """
+    allowed = possible.within(modes[0].layout.allowed)
+    terms = allowed[torch.cat([allowed.same(mode.terms) for mode in modes], 1).any(1)]
+    modes, parts = [mode.with_terms(terms) for mode in modes], groups(modes[0].flow, len(modes))
+    tasks = [partial(_train, [modes[k] for k in part.tolist()], targets[part], codes) for part in parts]
+    return [each for part in spread(tasks, stage, targets.device) for each in part]
 
 
 class _NearlyAcyclic(CurvedSCM):
@@ -90,124 +59,132 @@ class _NearlyAcyclic(CurvedSCM):
     def log_det(self, slopes: Tensor) -> Tensor:
         gains = (slopes - slopes.diagonal(dim1=-2, dim2=-1).diag_embed()).square()
         around = ((gains / 2 + gains @ gains / 3) * gains.mT).sum((-2, -1))
-        return super().log_det(slopes) - FEEDBACK_COST * around.log1p()
+        return torch.linalg.slogdet(slopes)[1] - FEEDBACK_COST * around.log1p()
 
 
-class _Saturated(Curved):
+class _Saturated(Relative):
     scm = _NearlyAcyclic
 
 
-class SaturatedProgram(nn.Module):
-    """The model and its guide, with the drift held at 0."""
+class Batch(nn.Module):
+    """The model of some modes, and their estimates of its free sites. The drift stays at 0, as it would hide misfits.
 
-    def __init__(self, estimate: Estimate, targets: Tensor) -> None:
+    A site's parameter is its step from the start, on the real line, in units of its prior scale if that is under 1.
+    """
+
+    def __init__(self, modes: list[Mode], targets: Tensor, codes: Rows) -> None:
         super().__init__()
-        points, layout, n = estimate.points, estimate.layout, estimate.layout.n
-        heads = stacked(points, "residual")
-        self.mixing = Mixing(estimate.flow, heads, heads.new_zeros(0, n + 1), layout.movable)
-        self.mixing.set(estimate.offset_scale, stacked(points, "offsets"), stacked(points, "outliers"))
-        self.drift = Drift(len(points), len(targets), n).to(heads)
-        self.drift.set(0.0, heads.new_ones(n), stacked(points, "drift"), stacked(points, "tails"))
-        self.drift.standard.requires_grad_(False)
+        layout, each = modes[0].layout, [Saturated.of(mode, codes, mode.layout.movable) for mode in modes]
+        self.modes, self.space = modes, each[0].space
+        values = [own.completed(mode.values) for own, mode in zip(each, modes, strict=True)]
+        priors = [self.space.parts(*Prior.of(*pair, {}).scales) for pair in zip(each, values, strict=True)]
+        self.values, scales = self._stacked(values), self._stacked(priors)
+        # An environment's other candidates need their laws too, which the chosen targets leave idle.
+        scales |= {
+            name: torch.ones_like(scale) for name, scale in scales.items() if name.startswith("intervened")
+        }
+        free = [name for name, scale in scales.items() if name != "drift" and scale.any()]
+        self.scales = {name: scales[name].clamp(max=1) for name in free}
+        self.starts = {name: self.space.transforms[name].inv(self.values[name]) for name in free}
+        self.steps = nn.ParameterList(_as_matrices(0 * start) for start in self.starts.values())
 
-        candidates, logits = likely_targets(targets[None])
-        graphs = torch.as_tensor(~layout.graph_prior.forbidden).repeat(len(points), 1, 1)
-        self.model = Model(
-            n, graphs=graphs & False, targets=layout.candidates[candidates].cpu(), mixing=self.mixing
+        candidates, logits = likely_targets(targets, layout.choice)
+        self.logits, first = logits[:, :, None].float(), self.values["unmixing"]
+        layer = first, each[0].frequencies, each[0].scales, layout.movable
+        self.mixing = Mixing(Flow.joined([mode.flow for mode in modes]).requires_grad_(), *layer)
+        units = torch.stack([mode.terms.units for mode in modes])[:, None, None]
+        self.mechanisms = _Saturated("flow", replace(modes[0].terms, units=units))
+        self.model = layout.model._with_departures(
+            layout.allowed[None], layout.candidates[candidates], self.mechanisms, self.mixing, each[0].escapes
         )
-        self.model.graphs, self.model._drift = graphs, self.drift  # past the check for cycles
-        if points[0].escapes.numel():
-            self.model._escapes = Escapes(stacked(points, "escapes"))
-        self.curved = _Saturated(
-            "flow", replace(estimate.terms, units=_by_restart(estimate.terms.units)), on=True
-        )
-        if len(estimate.terms):
-            self.model._mechanisms = self.curved
-        self.mechanisms = SaturatedGuide(points)
-        self.guide = Guide(self.model, self.mechanisms)
-        self.guide.target_logits = logits[0]
+        self.model.prior = partial(_turned_on, self.model.prior)  # type: ignore[method-assign]
+        self.to(first.device, torch.float32)
 
-    def sites(self) -> list[Callable[..., object]]:
-        """The model and the guide. Pyro is slow to sum over a site that has one value, and to score fixed ones."""
-        first = torch.zeros_like(self.model.targets[:, :1, 0], dtype=torch.long)
-        sole = {"precision": torch.ones_like(self.drift.factors)}
-        sole |= {"target": first} if self.model.targets.shape[1] == 1 else {}
-        sole |= {"graph": first[0, 0]} if len(self.model.graphs) == 1 else {}
-        return [
-            pyro.poutine.block(pyro.condition(part, sole), hide=[*sole, *FIXED])
-            for part in (self.model, self.guide)
-        ]
+    def _stacked(self, values: list[Sites]) -> Sites:
+        """With the modes at dim −3."""
+        stacks = single({name: torch.stack([each[name] for each in values]) for name in values[0]})
+        return {name: x if name in self.space.plated else x[:, None, None] for name, x in stacks.items()}
 
-    def log_density(self, codes: Tensor, environment: int) -> Tensor:
-        """(restarts, rows), under the environment's most probable targets."""
-        index = torch.arange(len(self.model.graphs), device=codes.device)[:, None, None]
-        centre = self.mechanisms.centre(index, index.new_full((1, 1), environment))
-        drift, escapes = (
-            (self.drift.maps[:, environment, None, None], self.drift.tails[:, None]),
-            self.model._escapes,
-        )
-        log_odds = None if escapes is None else log_odds_of(escapes.standard[:, environment, None])
-        targeted = self.model.targets[environment, None, :1]
-        latents = self.model._latents(centre, self.model.graphs[index], targeted, drift, log_odds)
-        return self.mixing.log_density(latents, index, codes, environment)
+    def estimates(self) -> Sites:
+        each = zip(self.starts.items(), self.scales.values(), self.steps, strict=True)
+        free = {
+            name: self.space.transforms[name](start + scale * step.view_as(start))
+            for (name, start), scale, step in each
+        }
+        return self.values | free | {"graph": self.values["graph"][0, 0, 0]}
+
+    def elbo(self, x: Tensor, sizes: Tensor) -> Tensor:
+        """Its negative. Pyro is slow to sum over a site that has one value, and to score fixed ones."""
+        values, several = self.estimates(), self.logits.shape[-1] > 1
+        values = {name: value for name, value in values.items() if name != "target" or not several}
+        hidden = [*(values.keys() - self.starts.keys()), "any_escapes"]
+        modes = pyro.plate("modes", len(self.modes), dim=-3, device=str(x.device))
+
+        def guide(*_: Tensor) -> None:
+            if several:
+                with modes, self.model._environments():
+                    pyro.sample(
+                        "target",
+                        pyro.distributions.Categorical(logits=self.logits),
+                        infer={"enumerate": "parallel"},
+                    )
+
+        model = pyro.poutine.block(modes(pyro.condition(self.model, values)), hide=hidden)
+        elbo = pyro.infer.TraceEnum_ELBO if several else pyro.infer.Trace_ELBO
+        return elbo(max_plate_nesting=3).differentiable_loss(model, guide, x, sizes)
+
+    def log_densities(self, rows: Rows) -> Tensor:
+        """(modes, N), under the chosen targets."""
+        values, parts = self.estimates(), []
+        for blocks in rows.blocks().split(VALUES_AT_ONCE // (64 * self.mixing.n_columns)):
+            own = {name: values[name][:, blocks.environments] for name in self.space.plated}
+            sites = row_sites(
+                self.model, values | own | {"environments": blocks.environments}, rows.values[blocks.places]
+            )
+            parts.append(log_density(sites)[:, blocks.weights > 0])
+        return torch.cat(parts, 1)
 
     def standardise(self, codes: Tensor) -> None:
         """Keep the terms' units up with the latents of (E, rows, n) codes, whose scale moves as they are fitted."""
-        index, environment = (torch.arange(len(x), device=codes.device) for x in (self.model.graphs, codes))
-        z = self.mixing.unmix(codes, index[:, None, None], environment[:, None])[0].flatten(1, 2)
+        values, environments = self.estimates(), torch.arange(len(codes), device=codes.device)[:, None]
+        z = self.mixing.given(values).unmix(codes, values["graph"], environments)[0].flatten(1, 2)
         z = z.clamp(*z.quantile(z.new_tensor([WINSORISED, 1 - WINSORISED]), 1, keepdim=True))
-        units = _by_restart(torch.stack([z.mean(1), 1 / z.std(1)], 1))
-        self.curved.units = units.where(units.isfinite(), self.curved.units)
+        units = torch.stack([z.mean(1), 1 / z.std(1)], 1)[:, None, None]
+        self.mechanisms.units = units.where(units.isfinite(), self.mechanisms.units)
 
-    def points(self) -> list[Parameters]:
-        mixing, drift, mechanisms = self.mixing, self.drift, self.mechanisms
-        shared = (
-            mixing.weights,
-            drift.tails[:, 0],
-            mixing.outliers[:, 0],
-            mixing.weights[..., :0],
-            mechanisms.weights,
-            mechanisms.curves,
-        )
-        escapes = mixing.shifts[..., :0] if self.model._escapes is None else self.model._escapes.standard
-        own = mechanisms.interventions, drift.maps, mixing.shifts, escapes
-        return [
-            Parameters(*each) for each in zip(*(x.detach().double() for x in (*shared, *own)), strict=True)
-        ]
+    @torch.no_grad()
+    def fitted(self) -> list[Mode]:
+        values, found = self.estimates(), []
+        for k, mode in enumerate(self.modes):
+            own = {name: values[name][k].double() for name in self.starts}
+            own = {name: x if name in self.space.plated else x[0, 0] for name, x in own.items()}
+            terms = replace(mode.terms, units=self.mechanisms.units[k, 0, 0].double())
+            flow = self.mixing.flow.select(mode.layout.choice.new_tensor([k])).requires_grad_(False)
+            found.append(Mode(flow, mode.values | own, terms, mode.layout))
+        return found
 
 
-def _by_restart(units: Tensor) -> Tensor:
-    """(restarts, 2, n) values, placed as the ``graph`` site is. A lone restart is not enumerated."""
-    return units[:, None, None] if len(units) > 1 else units[0]
+def _as_matrices(values: Tensor) -> Tensor:
+    """(modes, a, b), as the optimiser takes them."""
+    return values.reshape(len(values), -1, values.shape[-1])
 
 
-def _train(
-    estimate: Estimate, targets: Tensor, codes: Rows, stage: Stage
-) -> tuple[Flow, list[Parameters], Tensor, Tensor]:
-    training, held_out = codes[~codes.held_out], codes[codes.held_out]
-    program = SaturatedProgram(estimate, targets).to(codes.values)
-    sites, elbo = program.sites(), pyro.infer.TraceEnum_ELBO(max_plate_nesting=2)
-    total, batch = training.sizes.sum(), codes.batch_size(BATCH, LEAST_BATCH)
-    sample = training.sample(SAMPLE_ROWS) if len(estimate.terms) else None
+def _turned_on(prior: PriorHook, name: str, default: Distribution) -> Distribution:
+    """A point estimate would stick in the spike of a coefficient that is off. The Laplace step weighs that instead."""
+    law = prior(name, default)
+    return law.on() if isinstance(law, ScaleMixture) else law
 
-    def loss() -> Tensor:
-        return (
-            len(estimate.points)
-            * elbo.differentiable_loss(*sites, training.batch(batch), training.sizes)
-            / total
-        )
+
+def _train(modes: list[Mode], targets: Tensor, codes: Rows, stage: Stage) -> list[tuple[Mode, Tensor]]:
+    training, held_out, batch = codes[~codes.held_out], codes[codes.held_out], Batch(modes, targets, codes)
+    total, rows = training.sizes.sum(), codes.batch_size(BATCH, LEAST_BATCH)
+    sample = training.sample(SAMPLE_ROWS) if len(modes[0].terms) else None
 
     def held_out_loss() -> Tensor:
         if sample is not None:
-            program.standardise(sample)
-        parts = enumerate(held_out.by_environment(held_out.values.T))
-        densities = torch.cat([program.log_density(x.T, e) for e, x in parts], -1)
-        return robust_loss(densities, held_out, training.sizes / total)
+            batch.standardise(sample)
+        return robust_loss(batch.log_densities(held_out), held_out, training.sizes / total)
 
-    losses = train(program, loss, held_out_loss, stage)
-    return (
-        estimate.flow,
-        program.points(),
-        program.curved.units.view_as(estimate.terms.units).double(),
-        losses,
-    )
+    train(batch, lambda: batch.elbo(training.batch(rows), training.sizes) / total, held_out_loss, stage)
+    with torch.no_grad():
+        return list(zip(batch.fitted(), floored(batch.log_densities(held_out), held_out), strict=True))

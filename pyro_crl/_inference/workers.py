@@ -12,7 +12,7 @@ from typing import TypeVar
 import torch
 from joblib import Parallel, delayed, effective_n_jobs
 from joblib.parallel import get_active_backend
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from .._isolation import isolated
@@ -28,18 +28,12 @@ IDLE_SECONDS = 20  # a budget: a worker process then ends by itself, and frees i
 _ONE_AT_A_TIME = threading.Lock()  # workers may be threads, which share Pyro's handlers and torch's generator
 
 
-def groups(flow: Flow, restarts: int) -> tuple[Tensor, ...]:
-    """All copies, or if there is work enough those of each restart."""
+def groups(flow: Flow, count: int) -> tuple[Tensor, ...]:
+    """All of so many copies of a flow, or if there is work enough each one alone."""
     device = next(flow.parameters()).device
-    copies = torch.arange(flow.copies, device=device)
-    large = flow.copies // restarts * flow.blocks * flow.n**2 >= LEAST_WORK
-    return copies.chunk(restarts if large and device.type == "cpu" else 1)
-
-
-def joined(parts: Sequence[nn.Module]) -> dict[str, Tensor]:
-    """The state of all groups' copies."""
-    states = [part.state_dict() for part in parts]
-    return {name: torch.cat([state[name] for state in states]) for name in states[0]}
+    copies = torch.arange(count, device=device)
+    large = flow.blocks * flow.n**2 >= LEAST_WORK
+    return copies.chunk(count if large and device.type == "cpu" else 1)
 
 
 def spread(tasks: Sequence[Callable[[Stage], Result]], stage: Stage, device: torch.device) -> list[Result]:

@@ -1,7 +1,5 @@
 """Linear mechanisms with further terms: their prior, and a guide."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -11,9 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from .curves import Curves
-from .linear import LinearGaussian, LinearGuide, LinearSCM, ScaleMixture
+from .linear import LinearGaussian, LinearGuide, LinearSCM
 from .mechanisms import Kind
+from .residual import FOLD_PENALTY
+from .scale_mixtures import BlockMixture, ScaleMixture, as_scale_mixture
 from .scm import SCM
+from .sites import PriorHook, Sites
 from .terms import TERM_SCALES, Terms
 
 STATE = ("role", "child", "parents", "units")  # of the terms
@@ -41,59 +42,30 @@ class CurvedSCM(SCM):
         )
         return noise, log_slope.sum(-1) + self.log_det(self.linear.slopes() + cross)
 
+    def slopes(self) -> Tensor:
+        return self.linear.slopes()
+
     def log_det(self, slopes: Tensor) -> Tensor:
-        """Of each row's (n, n) slopes of the residuals. The graph may have cycles."""
-        return torch.linalg.slogdet(slopes)[1]
-
-
-class BlockMixture(ScaleMixture):
-    """(G, B) normals, of which each row shares one of some scales, with (G, scales) probabilities."""
-
-    def __init__(self, scales: Tensor, shares: Tensor, size: int) -> None:
-        self.scales, self.shares = scales, shares
-        dist.TorchDistribution.__init__(
-            self, torch.Size(), torch.Size([len(shares), size]), validate_args=False
-        )
-
-    @property
-    def support(self) -> dist.constraints.Constraint:  # type: ignore[override]
-        return dist.constraints.independent(dist.constraints.real, 2)
-
-    @property
-    def mean(self) -> Tensor:
-        return self.scales.new_zeros(self.event_shape)
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        variances, squares = self.scales.square(), value.square().sum(-1, keepdim=True)
-        each = (
-            self.shares.log() - (value.shape[-1] * (2 * math.pi * variances).log() + squares / variances) / 2
-        )
-        return each.logsumexp(-1).sum(-1)
-
-    @torch.no_grad()
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        scales = self.scales[dist.Categorical(self.shares).sample(torch.Size(sample_shape))]
-        return scales[..., None] * scales.new_empty(self.shape(torch.Size(sample_shape))).normal_()
+        """Of each row's (n, n) slopes of the residuals. With cycles, the terms may fold the map to the noise terms."""
+        sign, log_det = torch.linalg.slogdet(slopes)
+        return torch.where(sign == torch.linalg.slogdet(self.slopes().detach())[0], log_det, -FOLD_PENALTY)
 
 
 class Curved(LinearGaussian):
-    """The linear prior, and a site ``curves`` for the terms' coefficients.
-
-    If they are known to be ``on``, their prior is conditioned on that.
-    """
+    """The linear prior, and a site ``curves`` for the terms' coefficients."""
 
     scm = CurvedSCM
     units: Tensor
     scales: Tensor
     shares: Tensor
 
-    def __init__(self, kind: Kind, terms: Terms, on: bool = False) -> None:
+    def __init__(self, kind: Kind, terms: Terms) -> None:
         super().__init__(terms.parents.shape[1])
-        self.kind, self._terms, shares = kind, terms, terms.shares[:, on:]
+        self.kind, self._terms = kind, terms
         for name in STATE:
             self.register_buffer(name, getattr(terms, name).clone())
-        self.register_buffer("scales", shares.new_tensor(TERM_SCALES[on:]), persistent=False)
-        self.register_buffer("shares", shares / shares.sum(1, keepdim=True), persistent=False)
+        self.register_buffer("scales", terms.units.new_tensor(TERM_SCALES), persistent=False)
+        self.register_buffer("shares", terms.shares.clone(), persistent=False)
 
     @property
     def terms(self) -> Terms:
@@ -102,14 +74,19 @@ class Curved(LinearGaussian):
             self._terms = replace(self._terms, **{name: getattr(self, name) for name in STATE})
         return self._terms
 
-    def base(self) -> dict[str, Tensor]:
-        prior = BlockMixture(self.scales, self.shares, self.terms.size)
-        return super().base() | {"curves": pyro.sample("curves", prior)}
+    def base(self, prior: PriorHook) -> Sites:
+        """A subclass's prior of the terms is taken as a mixture of normals, so that a term's entries share a scale."""
+        rows = as_scale_mixture(
+            "curves", prior("curves", ScaleMixture(self.scales, self.shares)), self.scales
+        )
+        law = BlockMixture(rows.expand((len(self.shares),)), self.terms.size)
+        return super().base(prior) | {"curves": pyro.sample("curves", law)}
 
-    def latents(self, parameters: dict[str, Tensor], graph: Tensor, targeted: Tensor) -> CurvedSCM:  # type: ignore[override]
-        terms = self.terms
-        coefficients = parameters["curves"] * terms.acting(graph)[..., None]
-        return self.scm(super().latents(parameters, graph, targeted), terms, coefficients, targeted)
+    def latents(self, parameters: Sites, graph: Tensor, targeted: Tensor) -> SCM:
+        terms, linear = self.terms, self.linear(parameters, graph, targeted)
+        if not len(terms):
+            return linear
+        return self.scm(linear, terms, parameters["curves"] * terms.acting(graph)[..., None], targeted)
 
     def guide(self, copies: int, n_environments: int) -> "CurvedGuide":
         return CurvedGuide(copies, n_environments, self.terms).to(self.ones)

@@ -15,10 +15,13 @@ import torch
 from torch import Tensor
 
 from .basis import LOW, SIZE, Role, basis_on, cosines
-from .drift import TERM_DRIFT
 from .linear import WEIGHT_SCALES
 from .pointwise import LOG_SCALE_LIMIT
 from .terms import ON, Terms
+
+TERM_DRIFT = (
+    0.07  # the scale of the drift of a term's first function. Its rougher ones drift by as much in effect
+)
 
 
 @dataclass(frozen=True)
@@ -74,40 +77,6 @@ class Curves(Terms):
             noise = basis_on(noise.device, noise.dtype).spline.inverse(noise[..., None], shapes)[..., 0]
         return sign * (mean + log_scale.exp() * noise)
 
-    def scores(
-        self,
-        residual: Tensor,
-        latents: Tensor,
-        coefficients: Tensor,
-        targeted: Tensor,
-        gradients: list[Tensor],
-    ) -> Tensor:
-        """The terms are linear in their coefficients, so their basis functions need no pass back."""
-        basis, (raw, rise) = basis_on(latents.device, latents.dtype), (tables := self._tables(latents))
-        inputs, shapes = list(self._law(tables, coefficients)), self._shapes(coefficients, targeted)
-        inputs += [] if shapes is None else [shapes.expand(len(latents), -1, -1, -1)]
-        with torch.enable_grad():
-            inputs = [x.detach().requires_grad_() for x in inputs]
-            outputs = self._noise(
-                residual, inputs[0], inputs[1], None if shapes is None else inputs[2], targeted
-            )
-            in_values, in_slopes, *in_shapes = torch.autograd.grad(outputs, inputs, gradients)
-        result = latents.new_zeros(len(self), SIZE, len(latents))
-        for own, (a, b), place in self._single, self._joint:
-            left, right = basis.factors[self.role[own]].unbind(1)
-            value, first = in_values[place, None], in_slopes[a, place, None]
-            scores = left @ torch.addcmul(value * raw[a], first, rise[a])
-            if own is self._joint[0]:
-                scores = scores * (right @ raw[b]) + (left @ raw[a]) * (
-                    right @ (in_slopes[b, place, None] * rise[b])
-                )
-            result[own] = scores
-        if in_shapes:
-            own = self.role >= Role.SHAPE
-            by_child = basis.shape @ in_shapes[0][..., 0].permute(1, 2, 0)
-            result[own] = by_child[self.child[own]] * self._shaping(targeted)[own, None, None]
-        return result.permute(2, 0, 1)
-
     @cached_property
     def _single(self) -> tuple[Tensor, Tensor, Tensor]:
         return self._places(self.role < Role.JOINT_MEAN)
@@ -137,7 +106,7 @@ class Curves(Terms):
         (raw, rise), n, coefficients = tables, self.parents.shape[1], _without_rows(coefficients, 2)
         factors, (own, (a, _), place) = basis_on(raw.device, raw.dtype).factors, self._single
         dense = raw.new_zeros(*coefficients.shape[:-2], n * 2 * n, SIZE + 2)
-        each = (coefficients[..., own, :, None] * factors[self.role[own], 0]).sum(-2)
+        each = torch.einsum("...gb,gbf->...gf", coefficients[..., own, :], factors[self.role[own], 0])
         dense = dense.index_add(-2, a * 2 * n + place, each).unflatten(-2, (n, 2 * n))
         values, slopes = (dense @ raw).sum(-3), dense @ rise
 
@@ -145,7 +114,9 @@ class Curves(Terms):
         if not len(own):
             return values, slopes
         left, right = factors[self.role[own], ..., :LOW].unbind(1)
-        forms = left.mT @ (coefficients[..., own, :, None] * right)
+        forms = torch.einsum(
+            "...gb,gbxy->...gxy", coefficients[..., own, :], left[..., None] * right[..., None, :]
+        )
         first, in_first, second, in_second = (
             x[..., :LOW, :].index_select(-3, i) for i in (a, b) for x in tables
         )

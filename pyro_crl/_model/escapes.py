@@ -4,36 +4,19 @@ from collections.abc import Sequence
 from copy import copy as shallow_copy
 from typing import Self
 
-import pyro
 import pyro.distributions as dist
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 # The log-odds of escaping are normal in each experiment, so that the share is likely to be from 2% to 85%.
 ESCAPE_MEAN, ESCAPE_SCALE = -1.0, 1.4
+ANY_ESCAPES = 0.5  # the prior probability that rows escape at all. In a screen they always may
 
 
 def log_odds_of(standard: Tensor) -> Tensor:
     """Of escaping, from their value in units of the prior."""
     return ESCAPE_MEAN + ESCAPE_SCALE * standard
-
-
-class Escapes(nn.Module):
-    """Point estimates of each environment's log-odds, in units of their prior, for all graphs or for each."""
-
-    def __init__(self, standard: Tensor) -> None:
-        """``standard`` is (copies, E, 1)."""
-        super().__init__()
-        self.standard = nn.Parameter(standard.clone())
-
-    def forward(self, graph: Tensor) -> Tensor:
-        """The site of the prior. Returns the log-odds, placed in the environments' plate."""
-        copy = graph if len(self.standard) > 1 else graph.new_zeros(())
-        prior = dist.Normal(self.standard.new_zeros(()), 1).expand(self.standard.shape[1:]).to_event()
-        pyro.sample("escapes", prior, obs=self.standard[copy])
-        environment = torch.arange(self.standard.shape[1], device=copy.device)[:, None]
-        return log_odds_of(self.standard[copy, environment, 0])
 
 
 class Escaping(dist.TorchDistribution):

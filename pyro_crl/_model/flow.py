@@ -1,5 +1,6 @@
 """A batch of normalizing flows, each from n observed coordinates to n unmixed ones."""
 
+from collections.abc import Sequence
 from itertools import chain
 from typing import Self, cast
 
@@ -71,6 +72,17 @@ class Flow(nn.Module):
         selected = type(self)(len(copy), self.n, self.blocks).to(next(iter(state.values())))
         selected.load_state_dict(state)
         return selected
+
+    @staticmethod
+    def joined(flows: Sequence["Flow"]) -> "Flow":
+        """A new batch of all their copies."""
+        states, like = [flow.state_dict() for flow in flows], flows[0]
+        state = {name: torch.cat([each[name] for each in states]) for name in states[0]}
+        joined = type(like)(sum(flow.copies for flow in flows), like.n, like.blocks).to(
+            next(iter(state.values()))
+        )
+        joined.load_state_dict(state)
+        return joined
 
     def _maps(self, copy: Tensor) -> list[Map]:
         """In the order of application, which within a block is the order in which the layers were assigned."""

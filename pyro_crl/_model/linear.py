@@ -9,9 +9,6 @@ where each s_ji is one of ``WEIGHT_SCALES``. So a weight is judged in units of t
 rescaling of a latent changes its prior.
 """
 
-import math
-from collections.abc import Sequence
-
 import pyro
 import pyro.distributions as dist
 import torch
@@ -19,13 +16,17 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from .mechanisms import Family, Kind, MechanismGuide, by_environment
+from .scale_mixtures import ScaleMixture
 from .scm import SCM
+from .sites import PriorHook, Sites, sample
+from .transforms import times
 
 SHAPE = 1.0  # of the Gamma prior on a precision. With the rate, it is worth two rows of variance 0.1
 RATE = 0.1
 # Faint, ordinary and very strong edges. Without faint ones, an edge that the rows can't rule out would look ruled out.
 WEIGHT_SCALES = {0.2: 0.475, 1.0: 0.475, 5.0: 0.05}
 OFFSET_SCALE = 10.0  # of the prior on an intercept or a target's mean, in noise terms: all but flat
+WEIGHT_DRIFT = 0.025  # the least scale of a weight's drift, as a share of its child's spread over all rows
 
 
 def active(graph: Tensor) -> Tensor:
@@ -41,21 +42,20 @@ class LinearSCM(SCM):
         super().__init__(weights.shape[:-2], offset)
 
     def to_noise(self, value: Tensor, parents: Tensor) -> tuple[Tensor, Tensor]:
-        residual = value - _times(self.weights, parents) - self.offset
+        residual = value - times(self.weights, parents) - self.offset
         return residual * self.precision.sqrt(), self.precision.log() / 2
 
     def from_noise(self, noise: Tensor, parents: Tensor) -> Tensor:
-        return _times(self.weights, parents) + self.offset + noise * self.precision.rsqrt()
+        return times(self.weights, parents) + self.offset + noise * self.precision.rsqrt()
 
     def unmix(self, value: Tensor) -> tuple[Tensor, Tensor]:
         return self.to_noise(value, value)[0], torch.linalg.slogdet(self.slopes())[1]
 
     def slopes(self) -> Tensor:
-        """(..., n, n): of the noise terms in the latents. The graph may have cycles."""
         return self.precision.sqrt()[..., None] * (torch.ones_like(self.offset).diag_embed() - self.weights)
 
     def solve(self, noise: Tensor) -> Tensor:
-        return _times(self._total_effects(), self.offset + noise * self.precision.rsqrt())
+        return times(self._total_effects(), self.offset + noise * self.precision.rsqrt())
 
     def strengths(self) -> Tensor:
         """(..., n, n): the weight of i → j, times the standard deviation of i, over that of j's noise."""
@@ -67,37 +67,6 @@ class LinearSCM(SCM):
 
     def _total_effects(self) -> Tensor:
         return (torch.eye(self.event_shape[0]).to(self.weights) - self.weights).inverse()
-
-
-def _times(matrix: Tensor, rows: Tensor) -> Tensor:
-    """Apply (..., 1, n, n) matrices to (..., rows, n) vectors."""
-    return rows @ matrix.squeeze(-3).mT
-
-
-class ScaleMixture(dist.TorchDistribution):
-    """Centred normals with (..., components) scales. Pyro's automatic guides can't take torch's own mixture."""
-
-    arg_constraints: dict[str, dist.constraints.Constraint] = {}
-    support = dist.constraints.real
-
-    def __init__(self, scales: Tensor, shares: Tensor) -> None:
-        self.scales, self.shares = scales, shares
-        super().__init__(scales.shape[:-1], validate_args=False)
-
-    @property
-    def mean(self) -> Tensor:
-        return torch.zeros_like(self.scales[..., 0])
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        terms = (self.shares / self.scales).log() - (value[..., None] / self.scales).square() / 2
-        return terms.logsumexp(-1) - math.log(2 * math.pi) / 2
-
-    @torch.no_grad()
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        shape = self.shape(torch.Size(sample_shape))
-        chosen = dist.Categorical(self.shares).sample(shape)[..., None]
-        scales = self.scales.expand(*shape, -1).gather(-1, chosen)[..., 0]
-        return scales * torch.randn_like(scales)
 
 
 class LinearGaussian(Family):
@@ -112,23 +81,25 @@ class LinearGaussian(Family):
         self.register_buffer("ones", torch.ones(n), persistent=False)
         self.register_buffer("mixture", torch.tensor(list(WEIGHT_SCALES.items())), persistent=False)
 
-    def _precision(self) -> dist.TorchDistribution:
-        return dist.Gamma(SHAPE * self.ones, RATE * self.ones).to_event(1)
-
-    def base(self) -> dict[str, Tensor]:
-        precision = pyro.sample("precision", self._precision())
+    def base(self, prior: PriorHook) -> Sites:
+        precision = sample(prior, "precision", dist.Gamma(SHAPE * self.ones, RATE * self.ones), 1)
         scales, shares = self.mixture.T.to(precision)
         by_cause = pad(precision.sqrt()[..., None] * scales, (0, 0, 0, 1), value=OFFSET_SCALE)
         spread = by_cause[..., None, :, :] * precision.rsqrt()[..., None, None]
-        coefficients = pyro.sample("coefficients", ScaleMixture(spread, shares).to_event(2))
-        return {"precision": precision, "coefficients": coefficients}
+        return {
+            "precision": precision,
+            "coefficients": sample(prior, "coefficients", ScaleMixture(spread, shares), 2),
+        }
 
-    def intervened(self) -> dict[str, Tensor]:
-        precision = pyro.sample("intervened_precision", self._precision())
-        mean = pyro.sample("intervened_mean", dist.Normal(0.0, OFFSET_SCALE * precision.rsqrt()).to_event(1))
+    def intervened(self, prior: PriorHook) -> Sites:
+        precision = sample(prior, "intervened_precision", dist.Gamma(SHAPE * self.ones, RATE * self.ones), 1)
+        mean = sample(prior, "intervened_mean", dist.Normal(0.0, OFFSET_SCALE * precision.rsqrt()), 1)
         return {"intervened_precision": precision, "intervened_mean": mean}
 
-    def latents(self, parameters: dict[str, Tensor], graph: Tensor, targeted: Tensor) -> LinearSCM:
+    def latents(self, parameters: Sites, graph: Tensor, targeted: Tensor) -> SCM:
+        return self.linear(parameters, graph, targeted)
+
+    def linear(self, parameters: Sites, graph: Tensor, targeted: Tensor) -> LinearSCM:
         coefficients = parameters["coefficients"]
         return LinearSCM(
             coefficients[..., :-1] * (graph.mT & ~targeted[..., None]),

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from .scm import SCM
+from .sites import PriorHook, Sites
 
 
 class Mechanism(ABC):
@@ -63,12 +64,16 @@ class Family(nn.Module, ABC):
     kind: Kind
 
     @abstractmethod
-    def base(self) -> dict[str, Tensor]:
+    def base(self, prior: PriorHook) -> Sites:
         """Sample, as Pyro sites, the parameters that all environments share."""
 
     @abstractmethod
-    def intervened(self) -> dict[str, Tensor]:
+    def intervened(self, prior: PriorHook) -> Sites:
         """Sample the parameters of the targets. This runs inside the environments' plate."""
+
+    def drift(self, prior: PriorHook, sites: Sites, scales: Tensor) -> Sites:
+        """Sample any drift of the coefficients, given the (n,) scale of each latent's own drift."""
+        return {}
 
     @abstractmethod
     def latents(self, parameters: dict[str, Tensor], graph: Tensor, targeted: Tensor) -> SCM:

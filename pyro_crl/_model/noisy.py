@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .encoder import Encoder
 from .instruments import Instruments, Readings
-from .observation import Environment, Mixed, Observation
+from .observation import Behind, Environment
 
 DRAWS = 128  # for importance sampling; a budget
 FILLINGS = 10  # a budget: steps towards the missing values that agree with the code that they give
@@ -68,26 +68,16 @@ class Variational(nn.Module):
         return signal.new_ones(signal.shape[-1])
 
 
-class Noisy(Observation):
+class Noisy(Behind):
     """A mixing from latents to codes, and noisy instruments. A row's latents are those of its expected code."""
 
-    def __init__(self, reduction: Variational, mixing: Observation) -> None:
-        super().__init__(len(reduction.mean))
-        self.reduction = reduction
-        self.mixing = mixing
+    reduction: Variational
 
-    def prior(self, graph: Tensor) -> None:
-        self.mixing.prior(graph)
+    def observe(self, latents: dist.TorchDistribution, graph: Tensor, x: Tensor | None) -> Tensor:
+        return pyro.sample("x", self.reduction.readings(self._sample_code(latents, graph)), obs=x)
 
-    def observe(
-        self, latents: dist.TorchDistribution, graph: Tensor, x: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        codes = Mixed(latents, self.mixing, graph)
-        code = pyro.sample("code", codes)
-        return pyro.sample("x", self.reduction.readings(code), obs=x), codes.unmix(code)[0]
-
-    def guess(self, x: Tensor) -> None:
-        pyro.sample("code", self.reduction.guide(x, torch.arange(len(x), device=x.device)[:, None]))
+    def guess(self, x: Tensor, graph: Tensor) -> None:
+        self._guess_code(self.reduction.guide(x, torch.arange(len(x), device=x.device)[:, None]), graph)
 
     def estimate(self, x: Tensor, graph: Tensor, environment: Environment = None) -> Tensor:
         return self.mixing.estimate(self.reduction.guide(x).mean, graph, environment)

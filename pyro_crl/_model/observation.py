@@ -1,17 +1,23 @@
 """How latents become measurements, and back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import pyro
 import torch
-from pyro.distributions import TorchDistribution, constraints
+from pyro.distributions import Delta, TorchDistribution, constraints
 from torch import Tensor, nn
+from torch.distributions import Transform
 
 from .flow import Flow
 from .maps import AffineMap
 from .reduction import Reduction
+from .scm import SCM
+from .sites import PriorHook, Sites
 
 Environment = Tensor | int | None  # indices that broadcast against the rows, or None if it is not known
+# Adds the error with which an SCM's latents are measured to the transforms of its noise terms.
+CodeError = Callable[[list[Transform], SCM], list[Transform]]
 
 
 class Observation(nn.Module):
@@ -34,12 +40,25 @@ class Observation(nn.Module):
             return x
         return x - known[..., :-1] @ self.covariate_effects
 
-    def prior(self, graph: Tensor) -> None:
-        """The model's sites for the parameters that all rows share."""
+    def shared_sites(self, prior: PriorHook) -> Sites:
+        """Declare the parameters that all rows share."""
+        return {}
 
-    def contaminated(self, log_density: Tensor, x: Tensor, graph: Tensor) -> Tensor:
-        """The log-density of rows that may be outliers, from that of ordinary ones."""
-        return log_density
+    def environment_sites(self, prior: PriorHook, sites: Sites) -> Sites:
+        """Declare each environment's own parameters."""
+        return {}
+
+    def given(self, sites: Sites) -> Self:
+        """This observation with those values of its sites, in place of any fitted ones."""
+        return self
+
+    def code_error(self, x: Tensor | None) -> CodeError | None:
+        """None if the rows give their latents exactly, or if their noise has sites of its own."""
+        return None
+
+    def contaminated(self, latents: TorchDistribution, x: Tensor, log_det: Tensor) -> TorchDistribution:
+        """The law of the latents of rows that may be outliers, from that of ordinary ones."""
+        return latents
 
     def unmix(self, x: Tensor, graph: Tensor, environment: Environment = None) -> tuple[Tensor, Tensor]:
         """The rows' latents, and what to add to the latents' log-density to get that of the rows."""
@@ -49,13 +68,16 @@ class Observation(nn.Module):
         """The rows that these latents give, before any noise."""
         return z
 
-    def observe(self, latents: TorchDistribution, graph: Tensor, x: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The model's sites for each row. Returns the rows and their latents."""
-        mixed = Mixed(latents, self, graph)
-        x = pyro.sample("x", mixed, obs=x)
-        return x, mixed.unmix(x)[0]
+    def observe(self, latents: TorchDistribution, graph: Tensor, x: Tensor | None) -> Tensor:
+        """The model's sites for each row. Given rows fix their latents, so both sites are then observed."""
+        environments = torch.arange(latents.batch_shape[-2], device=graph.device)[:, None]
+        if x is None:
+            return pyro.sample("x", Mixed(pyro.sample("latents", latents), self, graph, environments))
+        z, log_det = self.unmix(x, graph, environments)
+        z = pyro.sample("latents", self.contaminated(latents, x, log_det), obs=z)
+        return pyro.sample("x", Mixed(z, self, graph, environments, log_det), obs=x)
 
-    def guess(self, x: Tensor) -> None:
+    def guess(self, x: Tensor, graph: Tensor) -> None:
         """The guide's sites for each row, if the rows leave their latents in doubt."""
 
     def estimate(self, x: Tensor, graph: Tensor, environment: Environment = None) -> Tensor:
@@ -117,24 +139,66 @@ def by_copy(x: Tensor, graph: Tensor) -> tuple[torch.Size, Tensor, Tensor]:
     return shape, x.expand(shape).reshape(len(copy), shape[-3] * shape[-2], shape[-1]).mT, copy
 
 
-class Reduced(Observation):
+class Transformed(Observation):
+    """A mixing that is a Pyro or torch transform from the latents to the rows, which all graphs share."""
+
+    def __init__(self, transform: Transform, n: int) -> None:
+        super().__init__(n)
+        self.transform = transform
+
+    def unmix(self, x: Tensor, graph: Tensor, environment: Environment = None) -> tuple[Tensor, Tensor]:
+        # Pyro's transforms cache their last result by its input, which would outlive a step of training.
+        z = self.transform.inv(x := x.clone())
+        log_det = self.transform.log_abs_det_jacobian(z, x)
+        return z, -(log_det if self.transform.domain.event_dim else log_det.expand_as(z).sum(-1))
+
+    def mix(self, z: Tensor, graph: Tensor, environment: Environment = None) -> Tensor:
+        return self.transform(z)
+
+
+class Behind(Observation):
+    """An observation whose rows are read from the codes of a ``mixing``, and which has that one's sites."""
+
+    reduction: nn.Module
+
+    def __init__(self, reduction: nn.Module, mixing: Observation) -> None:
+        super().__init__(len(reduction.get_buffer("mean")))
+        self.reduction, self.mixing = reduction, mixing
+
+    def shared_sites(self, prior: PriorHook) -> Sites:
+        return self.mixing.shared_sites(prior)
+
+    def environment_sites(self, prior: PriorHook, sites: Sites) -> Sites:
+        return self.mixing.environment_sites(prior, sites)
+
+    def given(self, sites: Sites) -> Self:
+        return type(self)(self.reduction, self.mixing.given(sites))
+
+    def _sample_code(self, latents: TorchDistribution, graph: Tensor) -> Tensor:
+        """The model's sites of rows that leave their codes in doubt."""
+        environments = torch.arange(latents.batch_shape[-2], device=graph.device)[:, None]
+        return pyro.sample("code", Mixed(pyro.sample("latents", latents), self.mixing, graph, environments))
+
+    def _guess_code(self, law: TorchDistribution, graph: Tensor) -> Tensor:
+        """The guide's counterpart of those sites, which draws the codes and unmixes them."""
+        code = pyro.sample("code", law)
+        z = self.mixing.unmix(code, graph, torch.arange(code.shape[-3], device=code.device)[:, None])[0]
+        pyro.sample("latents", Delta(z, event_dim=1))
+        return code
+
+
+class Reduced(Behind):
     """A mixing behind a reduction, which all graphs share.
 
     The log-density is that of the rows if the reduction is square. If not, it is that of their codes plus a
     constant: enough to compare graphs, and no density of the rows.
     """
 
-    def __init__(self, reduction: Reduction, mixing: Observation) -> None:
-        super().__init__(len(reduction.mean))
-        self.reduction = reduction
-        self.mixing = mixing
+    reduction: Reduction
 
-    def prior(self, graph: Tensor) -> None:
-        self.mixing.prior(graph)
-
-    def contaminated(self, log_density: Tensor, x: Tensor, graph: Tensor) -> Tensor:
+    def contaminated(self, latents: TorchDistribution, x: Tensor, log_det: Tensor) -> TorchDistribution:
         codes, volume = self.reduction.encode(self.reduction.standardise(x)), self.reduction.scale.log().sum()
-        return self.mixing.contaminated(log_density + volume, codes, graph) - volume
+        return self.mixing.contaminated(latents, codes, log_det + volume)
 
     def unmix(self, x: Tensor, graph: Tensor, environment: Environment = None) -> tuple[Tensor, Tensor]:
         z, log_det = self.mixing.unmix(
@@ -149,29 +213,31 @@ class Reduced(Observation):
 
 
 class Mixed(TorchDistribution):
-    """The distribution of rows whose latents follow ``latents``. Its draws are never outliers."""
+    """Rows given their latents, which fix them. Their log-density is the change of volume in the mixing."""
 
     arg_constraints: dict[str, constraints.Constraint] = {}
     support = constraints.real_vector
 
-    def __init__(self, latents: TorchDistribution, observation: Observation, graph: Tensor) -> None:
-        self.latents, self.observation, self.graph = latents, observation, graph
-        self.environments = torch.arange(latents.batch_shape[-2], device=graph.device)[:, None]
-        self._last: tuple[Tensor, Tensor, Tensor] | None = None
-        super().__init__(latents.batch_shape, torch.Size([observation.n_columns]), validate_args=False)
-
-    def unmix(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """As the observation's, but the flow runs once for the latents and the density of the same rows."""
-        if self._last is None or self._last[0] is not x:
-            self._last = (x, *self.observation.unmix(x, self.graph, self.environments))
-        return self._last[1:]
+    def __init__(
+        self,
+        z: Tensor,
+        observation: Observation,
+        graph: Tensor,
+        environments: Tensor,
+        log_det: Tensor | None = None,
+    ) -> None:
+        """``log_det`` is that of the observed rows, if it is known already."""
+        self.z, self.observation, self.places, self.log_det = z, observation, (graph, environments), log_det
+        super().__init__(z.shape[:-1], torch.Size([observation.n_columns]), validate_args=False)
 
     @torch.no_grad()
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return self.observation.mix(
-            self.latents.sample(torch.Size(sample_shape)), self.graph, self.environments
-        )
+        return self.observation.mix(self.z, *self.places).expand(self.shape(torch.Size(sample_shape)))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        z, log_det = self.unmix(value)
-        return self.observation.contaminated(self.latents.log_prob(z) + log_det, value, self.graph)
+        log_det = self.observation.unmix(value, *self.places)[1] if self.log_det is None else self.log_det
+        # The empty sum shows Pyro that this site follows the latents.
+        return log_det + self.z[..., :0].sum(-1)
+
+    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "Mixed":
+        return Mixed(self.z.expand(*batch_shape, -1), self.observation, *self.places, self.log_det)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .custom import normal_scores
-from .drift import WEIGHT_DRIFT
+from .linear import WEIGHT_DRIFT
 from .mechanisms import Mechanism
 from .terms import TERM_SCALES, Terms
 
@@ -115,15 +115,17 @@ class OwnTerms(Terms):
     ) -> tuple[Tensor, Tensor, Tensor]:
         (centre, slope), (weights, gates) = self.units.to(latents).unbind(-2), self.weights(coefficients)
         reads = self.graph.T if self.graph is not None else gates if self.gated else self.edges.any(0).T
-        reads, tracked = reads * ~targeted[..., None] * slope[..., None, :], torch.is_grad_enabled()
-        with torch.enable_grad():
-            probe = torch.zeros_like(residual[..., None] * reads).requires_grad_()
+        reads = reads * ~targeted[..., None] * slope[..., None, :]
+
+        def total(probe: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
             law = self.mechanism.law(((latents - centre)[..., None, :] + probe) * reads, **weights)
             noise, log_slope = normal_scores(law, residual)
-            total = noise.sum() + 0 * probe.sum()  # a law need not read its parents
-            (slopes,) = torch.autograd.grad(total, probe, create_graph=tracked)
-        found = noise, log_slope, slopes * (-log_slope.clamp(min=-30)).exp()[..., None]
-        return found if tracked else (noise.detach(), log_slope.detach(), found[2].detach())
+            return noise.sum(), (noise, log_slope)
+
+        slopes, (noise, log_slope) = torch.func.grad(total, has_aux=True)(
+            torch.zeros_like(residual[..., None] * reads)
+        )
+        return noise, log_slope, slopes * (-log_slope.clamp(min=-30)).exp()[..., None]
 
     @property
     def _used(self) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .mechanisms import Family, Kind, MechanismGuide, by_environment
+from .sites import PriorHook, Sites, sample
 
 # Of the prior; any other weight has a scale of 1.
 SCALES = {"middle": 0.5, "output": 0.25, "direct": 2.0, "intervened": 3.0, "units": 0.1}
@@ -48,16 +49,15 @@ class Pointwise(Family):
         self.kind, self.shapes = kind, shapes
         self.register_buffer("zero", torch.zeros(()), persistent=False)
 
-    def _sample(self, name: str) -> Tensor:
-        return pyro.sample(
-            name, dist.Normal(self.zero, SCALES.get(name, 1)).expand(self.shapes[name]).to_event()
-        )
+    def _sample(self, prior: PriorHook, name: str) -> Tensor:
+        shape = self.shapes[name]
+        return sample(prior, name, dist.Normal(self.zero, SCALES.get(name, 1)).expand(shape), len(shape))
 
-    def base(self) -> dict[str, Tensor]:
-        return {name: self._sample(name) for name in self.shapes if name != "intervened"}
+    def base(self, prior: PriorHook) -> Sites:
+        return {name: self._sample(prior, name) for name in self.shapes if name != "intervened"}
 
-    def intervened(self) -> dict[str, Tensor]:
-        return {"intervened": self._sample("intervened")}
+    def intervened(self, prior: PriorHook) -> Sites:
+        return {"intervened": self._sample(prior, "intervened")}
 
     def guide(self, copies: int, n_environments: int) -> PointGuide:
         weights = {name: torch.zeros(copies, *shape) for name, shape in self.shapes.items()}

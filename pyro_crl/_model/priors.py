@@ -23,13 +23,15 @@ class GraphPrior:
     log_odds: np.ndarray
 
     @classmethod
-    def of(cls, n: int, edge_prior: EdgePrior = None) -> Self:
-        """From the probability of a forward edge, by default min(½, 2/(n − 1)), or those of some edges.
+    def of(cls, n: int, edge_prior: EdgePrior = None, usual: float | None = None) -> Self:
+        """From the probability of a forward edge, or those of some edges.
 
-        An edge is forward half of the time. One that is listed has its odds scaled to give the listed value.
+        Any other edge has the ``usual`` one, by default min(½, 2/(n − 1)). An edge is forward half of the time.
+        One that is listed has its odds scaled to give the listed value.
         """
         listed = edge_prior if isinstance(edge_prior, Mapping) else {}
-        p = 2 / max(n - 1, 4) if edge_prior is None or isinstance(edge_prior, Mapping) else edge_prior
+        usual = 2 / max(n - 1, 4) if usual is None else usual
+        p = usual if edge_prior is None or isinstance(edge_prior, Mapping) else edge_prior
         log_odds = np.full((n, n), logit(p))
         for edge, probability in listed.items():
             log_odds[edge] += logit(probability) - logit(p / 2)

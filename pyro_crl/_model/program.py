@@ -1,27 +1,34 @@
-"""The Pyro program and its guide."""
+"""The Pyro program."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Literal
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import ClassVar, Literal, Self, TypeVar, cast
 
 import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
 from numpy.typing import ArrayLike
-from pyro.poutine.runtime import effectful
+from pyro.distributions.torch_distribution import ExpandedDistribution
+from pyro.poutine.condition_messenger import ConditionMessenger
+from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor, nn
+from torch.distributions import Distribution, Transform
 
-from .drift import Drift, Drifted
-from .escapes import Escapes, Escaping, log_odds_of
+from .announcing import announce
+from .drift import Drift, HeavyTailed
+from .escapes import ANY_ESCAPES, ESCAPE_MEAN, ESCAPE_SCALE, Escaping
 from .families import family
 from .flow import Flow
 from .graphs import MAX_LISTED, all_dags, is_cyclic
 from .interventions import Interventions
-from .mechanisms import Family, Kind, MechanismGuide
-from .observation import FlowMixing, Observation
+from .mechanisms import Family, Kind
+from .observation import CodeError, FlowMixing, Observation, Transformed
 from .priors import GraphPrior, target_log_prior
+from .sites import FittedValues, Sites, sample
+from .transforms import Solving
 
+Value = TypeVar("Value")
 MAX_FLOWS = 1000  # a budget, which the 543 DAGs of four latents fit
 
 
@@ -39,6 +46,7 @@ class Model(nn.Module):
         mechanisms: ``"linear"``, ``"location_scale"``, ``"flow"``, or a subclass of :class:`Mechanism`.
         mixing: ``"flow"`` gives each graph a normalizing flow of its own, which expects n columns of about
             unit scale; beyond four latents, pass ``graphs``. With ``"identity"`` the latents are observed.
+            A Pyro or torch transform maps the latents to n columns, and its parameters become the model's.
 
     Sites, with the plates ``environments`` (dim −2) and ``rows`` (dim −1):
 
@@ -51,8 +59,8 @@ class Model(nn.Module):
     ``coefficients``                              (n, n + 1)   row j: j's weights, then its intercept
     ``intervened_precision``  environments        (n,)         1 / variance of a target
     ``intervened_mean``       environments        (n,)         mean of a target
+    ``latents``               environments, rows  (n,)         observed as ``x`` unmixed, if that is given
     ``x``                     environments, rows  (d,)         the measurements
-    ``latents``               environments, rows  (n,)         deterministic: ``x`` unmixed
     ========================  ==================  ===========  ==========================================
 
     ``"location_scale"`` and ``"flow"`` add a site ``curves``, with the coefficients of each term by which a mechanism
@@ -61,9 +69,11 @@ class Model(nn.Module):
     A model that was fitted with noise draws a ``code`` of shape (n,) for each row, which ``x`` measures. That of
     a screen also draws whether the row is ``perturbed``, and its ``background``.
 
-    ``latents`` only reports: to intervene on a latent, use ``targets`` and condition the intervened sites.
     ``pyro.infer.SVI`` trains the flows, but they never enter Pyro's parameter store, so two models share
     nothing.
+
+    A subclass may override :meth:`prior`, :meth:`shared_sites`, :meth:`environment_sites`, :meth:`noise_law` and
+    :meth:`noise_transforms`, and set :attr:`edge_prior`. Pass the class to :func:`infer` as ``model=``.
 
     Example:
         >>> model = Model(2)
@@ -72,8 +82,12 @@ class Model(nn.Module):
         torch.Size([3, 100, 2])
     """
 
+    edge_prior: ClassVar[float | None] = None
+    """The prior probability of each edge that a random order allows. None is min(½, 2/(n − 1))."""
+
     graphs: Tensor
     targets: Tensor
+    _signs: Tensor
     _log_prior: Tensor
     _target_log_prior: Tensor
 
@@ -84,16 +98,17 @@ class Model(nn.Module):
         graphs: ArrayLike | None = None,
         targets: ArrayLike | None = None,
         mechanisms: Kind = "linear",
-        mixing: Literal["flow", "identity"] | Observation = "flow",
+        mixing: Literal["flow", "identity"] | Transform | Observation = "flow",
     ) -> None:
         super().__init__()
         dags = _checked_graphs(graphs, n_latents)
         self.register_buffer("graphs", torch.tensor(dags))
         masks = _checked_targets(targets, n_latents)
         self.register_buffer("targets", torch.tensor(masks))
-        dtype, repeats = torch.get_default_dtype(), (masks[:, None] == masks[:, :, None]).all(-1).sum(-1)
+        dtype, codes = torch.get_default_dtype(), masks @ (1 << np.arange(n_latents))
+        repeats = (codes[:, None] == codes[..., None]).sum(-1)
         self.register_buffer(
-            "_log_prior", torch.tensor(GraphPrior.of(n_latents).of_graphs(dags), dtype=dtype)
+            "_log_prior", torch.tensor(GraphPrior.of(n_latents, self.edge_prior).of_graphs(dags), dtype=dtype)
         )
         self.register_buffer(
             "_target_log_prior", torch.tensor(target_log_prior(masks) - np.log(repeats), dtype=dtype)
@@ -108,12 +123,30 @@ class Model(nn.Module):
             mixing = FlowMixing(Flow(len(dags), n_latents), torch.arange(len(dags)))
         elif mixing == "identity":
             mixing = Observation(n_latents)
+        elif isinstance(mixing, Transform):
+            mixing = Transformed(mixing, n_latents)
         elif not isinstance(mixing, Observation):
-            raise ValueError(f"mixing={mixing!r} is unknown. Pass 'flow' or 'identity'.")
+            raise ValueError(
+                f"mixing={mixing!r} is unknown. Pass 'flow', 'identity', or a Pyro or torch transform."
+            )
         self._observation: Observation = mixing
-        self._drift: Drift | None = None
-        self._escapes: Escapes | None = None
         self._interventions = Interventions()
+        # What `infer` adds: a drift, rows that escape, the fitted values, and the signs of the latents.
+        self._drift: Drift | None = None
+        self._escapes = False
+        self._fitted = FittedValues()
+        self.register_buffer("_signs", torch.ones(n_latents), persistent=False)
+
+    @classmethod
+    def _with_departures(
+        cls, graphs: Tensor, targets: Tensor, mechanisms: Family, mixing: Observation, escapes: bool
+    ) -> Self:
+        """The model that ``infer`` fits, on the CPU. Its graphs may have cycles, and then have no prior."""
+        n = graphs.shape[-1]
+        model = cls(n, graphs=np.zeros((1, n, n)), targets=targets.cpu(), mixing=mixing)
+        model.graphs, model._log_prior = graphs.cpu(), torch.zeros(len(graphs))
+        model._mechanisms, model._drift, model._escapes = mechanisms, Drift(model.targets[:, 0]), escapes
+        return model
 
     def forward(self, x: Tensor | None = None, sizes: Tensor | None = None, *, rows: int = 1) -> Tensor:
         """Score rows, or simulate them.
@@ -124,61 +157,134 @@ class Model(nn.Module):
                 ``graph`` and ``target`` must then be enumerated in the guide, not in the model.
             rows: how many rows to simulate in each environment.
         """
-        _announce("model", self)
-        x, sizes = self._checked(x, sizes)
-        return self._generate(x, sizes, rows if x is None else x.shape[1])
+        announce("model", self)
+        x, sizes = self._checked(_conditioned("x", x), sizes)
+        with self._parameters_drawn() as (sites, targeted):
+            # Each row draws its latents from its environment's mechanisms, and is seen only through the mixing.
+            observation, rows = self._observation.given(sites), rows if x is None else x.shape[1]
+            latents = self._latents(sites, self._acting(sites["graph"]), targeted, observation.code_error(x))
+            with rows_plate(rows, sizes, targeted.device):
+                return observation.observe(
+                    latents.expand((*latents.batch_shape[:-1], rows)), sites["graph"], x
+                )
 
-    def _generate(self, x: Tensor | None, sizes: Tensor | None, rows: int) -> Tensor:
-        """The generative story, as in §3 of von Kügelgen et al. (2023)."""
-        # A causal graph over the latents, and each one's usual mechanism given its parents.
-        index = _sample_graph(self._log_prior)
-        graph = self._acting(index)
-        parameters = self._mechanisms.base()
-        # One mixing, for all environments.
-        self._observation.prior(index)
-        # Beyond the paper: a small drift of each environment, and a share of its rows that escape the intervention.
-        drift = None if self._drift is None else self._drift(index)
-        escapes = None if self._escapes is None else self._escapes(index)
-        with self._environments():
+    @contextmanager
+    def _parameters_drawn(self) -> Iterator[tuple[Sites, Tensor]]:
+        """The story above the rows, as in §3 of von Kügelgen et al. (2023). It ends inside the environments' plate."""
+        with self._on_device():
+            # A causal graph over the latents, each one's usual mechanism, and one mixing for all environments.
+            with _observed(self._fitted.all()):
+                sites = {"graph": sample_graph(self._log_prior)} | self.shared_sites()
             # Each environment replaces the mechanisms of its targets, and keeps the others.
-            targeted = self._sample_targets(self._target_log_prior)
-            parameters |= self._mechanisms.intervened()
-            latents = self._latents(parameters, graph, targeted, drift, escapes)
-            with _rows(rows, sizes, graph.device):
-                # Each row draws its latents from those mechanisms, and is seen only through the mixing.
-                x, z = self._observation.observe(latents.expand((*latents.batch_shape[:-1], rows)), index, x)
-                _report_latents(z)
-        return x
+            with self._environments() as environments, _observed(self._fitted.of(environments)):
+                targeted = self._sample_targets(self._target_prior(), environments)
+                sites |= {"environments": environments}
+                yield sites | self.environment_sites(sites, targeted), targeted
+
+    def prior(self, name: str, default: Distribution) -> Distribution:
+        """The prior of each entry of one of the library's sites. Override it to return another for some names.
+
+        Args:
+            name: the site's.
+            default: the library's prior. Yours is expanded to its shape.
+        """
+        return default
+
+    def shared_sites(self) -> dict[str, Tensor]:
+        """Sample the parameters that all environments share, and return them by name.
+
+        To add one, return ``super().shared_sites() | {name: pyro.sample(name, ...)}``.
+        """
+        sites = self._mechanisms.base(self.prior) | self._observation.shared_sites(self.prior)
+        if self._drift is not None:
+            sites |= self._drift.shared_sites(self.prior)
+            sites |= self._mechanisms.drift(self.prior, sites, self._drift_scales(sites))
+            escapes = self.prior("any_escapes", dist.Bernoulli(self._signs.new_tensor(ANY_ESCAPES)))
+            pyro.sample(
+                "any_escapes", dist.Independent(escapes, 0), obs=self._signs.new_tensor(float(self._escapes))
+            )
+        return sites
+
+    def environment_sites(self, sites: dict[str, Tensor], targeted: Tensor) -> dict[str, Tensor]:
+        """Sample each environment's own parameters, inside their plate, and return them by name.
+
+        Args:
+            sites: the shared parameters, and ``"environments"``, the places of the environments in the plate.
+            targeted: (..., environments, 1, n) booleans.
+        """
+        own = self._mechanisms.intervened(self.prior) | self._observation.environment_sites(self.prior, sites)
+        if self._drift is not None:
+            own |= self._drift.environment_sites(self.prior, sites)
+        if self._escapes:
+            default = dist.Normal(self._signs.new_tensor(ESCAPE_MEAN), ESCAPE_SCALE)
+            own["escapes"] = sample(self.prior, "escapes", default)
+        return own
+
+    def noise_law(self, sites: dict[str, Tensor]) -> Distribution:
+        """The law of each of the n independent terms that the noise is made from, given all sites.
+
+        The mechanisms have their own intercepts and scales, and their priors take these terms to be about standard.
+        """
+        return dist.Normal(0 * self._signs, 1.0) if self._drift is None else HeavyTailed(sites["tails"])
+
+    def noise_transforms(self, sites: dict[str, Tensor], targeted: Tensor) -> list[Transform]:
+        """The maps that take those terms, in turn, to the (..., environments, rows, n) noise terms of the mechanisms.
+
+        Args:
+            sites: all parameters. Those of an environment's own have the shape (..., environments, 1, *event).
+            targeted: as in :meth:`environment_sites`. For a row that escapes its intervention it is all false.
+        """
+        return [] if self._drift is None else [self._drift.transform(sites)]
+
+    def _latents(
+        self, sites: Sites, graph: Tensor, targeted: Tensor, error: CodeError | None = None
+    ) -> dist.TorchDistribution:
+        """The law of a row's latents."""
+
+        def law(targeted: Tensor) -> dist.TorchDistribution:
+            scm, transforms = (
+                self._mechanisms.latents(sites, graph, targeted),
+                self.noise_transforms(sites, targeted),
+            )
+            transforms = transforms if error is None else error(transforms, scm)
+            return dist.TransformedDistribution(
+                self._independent(sites), [*transforms, Solving(scm, self._signs)]
+            )
+
+        return (
+            Escaping(law(targeted), law(targeted & False), sites["escapes"])
+            if self._escapes
+            else law(targeted)
+        )
+
+    def _independent(self, sites: Sites) -> dist.TorchDistribution:
+        """Pyro's wrapper expands a law without repeating its parameters for each row, and takes any law."""
+        law = self.noise_law(sites)
+        return ExpandedDistribution(law, torch.broadcast_shapes(law.batch_shape, self._signs.shape)).to_event(
+            1
+        )
+
+    def _undrifted(self, mechanisms: Sites, environment: int) -> Sites:
+        """All sites of a fitted model in one environment, without its drift, given those of the mechanisms."""
+        zero, own = (
+            self.targets.new_zeros((), dtype=torch.long),
+            {"environments": torch.tensor([environment])},
+        )
+        given = mechanisms | own | {"graph": zero, "target": zero.view(1, 1)}
+        with pyro.poutine.block(), _observed(given), self._parameters_drawn() as (sites, _):
+            return sites if self._drift is None else sites | {"drift": 0 * sites["drift"]}
+
+    def _drift_scales(self, sites: Sites) -> Tensor:
+        """(n,): the scale of each latent's drift."""
+        return 0 * self._signs if self._drift is None else self._drift.scales(sites)
 
     def _acting(self, index: Tensor | int) -> Tensor:
         """The edges that the mechanisms read under some of the graphs."""
         return self._interventions.acting(self.graphs[index])
 
-    def _latents(
-        self,
-        parameters: dict[str, Tensor],
-        graph: Tensor,
-        targeted: Tensor,
-        drift: tuple[Tensor, Tensor] | None,
-        escapes: Tensor | None,
-    ) -> dist.TorchDistribution:
-        def law(targeted: Tensor) -> dist.TorchDistribution:
-            scm = self._mechanisms.latents(parameters, graph, targeted)
-            return scm if drift is None else Drifted(scm, *drift)
-
-        return law(targeted) if escapes is None else Escaping(law(targeted), law(targeted & False), escapes)
-
-    def _undrifted(
-        self, parameters: dict[str, Tensor], graph: Tensor, targeted: Tensor, environment: int
-    ) -> dist.TorchDistribution:
-        """The law of one environment's latents, with any fitted tails and escapes, and without its drift."""
-        drift = None if self._drift is None else (0 * self._drift.standard[0, :1], self._drift.tails[0, 0])
-        escapes = None if self._escapes is None else log_odds_of(self._escapes.standard[0, environment, 0])
-        return self._latents(parameters, graph, targeted, drift, escapes)
-
-    def _collapsed(self, log_evidence: Tensor) -> None:
-        """The same program, with all sites but ``graph`` integrated out of the rows' density: (K,) values."""
-        pyro.factor("x", log_evidence[_sample_graph(self._log_prior)])
+    def _on_device(self) -> AbstractContextManager[object]:
+        """A subclass need not say where its tensors go. The context slows every torch call, so the CPU has none."""
+        return nullcontext() if self.targets.device.type == "cpu" else self.targets.device
 
     def _checked(self, x: Tensor | None, sizes: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
         like = self._log_prior
@@ -186,25 +292,31 @@ class Model(nn.Module):
             sizes = torch.as_tensor(sizes, dtype=like.dtype, device=like.device)
         if x is not None:
             x = torch.as_tensor(x, dtype=like.dtype, device=like.device)
-            expected = (len(self.targets), self._observation.n_columns)
+            expected = (len(_conditioned("environments", self.targets)), self._observation.n_columns)
             if x.dim() != 3 or (x.shape[0], x.shape[2]) != expected:
                 raise ValueError(f"x has shape {tuple(x.shape)}. Pass ({expected[0]}, rows, {expected[1]}).")
             x = self._observation.prepared(x, None)
         return x, sizes
 
-    def _environments(self) -> pyro.plate:
-        return pyro.plate("environments", len(self.targets), dim=-2, device=str(self.targets.device))
+    def _environments(self) -> AbstractContextManager[Tensor]:
+        plate = pyro.plate("environments", len(self.targets), dim=-2, device=str(self.targets.device))
+        return cast(AbstractContextManager[Tensor], plate)
 
-    def _sample_targets(self, logits: Tensor) -> Tensor:
+    def _target_prior(self) -> Tensor:
+        """(E, T) log-probabilities of the candidates."""
+        law = self.prior("target", dist.Categorical(logits=self._target_log_prior))
+        return law.expand(self._target_log_prior.shape[:1]).logits
+
+    def _sample_targets(self, logits: Tensor, environments: Tensor) -> Tensor:
         """Draw one of each environment's candidates, and return it as a mask over the latents."""
-        target = pyro.sample(
-            "target", dist.Categorical(logits=logits[:, None]), infer={"enumerate": "parallel"}
-        )
-        return self.targets[torch.arange(len(logits), device=target.device)[:, None], target]
+        law = dist.Categorical(logits=logits[environments, None])
+        return self.targets[
+            environments[:, None], pyro.sample("target", law, infer={"enumerate": "parallel"})
+        ]
 
 
 @contextmanager
-def _rows(rows: int, sizes: Tensor | None, device: torch.device) -> Iterator[None]:
+def rows_plate(rows: int, sizes: Tensor | None, device: torch.device) -> Iterator[None]:
     """The rows' plate, in which a minibatch stands for all of its environment."""
     with (
         pyro.plate("rows", rows, dim=-1, device=str(device)),
@@ -213,79 +325,18 @@ def _rows(rows: int, sizes: Tensor | None, device: torch.device) -> Iterator[Non
         yield
 
 
-def _report_latents(z: Tensor) -> None:
-    """``pyro.deterministic`` would add a float32 zero to the ELBO, which fails in a float64 model."""
-    pyro.sample("latents", dist.Delta(z, event_dim=1).mask(True), obs=z, infer={"_deterministic": True})
-
-
-def _sample_graph(logits: Tensor) -> Tensor:
+def sample_graph(logits: Tensor) -> Tensor:
     return pyro.sample("graph", dist.Categorical(logits=logits), infer={"enumerate": "parallel"})
 
 
-class Guide(nn.Module):
-    """q(graph) q(targets) q(mechanisms | graph, targets), with the same arguments as its model.
-
-    The graphs' weights are a buffer, not a parameter: trained by gradient, an early leader would starve the
-    flows of the other graphs. They start uniform, as do those of the candidate targets.
-    """
-
-    graph_logits: Tensor
-    target_logits: Tensor
-
-    def __init__(self, model: Model, mechanisms: MechanismGuide) -> None:
-        super().__init__()
-        self._model = (model,)  # in a tuple, so that its parameters do not become the guide's
-        self._mechanisms = mechanisms
-        self.register_buffer("graph_logits", torch.zeros_like(model._log_prior))
-        self.register_buffer("target_logits", torch.zeros_like(model._target_log_prior))
-
-    def forward(self, x: Tensor | None = None, sizes: Tensor | None = None, *, rows: int = 1) -> None:
-        _announce("guide", self)
-        (model,) = self._model
-        index = _sample_graph(self.graph_logits)
-        self._mechanisms.base(index, model._acting(index))
-        with model._environments():
-            self._mechanisms.intervened(index, model._sample_targets(self.target_logits))
-            x, sizes = model._checked(x, sizes)
-            if x is not None:
-                with _rows(x.shape[1], sizes, x.device):
-                    model._observation.guess(x)
+def _observed(values: Sites) -> AbstractContextManager[object]:
+    return ConditionMessenger(values) if values else nullcontext()
 
 
-def graph_marginals(model: Model, log_evidence: Tensor) -> Tensor:
-    """The posterior log-probabilities of the enumerated ``graph`` site, given each graph's log-evidence."""
-    if len(log_evidence) == 1:  # Pyro can't take the marginal of a site with one value
-        return torch.zeros_like(log_evidence)
-    elbo = pyro.infer.TraceEnum_ELBO(max_plate_nesting=0)
-    marginals = elbo.compute_marginals(model._collapsed, lambda _: None, log_evidence - log_evidence.max())
-    return marginals["graph"].logits.detach()
-
-
-def log_density(model: Model, guide: Guide, x: Tensor, environment: int, graphs: Tensor) -> Tensor:
-    """The (K, rows) log-density of one environment's rows under K graph indices.
-
-    It takes the guide's centre, and the environment's first candidate.
-    """
-    index = graphs[:, None, None]
-    centre = guide._mechanisms.centre(index, graphs.new_full((1, 1), environment))
-    latents = model._undrifted(
-        centre, model._acting(index), model.targets[environment, None, :1], environment
-    )
-    return model._observation.log_density(latents, index, x, environment)
-
-
-@effectful(type="param")
-def _param(_: str, parameter: nn.Parameter, constraint: dist.constraints.Constraint) -> Tensor:
-    value = parameter.view_as(parameter)
-    value.unconstrained = lambda: parameter  # type: ignore[attr-defined]  # where SVI looks for the leaf
-    return value
-
-
-def _announce(prefix: str, module: nn.Module) -> None:
-    """Show a module's parameters to Pyro's handlers, as ``pyro.module`` does, without the global store."""
-    for name, parameter in module.named_parameters(prefix):
-        if parameter.requires_grad:
-            _param(name, parameter, constraint=dist.constraints.real, name=name)
+def _conditioned(name: str, otherwise: Value) -> Tensor | Value:
+    """The value that ``pyro.condition`` will give a site. The rows are needed before theirs, to fix the latents."""
+    given = (handler.data for handler in _PYRO_STACK if isinstance(handler, ConditionMessenger))
+    return next((data[name] for data in given if isinstance(data, Mapping) and name in data), otherwise)
 
 
 def _checked_graphs(graphs: ArrayLike | None, n: int) -> np.ndarray:

@@ -6,7 +6,7 @@ y is the flow's output. The cosines are random features of a Gaussian process wi
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -19,6 +19,9 @@ from .graphs import MAX_FULL
 # length, lets a flow's error pass for an edge.
 LENGTH = 1.5  # at n = 2; it grows with the distance between rows, as √n
 FEATURES_A_LATENT, MOST_WEIGHTS = 30, 1500  # a budget: the cost is cubic in the number of weights
+# Nats that a row loses where the map to its noise terms may not be invertible. It stands for a density of 0, and is
+# finite so that a line search can compare such points.
+FOLD_PENALTY = 30.0
 NEWTON_STEPS = 20  # of the inverse; a budget
 
 
@@ -38,8 +41,13 @@ def amplitude_scales(amplitudes: Tensor, count: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Residual:
-    """The layer at (..., rows, n) values ``y``, for (..., n, n + 1 + K) weights and (K, n + 1) frequencies."""
+    """The layer z = affine · (y, 1) + gain · weights · cos(Ω y + b), at (..., rows, n) values ``y``.
 
+    ``affine`` is (..., n, n + 1), ``gain`` is (..., n, n), ``weights`` is (n, K), and ``frequencies`` is [Ω, b].
+    """
+
+    affine: Tensor
+    gain: Tensor
     weights: Tensor
     frequencies: Tensor
     y: Tensor
@@ -49,31 +57,23 @@ class Residual:
         return pad(self.y, (0, 1), value=1.0) @ self.frequencies.T
 
     @cached_property
-    def _sines(self) -> Tensor:
-        return self._angles.sin()
-
-    @cached_property
-    def _slopes(self) -> Tensor:
-        """(..., K, n²): what each sine takes from the Jacobian."""
-        n = self.y.shape[-1]
-        return (self.weights[..., n + 1 :].mT[..., None] * self.frequencies[:, None, :n]).flatten(-2)
-
-    @cached_property
-    def features(self) -> Tensor:
-        return torch.cat([pad(self.y, (0, 1), value=1.0), self._angles.cos()], -1)
-
-    @cached_property
     def latents(self) -> Tensor:
-        return self.features @ self.weights.mT
+        straight = pad(self.y, (0, 1), value=1.0) @ self.affine.mT
+        return (
+            straight + self._angles.cos() @ self.weights.mT @ self.gain.mT
+            if len(self.frequencies)
+            else straight
+        )
 
     @cached_property
     def jacobian(self) -> Tensor:
         """(..., rows, n, n), or with one row if the layer is affine."""
-        n = self.y.shape[-1]
-        linear = self.weights[..., None, :, :n]
+        linear = self.affine[..., None, :, :-1]
         if not len(self.frequencies):
             return linear
-        return linear - (self._sines @ self._slopes).unflatten(-1, (n, n))
+        return linear - self.gain @ (
+            self._angles.sin()[..., None, :] * self.weights @ self.frequencies[:, :-1]
+        )
 
     def log_det(self) -> Tensor:
         return torch.linalg.slogdet(self.jacobian)[1].expand(self.latents.shape[:-1])
@@ -83,38 +83,17 @@ class Residual:
 
         A map that does so nowhere is one to one. A determinant of one sign is not enough, as the map could wind.
         """
-        relative = self.jacobian @ self.weights[..., None, :, : self.y.shape[-1]].inverse()
+        relative = self.jacobian.detach() @ self.affine[..., None, :, :-1].detach().inverse()
         return torch.linalg.cholesky_ex(relative + relative.mT)[1] > 0
 
-    def scores(self, gradient: Tensor, shares: Tensor, some: slice) -> tuple[Tensor, Tensor, Tensor]:
-        """Derivatives of log p(z) + log |det J| for (rows, n) values, each times its row's share.
 
-        ``gradient`` is g, that of the first term in z. The derivative in the weights is g φᵀ + J⁻ᵀ ∇φᵀ. Returns its
-        (n, n + 1 + K) sum, its value in ``some`` rows, and each row's derivative in y.
-        """
-        n, frequencies = self.y.shape[-1], self.frequencies[:, :-1]
-        back = torch.linalg.inv_ex(self.jacobian.expand(*self.y.shape, n))[0].mT.nan_to_num(0, 0, 0)
-        back = shares[:, None, None] * back
-
-        total = gradient.T @ self.features
-        total[:, :n] += back.sum(0)
-        total[:, n + 1 :] -= ((back.flatten(1).T @ self._sines).view(n, n, -1) * frequencies.T).sum(1)
-        each = gradient[some, :, None] * self.features[some, None]
-        each[..., :n] += back[some]
-        each[..., n + 1 :] -= (back[some] @ frequencies.T) * self._sines[some, None]
-        bending = (back.flatten(1) @ self._slopes.T) * self.features[:, n + 1 :]
-        return total, each, (gradient[..., None] * self.jacobian).sum(-2) - bending @ frequencies
-
-
-def invert(weights: Tensor, frequencies: Tensor, z: Tensor) -> Tensor:
+def invert(layer: Residual, z: Tensor) -> Tensor:
     """The y that has these latents, by Newton's method from the affine part's answer."""
-    n = z.shape[-1]
-    back = weights[..., :n].inverse().mT
-    y = (z - weights[..., None, :, n]) @ back
-    if not len(frequencies):
+    y = (z - layer.affine[..., None, :, -1]) @ layer.affine[..., :-1].inverse().mT
+    if not len(layer.frequencies):
         return y
     length, live = torch.ones_like(y[..., :1]), torch.arange(y.shape[-2], device=y.device)
-    layer = Residual(weights, frequencies, y.clone())
+    layer = replace(layer, y=y.clone())
     error, jacobian = z - layer.latents, layer.jacobian
     for _ in range(NEWTON_STEPS):
         left = error.abs().amax(-1).view(-1, len(live)).amax(0) > 1e3 * torch.finfo(z.dtype).eps
@@ -127,7 +106,7 @@ def invert(weights: Tensor, frequencies: Tensor, z: Tensor) -> Tensor:
         if not len(live):
             break
         trial = y[..., live, :] + length * torch.linalg.solve_ex(jacobian, error[..., None])[0][..., 0]
-        layer = Residual(weights, frequencies, trial)
+        layer = replace(layer, y=trial)
         missed = z[..., live, :] - layer.latents
         closer = missed.norm(dim=-1, keepdim=True) <= error.norm(dim=-1, keepdim=True)
         y[..., live, :] = torch.where(closer, trial, y[..., live, :])

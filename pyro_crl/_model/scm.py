@@ -47,6 +47,10 @@ class SCM(TorchDistribution, ABC):
         noise, log_slope = self.to_noise(value, value)
         return noise, log_slope.sum(-1)
 
+    def slopes(self) -> Tensor:
+        """(..., n, n): of the linear mechanisms' residuals in the latents, if the SCM has such a part."""
+        raise NotImplementedError
+
     def solve(self, noise: Tensor) -> Tensor:
         """The latents that have these noise terms."""
         latents = torch.zeros_like(noise)

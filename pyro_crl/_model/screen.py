@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .column_laws import law_of
 from .escapes import Escaping
 from .factors import Factors
-from .observation import Environment, Mixed, Observation
+from .observation import Behind, Environment
 from .surface import Background, Surface
 
 DRAWS = 32  # for importance sampling; a budget
@@ -88,15 +88,10 @@ class Readout(nn.Module):
         return dist.MultivariateNormal(mode[:, :n].unflatten(0, rows.shape[:-1]), scale_tril=root)
 
 
-class Screen(Observation):
+class Screen(Behind):
     """A mixing from latents to codes, and their readout. A row's latents are those of its expected code."""
 
-    def __init__(self, reduction: Readout, mixing: Observation) -> None:
-        super().__init__(len(reduction.mean))
-        self.reduction, self.mixing = reduction, mixing
-
-    def prior(self, graph: Tensor) -> None:
-        self.mixing.prior(graph)
+    reduction: Readout
 
     def prepared(self, x: Tensor, known: Tensor | None) -> Tensor:
         if known is None:
@@ -104,34 +99,31 @@ class Screen(Observation):
             known[..., -1] = x.nansum(-1).log() if self.reduction.law.counts else 0
         return torch.cat([x, known], -1)
 
-    def observe(
-        self, latents: dist.TorchDistribution, graph: Tensor, x: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    def observe(self, latents: dist.TorchDistribution, graph: Tensor, x: Tensor | None) -> Tensor:
         assert isinstance(latents, Escaping)
         readout, (environments, rows) = self.reduction, latents.batch_shape[-2:]
         perturbed = pyro.sample(
             "perturbed", dist.Bernoulli(logits=-latents.log_odds), infer={"enumerate": "parallel"}
         )
-        codes = Mixed(latents.given(perturbed), self.mixing, graph)
-        code = pyro.sample("code", codes)
+        code = self._sample_code(latents.given(perturbed), graph)
         background = pyro.sample("background", Background(readout.surface)).expand(*code.shape[:-1], -1)
         known = self._known(environments, rows) if x is None else readout.apart(x)[1]
         direct = torch.stack([readout.effects(e)[:1] for e in range(environments)]) * perturbed[..., None]
         law = readout.readings(readout.signal(torch.cat([code, background], -1), known, direct))
         if x is None:
-            return pyro.sample("x", law.to_event(1)), codes.unmix(code)[0]
+            return pyro.sample("x", law.to_event(1))
         x = x[..., : self.n_columns]
         pyro.sample("x", law.mask(~x.isnan()).to_event(1), obs=x.nan_to_num())
-        return x, codes.unmix(code)[0]
+        return x
 
-    def guess(self, x: Tensor) -> None:
+    def guess(self, x: Tensor, graph: Tensor) -> None:
         found = [self.reduction.posterior(rows, self.reduction.effects(e)[1]) for e, rows in enumerate(x)]
         (mode, covariance), n = (
             (torch.stack(each) for each in zip(*found, strict=True)),
             self.reduction.surface.n,
         )
         root = torch.linalg.cholesky(covariance)
-        code = pyro.sample("code", _normal(mode[..., :n], root[..., :n, :n]))
+        code = self._guess_code(_normal(mode[..., :n], root[..., :n, :n]), graph)
         standard = torch.linalg.solve_triangular(
             root[..., :n, :n], (code - mode[..., :n])[..., None], upper=False
         )

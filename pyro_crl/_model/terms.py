@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from .linear import WEIGHT_SCALES
+from .scale_mixtures import OFF
 
-OFF = 1e-3  # the s of a term that is off; not 0, so that the prior has a density
 TERM_SCALES = (OFF, *WEIGHT_SCALES)
 ON = 0.15  # the prior probability that a term is on. An edge has two, so 72% of edges are straight
 
@@ -71,23 +71,6 @@ class Terms(ABC):
         Also returns log ∂ε_j/∂u_j, and the (..., n, n) ratio of ∂ε_j/∂z_i at a fixed u_j to ∂ε_j/∂u_j.
         """
 
-    @torch.enable_grad()
-    def scores(
-        self,
-        residual: Tensor,
-        latents: Tensor,
-        coefficients: Tensor,
-        targeted: Tensor,
-        gradients: list[Tensor],
-    ) -> Tensor:
-        """(rows, G, B): each row's derivative in the coefficients, given those in the results of :meth:`to_noise`."""
-        copies = coefficients.expand(len(latents), -1, -1).requires_grad_()
-        pairs = zip(self.to_noise(residual, latents, copies, targeted), gradients, strict=True)
-        total = sum(
-            ((x * gradient).sum() for x, gradient in pairs), 0 * copies.sum()
-        )  # a law may have no weights
-        return torch.autograd.grad(total, copies)[0]
-
     @abstractmethod
     def effects(self, coefficients: Tensor) -> Tensor:
         """(..., G): how far each term moves its child, as a root mean square in units of the noise term."""
@@ -125,6 +108,15 @@ class Terms(ABC):
         """Those that act in one graph, which may have cycles."""
         own = self[self.acting(graph)]
         return replace(own, parents=own.parents & graph.T[own.child])
+
+    def renamed(self, order: Tensor) -> Self:
+        """The same terms, with latent ``order[i]`` called i."""
+        return replace(
+            self,
+            child=order.argsort()[self.child],
+            parents=self.parents[:, order],
+            units=self.units[..., order],
+        )
 
     def under(self, graph: Tensor) -> Self:
         """Those of a model that is given this DAG."""

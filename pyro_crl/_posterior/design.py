@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._model.drift import WEIGHT_DRIFT
-from .._model.escapes import log_odds_of
+from .._model.linear import WEIGHT_DRIFT
+from .fitted import Fitted
 from .influence import mechanism_draws
 from .record import Record
 
@@ -26,10 +26,10 @@ def gains(record: Record, rows: int) -> np.ndarray:
     # In units of the noise terms, [k, j] is the total effect of term k on latent j.
     effects = (eye - strengths).inverse() - eye
     reliabilities = torch.tensor(record.reliabilities or [1.0] * len(eye)).clamp(min=0.01)
-    drift = eye[0] * 0 if model._drift is None else model._drift.scale * model._drift.factors
+    drift = model._drift_scales(model._fitted.all())
     reached, targeted = 1.0, model.targets[:, 0].any(1)
-    if model._escapes is not None and targeted.any():
-        reached = float((-log_odds_of(model._escapes.standard[0, targeted])).sigmoid().mean())
+    if (escapes := Fitted(model, record.program.guide).escapes) is not None and targeted.any():
+        reached = 1 - float(escapes[targeted].mean())
     variances = MIXING_COST / (rows * reached * reliabilities.outer(reliabilities))
     variances = variances + drift**2 + drift[:, None] ** 2 + WEIGHT_DRIFT**2
     return np.array(

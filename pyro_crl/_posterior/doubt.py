@@ -16,8 +16,8 @@ from torch.nn.functional import pad
 from .._inference.moments import Moments
 from .._model import conjugate
 from .._model.graphs import MAX_LISTED
+from .._model.guide import Guide
 from .._model.linear import LinearGaussian, LinearGuide, LinearSCM
-from .._model.program import Guide
 from .curvature import HeadDoubt
 from .fitted import Fitted
 from .record import Record
@@ -72,7 +72,7 @@ class Doubt:
 
     def _scm(self, sites: dict[str, Tensor], environment: int | None) -> LinearSCM:
         graph = self.fitted.graph
-        return LinearGaussian(len(graph)).latents(sites, graph, self.fitted.targets(environment))
+        return LinearGaussian(len(graph)).linear(sites, graph, self.fitted.targets(environment))
 
     def _posterior(self, scatter: Tensor) -> LinearGuide:
         graphs = self.fitted.graph.expand(len(scatter), -1, -1)

@@ -11,7 +11,7 @@ from torch.distributions import Categorical
 from .._inference.graphs.posterior import DRAWS, positions
 from .._inference.program import MechanismDraws
 from .._model.families import FAMILIES
-from .._model.program import Guide
+from .._model.guide import Guide
 from .doubt import Doubt
 from .predictive import predict
 from .record import Record
@@ -63,7 +63,7 @@ def _chain(record: Record, restart: int) -> Draws:
     model, guide, kept = record.program.model, record.program.restarts[restart], record.program.draws
     choice = Categorical(logits=guide.target_logits).sample((DRAWS,))[:, list(record.groups)]
     targets = model.targets[torch.arange(len(model.targets)), choice]
-    own = kept and MechanismDraws(*(values[restart] for values in vars(kept).values()))
+    own = kept and MechanismDraws.combined([kept], lambda each: each[0][restart])
     graph = (
         positions(own.edges, model.graphs) if own else Categorical(logits=guide.graph_logits).sample((DRAWS,))
     )
@@ -74,6 +74,8 @@ def _chain(record: Record, restart: int) -> Draws:
     }
     if not record.latent_names:
         return draws
+    for name, values in own.sites.items() if own else ():
+        draws[name] = [f"{name}_dim_{k}" for k in range(values.dim() - 1)], values.double()
     if own and model._mechanisms.kind in FAMILIES:
         return draws | _kept(record, own, targets)
     return draws | (_linear(record, guide, graph, targets) if model._mechanisms.kind == "linear" else {})

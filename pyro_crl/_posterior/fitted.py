@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import TransformedDistribution
 
 from .._environments.records import Measured
-from .._model.drift import draw_noise
-from .._model.escapes import log_odds_of
+from .._model.guide import Guide
 from .._model.observation import Reduced
-from .._model.program import Guide, Model
+from .._model.program import Model
 from .._model.scm import SCM
+from .._model.sites import Sites
 from .filling import NEIGHBOURS, filled
 
 SIMULATED, SIMULATED_VALUES = 16_000, 1 << 22  # budgets of the rows that missing values are filled from
@@ -38,25 +39,43 @@ class Fitted:
         return self.graph & ~self.targets(environment)
 
     def scm(self, environment: int | None) -> SCM:
-        centre = self.guide._mechanisms.centre(torch.tensor([self.index]), torch.tensor([environment or 0]))
+        centre = self._centre(environment or 0)
         return self.model._mechanisms.latents(centre, self.graph[None], self.targets(environment)[None])
 
-    def noise(self, rows: int) -> Tensor:
-        """Draws of the noise terms."""
-        if self.model._drift is None:
-            return torch.randn(rows, len(self.graph), dtype=torch.float64)
-        return draw_noise(self.model._drift.tails[0].expand(rows, -1))
+    def noise(self, rows: int, environment: int | None, targeted: Tensor | None = None) -> Tensor:
+        """Draws of the mechanisms' noise terms, without the drift. By default the targets are the environment's."""
+        model, place = self.model, environment or 0
+        targeted = self.targets(environment) if targeted is None else targeted
+        sites = model._undrifted(self._centre(place), place)
+        law = TransformedDistribution(
+            model._independent(sites), model.noise_transforms(sites, targeted[None, None])
+        )
+        return law.expand((1, rows)).sample()[0] * model._signs
+
+    def _centre(self, place: int) -> Sites:
+        return self.guide._mechanisms.centre(torch.tensor([self.index]), torch.tensor([place]))
+
+    @property
+    def escapes(self) -> Tensor | None:
+        """(E,): the share of each environment's rows that escape; None if none can."""
+        return self.model._fitted.all()["escapes"][:, 0].sigmoid() if self.model._escapes else None
 
     def perturbed(self, rows: int, environment: int | None) -> Tensor | None:
         """Draws of which rows do not escape; None if none can."""
-        if self.model._escapes is None or environment is None:
-            return None
-        return torch.rand(rows) >= log_odds_of(self.model._escapes.standard[0, environment]).sigmoid()
+        return (
+            None
+            if self.escapes is None or environment is None
+            else torch.rand(rows) >= self.escapes[environment]
+        )
 
     def draw(self, rows: int, environment: int | None, perturbed: Tensor | None = None) -> Tensor:
         """Latents. Rows that are not ``perturbed`` follow the usual mechanisms."""
-        z = self.scm(environment).solve(noise := self.noise(rows))
-        return z if perturbed is None else z.where(perturbed[:, None], self.scm(None).solve(noise))
+        z = self.scm(environment).solve(self.noise(rows, environment))
+        if perturbed is None:
+            return z
+        return z.where(
+            perturbed[:, None], self.scm(None).solve(self.noise(rows, environment, self.targets(None)))
+        )
 
     def measure(
         self, z: Tensor, environment: int | None, perturbed: Tensor | None = None, like: Tensor | None = None

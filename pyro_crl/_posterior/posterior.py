@@ -17,8 +17,9 @@ from .._environments.new_rows import new_rows
 from .._environments.records import Measured
 from .._environments.tables import listing
 from .._isolation import exclusive
+from .._model.guide import Guide, log_density
 from .._model.mechanisms import name_of
-from .._model.program import Guide, Model, log_density
+from .._model.program import Model
 from .annotation import annotate
 from .attribution import attribute
 from .checks import Verdict, judge

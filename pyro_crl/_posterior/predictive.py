@@ -21,7 +21,7 @@ def predict(record: Record, x: Tensor, graphs: Tensor, targets: Tensor) -> tuple
                 name: value[:, e, None] if name.startswith("intervened") else value
                 for name, value in sites.items()
             }
-            latents = model._undrifted(here, model._acting(index), masks[:, e, None], e)
+            latents = model._latents(model._undrifted(here, e), model._acting(index), masks[:, e, None])
             law, perturbed = latents.expand((len(index), 1, len(own))), None
             if isinstance(law, Escaping):
                 law = law.given(perturbed := torch.rand(law.batch_shape) >= law.log_odds.sigmoid())

@@ -69,10 +69,14 @@ def sample(
         usual = fitted.draw(QUANTILE_ROWS if do.held else 1, None)
         values = {j: usual[:, j].quantile(share) for j, share in do.held.items()}
         for part in (graphs == index).nonzero()[:, 0].split(at_once):
-            z[part] = _latents(fitted, len(part), [do.borrowed.get(j, environment) for j in range(n)], values)
+            z[part] = _latents(
+                fitted, len(part), environment, [do.borrowed.get(j, environment) for j in range(n)], values
+            )
             if perturbed is not None:
                 escaped = part[~perturbed[part]]
-                z[escaped] = _latents(fitted, len(escaped), [do.borrowed.get(j) for j in range(n)], values)
+                z[escaped] = _latents(
+                    fitted, len(escaped), environment, [do.borrowed.get(j) for j in range(n)], values
+                )
     mixings = graphs * (
         not any(isinstance(part, Mixing) for part in model.modules())
     )  # which all graphs share
@@ -83,9 +87,12 @@ def sample(
     return x.numpy(), z[:, : record.n].numpy()
 
 
-def _latents(fitted: Fitted, rows: int, sources: list[int | None], held: dict[int, Tensor]) -> Tensor:
+def _latents(
+    fitted: Fitted, rows: int, environment: int | None, sources: list[int | None], held: dict[int, Tensor]
+) -> Tensor:
     """Latent j has its mechanism in the environment ``sources[j]``, unless it is held."""
-    noise = fitted.noise(rows)
+    cut = [j in held or bool(fitted.targets(source)[j]) for j, source in enumerate(sources)]
+    noise = fitted.noise(rows, environment, torch.tensor(cut))
     scms, z = {source: fitted.scm(source) for source in sources}, torch.zeros_like(noise)
     for _ in sources:  # each pass settles one more generation
         each = {source: scm.from_noise(noise, z) for source, scm in scms.items()}

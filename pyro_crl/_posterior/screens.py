@@ -3,9 +3,9 @@
 import numpy as np
 
 from .._environments.tables import listing
-from .._model.escapes import log_odds_of
 from .._model.screen import Screen
 from .findings import Findings, unit
+from .fitted import Fitted
 from .record import Record
 from .text import TOP, some
 
@@ -53,10 +53,12 @@ def direct_effects(record: Record) -> list[str]:
 
 
 def escapes(record: Record) -> list[str]:
-    model, places = record.program.model, np.flatnonzero(record.best_targets.any(1))
-    if model._escapes is None or not len(places):
+    shares, places = (
+        Fitted(record.program.model, record.program.guide).escapes,
+        np.flatnonzero(record.best_targets.any(1)),
+    )
+    if shares is None or not len(places):
         return []
-    shares = log_odds_of(model._escapes.standard[0, :, 0]).sigmoid()
     return [
         "Rows that escape their experiment's intervention",
         "  " + some([f"{record.environments[e]} {shares[e]:.0%}" for e in places]),

@@ -6,7 +6,6 @@ import pandas as pd
 from .._model.censored import CensoredVariational
 from .._model.graphs import MAX_FULL
 from .._model.mechanisms import name_of
-from .._model.mixing import Mixing
 from .._model.noisy import Noisy, Variational
 from .._model.own_noise import OwnVariational
 from . import screens
@@ -154,14 +153,14 @@ def _drift(record: Record) -> list[str]:
     model = record.program.model
     if model._drift is None:
         return []
-    lines, sizes = [], model._drift.scale * model._drift.factors
+    lines, sizes = [], model._drift_scales(model._fitted.all())
     if sizes.max() > SHOWN:
         worst = record.all_names[int(sizes.argmax())]
         lines.append(
             f"Environments drift in ways that no graph explains, latent {worst} the most (by about {sizes.max():.2f} "
             "standard deviations). The probabilities allow for that."
         )
-    if any(isinstance(part, Mixing) and part.offset_scale > 0 for part in model.modules()):
+    if model._fitted.all()["offset_scale"] > 0:
         lines.append(
             "Each environment's measurements have offsets of their own, which its latents are corrected for."
         )

@@ -9,16 +9,20 @@ from torch.nn.functional import pad
 from pyro_crl import simulate
 from pyro_crl._inference.graphs import posterior
 from pyro_crl._inference.graphs.evidence import Evidence
+from pyro_crl._inference.graphs.gibbs import draw_coefficients
 from pyro_crl._inference.graphs.posterior import prior_links
 from pyro_crl._inference.initialise.matching import marginals
+from pyro_crl._inference.laplace.expansion import Laplace
 from pyro_crl._inference.laplace.gaussian import Block, Quadratic
-from pyro_crl._inference.laplace.restarts import affine_laplace
+from pyro_crl._inference.laplace.mixture import CoefficientPrior, Mixtures
+from pyro_crl._inference.laplace.saturated import Saturated
 from pyro_crl._inference.moments import Moments
 from pyro_crl._model import conjugate
 from pyro_crl._model.families import terms_of
 from pyro_crl._model.graphs import all_dags
 from pyro_crl._model.linear import OFFSET_SCALE, WEIGHT_SCALES
 from pyro_crl._model.priors import GraphPrior
+from pyro_crl._model.scale_mixtures import OFF, ScaleMixture
 from pyro_crl._model.terms import TERM_SCALES
 
 PRIORS = [None, 0.1, {(0, 1): 1, (2, 1): 0, (2, 0): 0.7}]
@@ -32,9 +36,19 @@ def likelihoods(n, count=1, error=0.12):
     return Quadratic(-Block.of(slope, precision, torch.ones_like(slope)).log_integral, slope, precision)
 
 
-def weigh_graphs(restarts, prior, terms=None):
+def evidence_of(likelihoods, allowed, terms=None, further=()):
+    """Under the model's priors, and those of any further single coefficients."""
+    terms = terms_of("linear", len(allowed)).to(likelihoods.slope) if terms is None else terms
+    weights = ScaleMixture(*torch.tensor(list(WEIGHT_SCALES.items())).T).expand(allowed.shape)
+    blocks = Mixtures.of([ScaleMixture(torch.tensor(TERM_SCALES), terms.shares)])
+    return Evidence.of(
+        likelihoods, CoefficientPrior(Mixtures.of([weights, *further]), blocks, terms), allowed
+    )
+
+
+def weigh_graphs(modes, prior, terms=None):
     allowed = torch.as_tensor(~prior.forbidden)
-    return posterior.weigh_graphs([Evidence.of(each, allowed, terms) for each in restarts], prior)
+    return posterior.weigh_graphs([evidence_of(each, allowed, terms) for each in modes], prior)
 
 
 def with_terms(n, which, count=1):
@@ -71,7 +85,7 @@ def test_the_evidence_is_the_sum_over_the_scales_of_all_edges():
     ]
     exact = found.constant + torch.stack([terms.logsumexp(0) for terms in exact])
     assert exact.std() > 0.5
-    evidence = Evidence.of(batch, ~torch.eye(3, dtype=torch.bool))
+    evidence = evidence_of(batch, ~torch.eye(3, dtype=torch.bool))
     torch.testing.assert_close(evidence.of_graphs(graphs)[0], exact, atol=0.02, rtol=0)
 
 
@@ -87,9 +101,46 @@ def test_the_evidence_is_the_sum_over_the_scales_of_all_terms_too():
             scales = torch.cat([weights.flatten().expand(len(own), -1), own], 1)
             each.append(Block.of(batch.slope, batch.precision, scales).log_integral + log_shares + log_prob)
         exact.append(batch.constant[0] + torch.cat(each).logsumexp(0))
-    evidence = Evidence.of(batch, ~torch.eye(3, dtype=torch.bool), terms)
+    evidence = evidence_of(batch, ~torch.eye(3, dtype=torch.bool), terms)
     assert len(evidence.terms) and len(evidence.others)
     torch.testing.assert_close(evidence.of_graphs(graphs)[0], torch.stack(exact), atol=0.2, rtol=0)
+
+
+@pytest.mark.parametrize("listed", [2, 1])
+@pytest.mark.parametrize("size", [0.25, 0.4])
+def test_a_further_coefficient_that_competes_with_an_edge_has_its_exact_probability(
+    size, listed, monkeypatch
+):
+    """The rows fix the sum of it and a weight well, and their difference badly."""
+    monkeypatch.setattr(posterior, "MAX_LISTED", listed)
+    rows = torch.tensor([[0, 0, 10, 0, 10], [0, 0, 2, 0, -2], [0, 10, 0, 0, 0]]).double()
+    precision, prior = (rows.T @ rows)[None], GraphPrior.of(2)
+    batch = Quadratic(torch.zeros(1).double(), precision[..., 4] * size, precision)
+    scales, shares, joint = (
+        torch.tensor([OFF, 0.5]).double(),
+        torch.tensor([0.8, 0.2]).double(),
+        torch.zeros(3, 2).double(),
+    )
+    for k, (graph, log_prior) in enumerate(zip(*map(torch.tensor, prior.allowed()), strict=True)):
+        for (weights, log_prob), on in itertools.product(assignments(graph), range(2)):
+            own = Block.of(
+                batch.slope, precision, torch.cat([weights.flatten(), scales[on, None]])
+            ).log_integral[0]
+            joint[k, on] += shares[on] * (own + log_prob + log_prior).exp()
+    joint /= joint.sum()
+    evidence = evidence_of(
+        batch, ~torch.eye(2, dtype=torch.bool), further=[ScaleMixture(scales[None], shares)]
+    )
+    found = posterior.weigh_graphs([evidence], prior)
+    assert 0.15 < joint[:, 1].sum() < 0.85
+    torch.testing.assert_close(
+        found.edges[0],
+        torch.tensordot(joint.sum(1), torch.tensor(all_dags(2)).double(), 1),
+        atol=0.04,
+        rtol=0,
+    )
+    on = draw_coefficients(evidence, found.samples[0])[:, 4] != 0
+    assert on.double().mean().item() == pytest.approx(joint[:, 1].sum().item(), abs=0.05)
 
 
 def test_the_sampler_agrees_with_enumeration_on_curved_edges(monkeypatch):
@@ -105,7 +156,9 @@ def test_the_sampler_agrees_with_enumeration_on_curved_edges(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_given_the_latents_the_probabilities_are_the_exact_conjugate_ones(seed, unmixed, monkeypatch):
+def test_given_the_latents_the_probabilities_are_the_exact_conjugate_ones(
+    seed, unmixed, monkeypatch, unvalidated
+):
     """Given its scales the prior is conjugate, as the noise terms have a variance of 1."""
     weights = np.triu(np.random.default_rng(seed).normal(0, 0.06, (3, 3)), 1)
     truth = simulate(3, rows=1000, weights=weights, noise_scales=1, seed=seed)
@@ -122,29 +175,20 @@ def test_given_the_latents_the_probabilities_are_the_exact_conjugate_ones(seed, 
         exact.append(torch.stack(terms).logsumexp(0))
     exact = (torch.stack(exact) + torch.tensor(prior.of_graphs(graphs.numpy()))).softmax(0)
 
-    estimate, codes = unmixed(truth)
-    (point,), zeros = estimate.points, torch.zeros(3, 3).double()
-    normal = replace(
-        point,
-        interventions=marginals(Moments(scatter[None], zeros[0, :1])),
-        residual=torch.eye(3, 4).double(),
-        weights=zeros,
-        tails=zeros[0] - 4,
-        outliers=zeros[0, :1] - 9,
-    )
-    laplace = replace(
-        affine_laplace(
-            codes, estimate.flow, normal, estimate.terms_of(0), estimate.layout, estimate.layout.movable
-        ),
-        final=True,
-    )
-    shared, own = laplace.prior.scales
+    (mode, codes), zeros = unmixed(truth), torch.zeros(3, 4).double()
+    normal = {
+        "unmixing": zeros + torch.eye(3, 4),
+        "coefficients": zeros,
+        "tails": zeros[:, 0] - 4,
+        "outliers": zeros[0, 0] - 24,
+    }
+    mode = replace(mode, values=mode.values | normal | marginals(Moments(scatter[None], zeros[0, :1])))
     # Given the latents, only their scales and origins are left of the mixing.
-    shared = shared[:-9] * pad(pad(torch.eye(3), (0, 1), value=1.0).flatten(), (0, len(shared) - 21))
-    held = torch.cat([laplace.prior.deviation(laplace.point)[0][:-9], zeros.flatten()]), torch.zeros_like(own)
-    found = weigh_graphs(
-        [Quadratic.stack([laplace.expansion.moved(*held).marginal(shared, own).likelihood])], prior
+    held = {"unmixing": pad(torch.eye(3), (0, 1), value=1.0)} | dict.fromkeys(
+        ("tails", "outliers", "drift"), 0.0
     )
+    laplace = Laplace.at(Saturated.of(mode, codes, mode.layout.movable), mode.values, held, final=True)
+    found = weigh_graphs([Quadratic.stack([laplace.marginal(laplace.prior).likelihood])], prior)
     assert 0.1 < exact.max() < 0.95
     torch.testing.assert_close(found.log_probs[0].exp(), exact, atol=0.05, rtol=0)
 
@@ -166,7 +210,7 @@ def test_the_sampler_agrees_with_enumeration(edge_prior, monkeypatch):
 @pytest.mark.parametrize(("n", "edge_prior"), [(2, 0.5), (5, 0.5), (8, 2 / 7), (10, 0.9)])
 def test_without_information_every_edge_has_its_prior(n, edge_prior):
     prior = GraphPrior.of(n, edge_prior)
-    edges = weigh_graphs([likelihoods(n, error=1e6)], prior).edges[0]
+    edges = weigh_graphs([likelihoods(n, error=1e6)] * 2, prior).edges.mean(0)
     pairs = ~torch.eye(n, dtype=torch.bool)
     assert prior_links(prior)[pairs].tolist() == pytest.approx([edge_prior] * (n * n - n))
     torch.testing.assert_close(

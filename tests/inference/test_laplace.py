@@ -6,26 +6,30 @@ import pyro.distributions as dist
 import pytest
 import torch
 
-from pyro_crl import Mechanism, Simulation, simulate
+from pyro_crl import Mechanism, Model, Simulation, simulate
 from pyro_crl._inference.initialise.matching import match
-from pyro_crl._inference.laplace.gaussian import Expansion
-from pyro_crl._inference.laplace.parameters import Parameters
-from pyro_crl._inference.laplace.restarts import affine_laplace, approximate, target_posterior, with_cosines
+from pyro_crl._inference.laplace import scores
+from pyro_crl._inference.laplace.at_mode import with_cosines
+from pyro_crl._inference.laplace.expansion import Laplace
+from pyro_crl._inference.laplace.gaussian import Block, Expansion
+from pyro_crl._inference.laplace.hierarchy import refined
+from pyro_crl._inference.laplace.saturated import Saturated
+from pyro_crl._inference.laplace.targets import propose
 from pyro_crl._inference.program import likely_targets
 from pyro_crl._inference.rows import Rows
-from pyro_crl._inference.svi import SaturatedProgram
-from pyro_crl._model.escapes import Escaping, log_odds_of
+from pyro_crl._inference.traces import log_density, row_sites, single
+from pyro_crl._model.curved import Curved
+from pyro_crl._model.escapes import Escaping
 from pyro_crl._model.families import terms_of
 from pyro_crl._model.flow import Flow, MarginalFlow, through
 from pyro_crl._model.mixing import Mixing
-from pyro_crl._model.residual import amplitude_scales, random_frequencies
+
+pytestmark = pytest.mark.usefixtures("unvalidated")
 
 
-def bendable(laplace):
-    frequencies = random_frequencies(laplace.point.residual / 2)
-    return with_cosines(
-        laplace, frequencies, amplitude_scales(torch.ones_like(laplace.point.tails), len(frequencies))
-    )
+def laplace_at(mode, codes, **values):
+    mode = replace(mode, values=mode.values | values)
+    return Laplace.at(Saturated.of(mode, codes, mode.layout.movable), mode.values, {}, final=True)
 
 
 class Smooth(Mechanism):
@@ -36,71 +40,58 @@ class Smooth(Mechanism):
         return dist.Normal((gain * parents.tanh()).sum(-1), 2 * log_width.exp())
 
 
-def curved(estimate):
-    """With every term on."""
-    estimate = estimate.with_terms(estimate.allowed)
-    (point,) = estimate.points
-    return replace(estimate, points=[replace(point, curves=0.05 * torch.randn_like(point.curves))])
-
-
 @pytest.mark.parametrize("mechanisms", ["linear", "flow", Smooth])
-def test_the_scores_are_the_gradient_of_the_pyro_model(mechanisms, layout_of, monkeypatch):
-    """Through a bent flow and residual layer, with cycles, offsets, heavy tails and an outlier."""
-    monkeypatch.setattr("pyro_crl._inference.svi.FEEDBACK_COST", 0)
-    truth = simulate(3, rows=40, seed=1)
-    x, layout, flow = (
-        torch.tensor(np.stack(list(truth.latents.values()))),
-        layout_of(truth.targets),
-        Flow(1, 3),
-    )
-    x[1, 0] = 30
+def test_the_expansion_is_that_of_the_model_with_its_flow_row_by_row(mechanisms, layout_of, monkeypatch):
+    """Through a bent flow and residual layer, with cycles, offsets, a drift, heavy tails, escapes and an outlier."""
+    monkeypatch.setattr("pyro_crl._inference.rows.BLOCK_ROWS", 5)
+    truth, flow = simulate(3, rows=14, seed=1), Flow(1, 3)
+    tables = [torch.tensor(z).float()[: 11 + e] for e, z in truth.latents.items()]
+    tables[1][0] = 30
     for parameter in flow.parameters():
         parameter.data += 0.03 * torch.randn_like(parameter)
-    rows, offsets = Rows.split(list(x.float())), 0.1 * torch.randn(1, 4, 3) * layout.movable[:, None]
-    estimate = curved(match(flow, rows, offsets, layout, terms_of(mechanisms, 3)))
-    laplace = bendable(
-        affine_laplace(rows, flow, estimate.points[0], estimate.terms_of(0), layout, layout.movable, 0.15)
+    rows, layout, possible = (
+        Rows.split(tables),
+        layout_of(truth.targets),
+        terms_of(mechanisms, 3).to(torch.zeros(()).double()),
     )
-    bent = laplace.point.residual.clone()
-    bent[:, 4:] = 0.005 * torch.randn_like(bent[:, 4:])
-    point = replace(laplace.point, residual=bent, tails=torch.tensor([1.0, 0.0, -0.5]).double())
-    found = laplace.model.expand(point)
-    scores = point.like(found.shared, found.own)
+    mode = match(flow, rows, 0.1 * torch.randn(4, 3) * layout.movable[:, None], layout, possible)
+    mode = mode.with_terms(possible.within(layout.allowed))
+    laplace = with_cosines(laplace_at(mode, rows, escapes=torch.zeros(4, 1)), torch.ones(3).double())
+    saturated, (shared, own) = laplace.saturated, (x + 0.005 * torch.randn_like(x) for x in laplace.flat)
+    values = laplace.values_at((shared, own))
 
-    program = SaturatedProgram(replace(estimate, points=[point]), layout.log_prior)
-    mixing = Mixing(flow, bent[None], laplace.model.frequencies, layout.movable)
-    mixing.set(1.0, point.offsets[None], point.outliers[None])
-    program.model._observation, drift = mixing, program.drift.requires_grad_()
-    drift.scale.fill_(1)
-    model, guide = program.double().sites()
-    site = (
-        pyro.poutine.trace(pyro.poutine.replay(model, pyro.poutine.trace(guide).get_trace(x)))
-        .get_trace(x)
-        .nodes["x"]
+    layer = saturated.first, saturated.frequencies, saturated.scales, layout.movable
+    parts = (
+        layout.allowed[None],
+        layout.targets[:, None],
+        Curved("flow", saturated.terms),
+        Mixing(flow, *layer),
     )
-    value = site["fn"].log_prob(x).sum()
-    value.backward()
-    assert found.value.item() == pytest.approx(value.item(), rel=1e-5)
-    in_residual = mixing.weights.grad[0].clone()  # the linear part carries the cosines along
-    in_residual[:, :3] += in_residual[:, 4:] @ torch.linalg.solve(bent[:, :3], bent[:, 4:]).T
-    below = torch.ones(3, 4).tril(-1).index_fill(1, torch.tensor(3), 0).bool()
-    expected = Parameters(
-        in_residual,
-        drift.tails.grad[0, 0],
-        mixing.outliers.grad[0, 0],
-        scores.noise,
-        program.mechanisms.weights.grad[0],
-        program.mechanisms.curves.grad[0] if len(estimate.terms) else scores.curves,
-        program.mechanisms.interventions.grad[0],
-        drift.standard.grad[0] / torch.where(below, 2**0.5, 1),
-        mixing.offsets.grad[0],
-        scores.escapes,
+    model, each, total = Model._with_departures(*parts, escapes=True).float(), [], 0
+    for x, e in zip(rows.values, rows.environment, strict=True):
+        inputs = shared.clone().requires_grad_(), own.clone().requires_grad_()
+        sites = saturated.space.of_environments(single(laplace.values_at(inputs)), e[None])
+        total += (density := log_density(row_sites(model, sites, x[None, None])).sum()).item()
+        each.append(torch.cat([slope.flatten() for slope in torch.autograd.grad(density, inputs)]))
+    each, found = torch.stack(each), scores.expand(saturated, values)
+
+    assert [found.value.item(), saturated.log_likelihood(values)] == pytest.approx([total] * 2, rel=1e-5)
+    torch.testing.assert_close(
+        torch.cat([found.shared, found.own.flatten()]), each.sum(0), rtol=2e-3, atol=5e-3
     )
-    scores = replace(
-        scores, weights=scores.weights.fill_diagonal_(0), offsets=scores.offsets * layout.movable[:, None]
+    between, among = (
+        found.between.flatten(0, 1),
+        found.among_shared - scores.missed_curvature(saturated, found.shared).diag(),
     )
-    for name, gradient in vars(expected).items():
-        torch.testing.assert_close(getattr(scores, name), gradient, rtol=2e-3, atol=2e-2, msg=name)
+    information = torch.cat(
+        [torch.cat([among, between.T], 1), torch.cat([between, torch.block_diag(*found.among_own)], 1)]
+    )
+    torch.testing.assert_close(information, each.T @ each, rtol=2e-3, atol=2e-2)
+
+    monkeypatch.setattr(scores, "INFORMATION_ROWS", 24)  # the gradient still takes all rows
+    sampled = scores.expand(saturated, values)
+    for name in ("value", "shared", "own"):
+        torch.testing.assert_close(getattr(sampled, name), getattr(found, name), rtol=2e-3, atol=5e-3)
 
 
 def test_integrating_out_by_environment_is_the_dense_gaussian_integral():
@@ -138,67 +129,69 @@ def test_integrating_out_by_environment_is_the_dense_gaussian_integral():
     torch.testing.assert_close(drawn[:, free].T.cov(), inner.inverse(), atol=0.002, rtol=0)
     assert not drawn[:, [1, 6]].any()
 
+    covariance = scales[:, None] * (torch.eye(size) + scales[:, None] * precision * scales).inverse() * scales
+    variances = marginal.variances(Block.of(left.slope, left.precision, scales[kept]))
+    torch.testing.assert_close(torch.cat([each.flatten() for each in variances]), covariance.diagonal())
 
-def test_the_expansion_has_the_slope_of_the_likelihood_and_an_information_that_is_not_negative(unmixed):
-    """Away from the first estimate, with a drift and an error of the codes."""
-    estimate, codes = unmixed(simulate(3, rows=200, seed=2), "flow")
-    estimate = curved(estimate)
-    codes, flow, layout = (
-        replace(codes, values=codes.values.double()),
-        estimate.flow.double(),
-        estimate.layout,
+
+@pytest.mark.parametrize(
+    "law", [dist.Laplace(0.0, 0.01), dist.StudentT(3.0, 0.0, 0.02), dist.Gamma(2.0, 40.0)]
+)
+def test_a_prior_that_is_not_normal_gives_the_evidence_of_a_quadrature(law, unmixed):
+    """Of one site, with all others held."""
+
+    class Shifted(Model):
+        def shared_sites(self):
+            return super().shared_sites() | {"shift": pyro.sample("shift", law)}
+
+        def noise_law(self, sites):
+            return dist.Normal(sites["shift"][..., None] - 0.05, 1.0)
+
+    laplace = laplace_at(*unmixed(simulate(rows=1000), model=Shifted))
+    laplace = replace(
+        laplace, widths={name: 0.0 for name in laplace.saturated.space.shapes if name != "shift"}
     )
-    point = replace(estimate.points[0], noise=0.3 * torch.randn(3, 3).double())
-    laplace = bendable(affine_laplace(codes, flow, point, estimate.terms_of(0), layout, layout.movable))
-    model, point = laplace.model, laplace.point
-    at = [x + 0.01 * torch.randn_like(x) for x in point.flat()]
-    found = model.expand(point.like(*at))
-    for _ in range(5):
-        shared, own = (1e-6 * torch.randn_like(x) for x in at)
-        above, below = (
-            model.log_likelihood(point.like(at[0] + s * shared, at[1] + s * own)) for s in (1, -1)
-        )
-        assert (above - below) / 2 == pytest.approx(
-            (found.shared @ shared + (found.own * own).sum()).item(), rel=1e-4
-        )
-    between = found.between.flatten(0, 1)
-    rows = [found.among_shared, between.T], [between, torch.block_diag(*found.among_own)]
-    information = torch.cat([torch.cat(row, 1) for row in rows])
-    torch.testing.assert_close(information, information.T)
-    assert torch.linalg.eigvalsh(information)[0] > -1e-6
+    grid = torch.linspace(-0.0495, 0.1505, 201).double()
+    grid = grid[law.support.check(grid)]
+    heights = torch.tensor(
+        [laplace.saturated.log_likelihood(laplace.values | {"shift": x}) for x in grid]
+    ).double()
+    exact = (heights + law.log_prob(grid)).logsumexp(0) + np.log(0.001)
+    found, correction = refined(laplace.climbed())
+    idle = (found.prior.sites[name] for name in ("drift_precision", "tails"))
+    of_factors = sum(site["fn"].log_prob(site["value"]) for site in idle)
+    assert (
+        found.marginal(found.prior).likelihood.constant + correction - of_factors
+    ).item() == pytest.approx(exact.item(), abs=0.2)
 
 
 def test_the_cosines_say_nothing_of_the_weights(unmixed):
     """Other latents with the same noise terms fit the control alike, and must have the same prior, bent or not."""
-    estimate, codes = unmixed(simulate(2, rows=200, seed=2))
-    layout = estimate.layout
-    laplace = bendable(
-        affine_laplace(codes, estimate.flow, estimate.points[0], estimate.terms_of(0), layout, layout.movable)
+    laplace = with_cosines(laplace_at(*unmixed(simulate(2, rows=200, seed=2))), torch.ones(2).double())
+    values = single(laplace.values | {"residual": 0.01 * torch.randn_like(laplace.values["residual"])})
+    change, y = torch.tensor([[1.0, 0.7], [-0.2, 1.0]]), torch.randn(9, 2)
+    before, after = (
+        laplace.saturated.mixing.given(values | {"unmixing": each}).layer(y).latents
+        for each in (values["unmixing"], change @ values["unmixing"])
     )
-    bent = laplace.point.residual.clone()
-    bent[:, 3:] = 0.01 * torch.randn_like(bent[:, 3:])
-    change = torch.tensor([[1.0, 0.7], [-0.2, 1.0]]).double()
-    other = torch.cat([change @ bent[:, :3], bent[:, 3:]], 1)
-    before, after = (laplace.model.weights(replace(laplace.point, residual=each)) for each in (bent, other))
-    torch.testing.assert_close(after, change @ before)
+    torch.testing.assert_close(after, before @ change.T)
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_heavy_tails_give_null_experiments_no_target(seed, unmixed):
+def test_heavy_tails_give_null_experiments_no_target(seed, approximated):
     targets = np.arange(8)[:, None] == 1
     latents = np.random.default_rng(seed).standard_t(3, (8, 4000, 1)) / 3**0.5 + 2 * targets[:, None]
-    estimate, codes = unmixed(Simulation({}, dict(enumerate(latents)), np.zeros((1, 1)), targets))
-    layout = replace(estimate.layout, log_prior=torch.zeros_like(estimate.layout.log_prior))
-    probabilities = target_posterior(approximate(estimate, 0, codes), layout).exp()[:, 1]
+    found = approximated(Simulation({}, dict(enumerate(latents)), np.zeros((1, 1)), targets))
+    found.laplace.saturated.layout.log_prior.zero_()
+    probabilities = propose(found).exp()[:, 1]
     assert probabilities[1] > 0.99 and probabilities[2:].max() < 0.5
 
 
-def test_emptying_a_tail_without_rows_is_no_evidence_of_a_term(unmixed):
+def test_emptying_a_tail_without_rows_is_no_evidence_of_a_term(approximated):
     """By the outer products of scores alone, two of these straight edges have a curve the other way."""
     for seed in range(6):
         truth = simulate(rows=1500, weights=[[0, 1.2], [0, 0]], intervened_means=[-2, 2], seed=seed)
-        estimate, codes = unmixed(truth, "auto")
-        assert not approximate(estimate, 0, codes).probable.any()
+        assert not approximated(truth, "auto").probable.any()
 
 
 def test_the_targets_that_were_fitted_come_first_even_if_they_are_not_the_most_probable():
@@ -210,58 +203,34 @@ def test_the_targets_that_were_fitted_come_first_even_if_they_are_not_the_most_p
 
 def test_a_sample_keeps_the_rows_of_a_small_environment(unmixed):
     truth = simulate(rows=2000)
-    estimate, codes = unmixed(replace(truth, latents=truth.latents | {2: truth.latents[2][:20]}))
-    laplace = approximate(estimate, 0, codes).laplace
-    assert [len(z) for _, z in laplace.model.sample(laplace.point, 100)] == pytest.approx(
-        [500, 500, 20], rel=0.1
-    )
+    laplace = laplace_at(*unmixed(replace(truth, latents=truth.latents | {2: truth.latents[2][:20]})))
+    assert [len(z) for z in laplace.unmixed.sample(100)] == pytest.approx([500, 500, 20], rel=0.1)
 
 
 def test_with_escapes_and_an_error_for_each_row_the_likelihood_is_a_mixture_of_normals(layout_of):
-    """Its gradient is checked too, against finite differences, once a drift and a curve are added."""
     truth = simulate(2, rows=30, seed=1)
-    layout, flow = layout_of(truth.targets), MarginalFlow(1, 2).double()
-    roots = 0.5 * torch.randn(90, 2, 2).double()
-    rows = Rows.split([torch.tensor(z) for z in truth.latents.values()])
-    rows = replace(rows, errors=roots @ roots.mT)
-    estimate = match(flow, rows, torch.zeros(1, 3, 2), layout, terms_of("location_scale", 2))
-    point = replace(
-        estimate.points[0],
-        noise=torch.tensor([[0.6, 0.1], [0.3, 0.5]]).double(),
-        escapes=torch.randn(3, 1).double(),
-        tails=torch.full((2,), -4.0).double(),
-        outliers=torch.tensor([-20.0]).double(),
+    layout, flow, roots = layout_of(truth.targets), MarginalFlow(1, 2), 0.5 * torch.randn(90, 2, 2)
+    rows = replace(
+        Rows.split([torch.tensor(z).float() for z in truth.latents.values()]), errors=roots @ roots.mT
     )
-    model = affine_laplace(rows, flow, point, estimate.terms_of(0), layout, layout.movable).model
+    mode = match(flow, rows, torch.zeros(3, 2), layout, terms_of("linear", 2).to(torch.zeros(()).double()))
+    given = {"code_error": torch.tensor([[0.6, 0.1], [0.3, 0.5]]), "escapes": torch.randn(3, 1)}
+    laplace = laplace_at(mode, rows, **given, tails=torch.full((2,), -4.0), outliers=torch.tensor(-46.0))
+    values, (y, log_det) = single(laplace.values), through(flow, rows.values)
 
-    maps, linear = point.noise_maps(layout.targets)[rows.environment, :, 0], point.residual[:, :2]
-    y, log_det = through(flow, rows.values)
-    errors, z = (
-        linear @ (point.noise @ point.noise.T + rows.errors) @ linear.T,
-        y @ linear.T + point.residual[:, 2],
+    linear, root = values["unmixing"][:, :2], values["code_error"]
+    errors, laws = linear @ (root @ root.T + rows.errors) @ linear.T, []
+    means, precisions = (
+        values[name][rows.environment, 0] for name in ("intervened_mean", "intervened_precision")
     )
-    laws = [
-        dist.MultivariateNormal(-(back @ own[..., 2:])[..., 0], back @ back.mT + errors)
-        for own, back in ((maps[:, k], maps[:, k, :, :2].inverse()) for k in (0, -1))
-    ]
-    exact = Escaping(*laws, log_odds_of(point.escapes[rows.environment, 0])).log_prob(z) + log_det
-    assert model.log_likelihood(point) == pytest.approx(
-        (exact.sum() + 90 * linear.slogdet()[1]).item(), rel=1e-5
-    )
-
-    terms = replace(estimate.allowed, units=model.terms.units)[:1]
-    point = replace(point, curves=0.1 * torch.randn(1, terms.size).double(), drift=0.1 + point.drift)
-    model, point = replace(model, terms=terms), point.like(*point.flat())
-    found = model.expand(point, in_offsets=False)
-    for _ in range(4):
-        step = point.like(*map(torch.randn_like, point.flat()))
-        shared, own = replace(
-            step, offsets=0 * step.offsets, tails=0 * step.tails, outliers=0 * step.outliers
-        ).flat()
-        ends = [
-            model.log_likelihood(point.like(point.flat()[0] + h * shared, point.flat()[1] + h * own))
-            for h in (1e-6, -1e-6)
-        ]
-        assert (ends[0] - ends[1]) / 2e-6 == pytest.approx(
-            float(found.shared @ shared + (found.own * own).sum()), rel=1e-4
+    for targeted in layout.targets[rows.environment], torch.zeros(90, 2, dtype=torch.bool):
+        effects = (torch.eye(2) - values["coefficients"][:, :2] * ~targeted[..., None]).inverse()
+        covariance = effects @ (1 / precisions).where(targeted, 1).diag_embed() @ effects.mT
+        laws.append(
+            dist.MultivariateNormal((effects @ (means * targeted)[..., None])[..., 0], covariance + errors)
         )
+    exact = Escaping(*laws, values["escapes"][rows.environment, 0]).log_prob(
+        y @ linear.T + values["unmixing"][:, 2]
+    )
+    exact = (exact + log_det + linear.slogdet()[1]).sum()
+    assert laplace.saturated.log_likelihood(laplace.values) == pytest.approx(exact.item(), rel=1e-5)

@@ -5,8 +5,6 @@ import pytest
 import torch
 
 from pyro_crl import Simulation, simulate
-from pyro_crl._inference.graphs.evidence import Evidence
-from pyro_crl._inference.graphs.posterior import weigh_graphs
 from pyro_crl._inference.initialise.noise.bends import Bends
 from pyro_crl._inference.initialise.noise.estimates import Estimates
 from pyro_crl._inference.laplace.noisy import approximate_noisy
@@ -15,6 +13,7 @@ from pyro_crl._inference.rows import Rows
 from pyro_crl._inference.training import Stage
 from pyro_crl._model.basis import Role
 from pyro_crl._model.curves import Curves
+from pyro_crl._model.families import terms_of
 from pyro_crl._model.noisy import Variational
 
 
@@ -46,33 +45,32 @@ def test_a_latent_is_as_straight_as_the_straightest_columns_that_measure_it():
     assert straight < 0.03 and bent == 1
 
 
-def link_under_noise(weight, unmixed, rng, uniform=False):
+def link_under_noise(weight, unmixed, graphs_of, rng, uniform=False):
     """The probability of a link, if two latents are measured with an error that correlates."""
     truth = simulate(2, rows=4000, weights=[[0, weight], [0, 0]], targets=np.eye(3, 2, -1), seed=3)
     latents = np.stack(list(truth.latents.values()))
     if uniform:
         latents = rng.uniform(-1, 1, latents.shape) * 3**0.5 + 7 * truth.targets[:, None]
-    estimate, drawn = unmixed(Simulation({}, dict(enumerate(latents)), truth.weights, truth.targets), "auto")
+    mode, drawn = unmixed(Simulation({}, dict(enumerate(latents)), truth.weights, truth.targets), "auto")
     root = torch.tensor([[0.7, 0.0], [0.6, 0.3]])
     codes = replace(drawn, values=drawn.values + torch.randn_like(drawn.values) @ root.T)
     exact = drawn.values.double()
     estimates = Estimates(
         codes, (root @ root.T).double(), Bends.of(exact, exact, torch.full((2,), 0.01), len(exact))
     )
-    found = approximate_noisy(estimate, estimates, drawn, 1, Stage("", 0, 0, 0, progress=False))
-    return weigh_graphs(
-        [Evidence.of(found[0].likelihoods, estimate.layout.allowed, found[0].laplace.model.terms)],
-        estimate.layout.graph_prior,
-    ).edges[0]
+    possible, stage = terms_of("auto", 2).to(exact), Stage("", 0, 0, 0, progress=False)
+    return graphs_of(approximate_noisy(mode, possible, estimates, drawn, 1, stage)[0]).edges[0]
 
 
 @pytest.mark.parametrize("uniform", [False, True])
-def test_noise_that_correlates_is_no_link_and_does_not_leave_the_prior(uniform, unmixed, rng):
-    assert link_under_noise(0.0, unmixed, rng, uniform).sum() < 0.3
+def test_noise_that_correlates_is_no_link_and_does_not_leave_the_prior(
+    uniform, unmixed, graphs_of, rng, unvalidated
+):
+    assert link_under_noise(0.0, unmixed, graphs_of, rng, uniform).sum() < 0.3
 
 
-def test_an_edge_and_its_direction_are_found_through_that_noise(unmixed, rng):
-    assert link_under_noise(0.8, unmixed, rng)[0, 1] > 0.95
+def test_an_edge_and_its_direction_are_found_through_that_noise(unmixed, graphs_of, rng, unvalidated):
+    assert link_under_noise(0.8, unmixed, graphs_of, rng)[0, 1] > 0.95
 
 
 def test_of_curves_both_ways_those_of_the_direction_with_more_are_kept():

@@ -4,10 +4,12 @@ import torch
 from scipy import stats
 
 from pyro_crl import simulate
+from pyro_crl._inference.effort import EFFORTS
 from pyro_crl._inference.initialise.warmup import Regressions, warm_up
 from pyro_crl._inference.moments import nearest_plane
 from pyro_crl._inference.rows import Rows
 from pyro_crl._inference.training import Stage
+from pyro_crl._model.flow import Flow
 
 
 def test_each_coordinate_has_its_own_weighted_regression_and_t(rng):
@@ -28,9 +30,8 @@ def test_each_coordinate_has_its_own_weighted_regression_and_t(rng):
 def test_only_a_linear_mixing_ends_after_the_first_look_and_the_output_keeps_its_scale(mixing):
     x = torch.tensor(np.stack(list(simulate(3, rows=2000, mixing=mixing, seed=4).envs.values())))
     rows, stage = Rows.split(list(x.float())), Stage("warming up", 0.03, 150, 0, False)
-    flow, _ = warm_up(
-        rows, torch.zeros(4, dtype=torch.bool), torch.zeros(0, 2, dtype=torch.long), 3, 2, stage
-    )
+    movable, pairs = torch.arange(4) > 0, torch.zeros(0, 2, dtype=torch.long)
+    flow = Flow.joined([flow for flow, _ in warm_up(rows, movable, pairs, EFFORTS["default"], stage)])
     assert any(curve.stage == "warming up" for curve in stage.curves) == (mixing == "tanh")
     y = flow(rows.values.T)[0].detach()
     assert y.mean(-1).abs().max() < 1 and y.std(-1).log().abs().max() < 1

@@ -31,9 +31,9 @@ def split(hasty, monkeypatch):
     return fit
 
 
-def test_only_large_batches_are_split_and_only_between_restarts():
-    assert [len(group) for group in workers.groups(Flow(18, 5), 3)] == [18]
-    assert [group.tolist() for group in workers.groups(Flow(4, 20), 2)] == [[0, 1], [2, 3]]
+def test_only_large_batches_are_split():
+    assert [len(group) for group in workers.groups(Flow(1, 5), 18)] == [18]
+    assert [group.tolist() for group in workers.groups(Flow(1, 20), 2)] == [[0], [1]]
 
 
 @pytest.mark.parametrize(("n_jobs", "backend"), [(1, "loky"), (2, "loky"), (2, "multiprocessing")])

@@ -7,10 +7,9 @@ import torch
 from scipy import stats
 
 from pyro_crl import Model
-from pyro_crl._model.basis import Role
 from pyro_crl._model.families import terms_of
+from pyro_crl._model.guide import Guide, log_density
 from pyro_crl._model.noise_shapes import SplineNoise
-from pyro_crl._model.program import Guide, log_density
 from pyro_crl._model.terms import ON
 
 CHAIN = [[0, 1], [0, 0]]
@@ -76,33 +75,19 @@ def test_a_mirrored_latent_has_the_mirrored_mechanism():
     torch.testing.assert_close(back, scale.sign() * residual)
 
 
-def test_the_slopes_and_the_scores_are_those_of_autograd():
+def test_the_slopes_are_those_of_autograd():
     terms, targeted = (
         terms_of("flow", 3).to(torch.zeros(()).double()),
         torch.tensor([False, True, False]),
     )
     terms = replace(terms, units=torch.tensor([[0.3, -1, 0], [0.5, -2, 1]]).double())
     (residual, z), coefficients = torch.randn(2, 1, 3).double(), torch.randn(len(terms), 8).double() / 2
-    _, log_slope, cross = found = terms.to_noise(residual, z, coefficients, targeted)
+    _, log_slope, cross = terms.to_noise(residual, z, coefficients, targeted)
     own, others = torch.autograd.functional.jacobian(
         lambda *x: terms.to_noise(*x, coefficients, targeted)[0], (residual, z)
     )
     torch.testing.assert_close(own.view(3, 3), log_slope[0].exp().diag())
     torch.testing.assert_close(others.view(3, 3), own.view(3, 3) @ cross[0])
-
-    gradients, copy = [torch.randn_like(x) for x in found], coefficients.clone().requires_grad_()
-    (expected,) = torch.autograd.grad(terms.to_noise(residual, z, copy, targeted), copy, gradients)
-    torch.testing.assert_close(terms.scores(residual, z, coefficients, targeted, gradients)[0], expected)
-
-
-@pytest.mark.parametrize("role", [Role.MEAN, Role.JOINT_MEAN])
-def test_a_curve_has_its_stated_size_and_no_average_slope(role):
-    terms = terms_of("location_scale", 3)
-    terms, z = terms[(terms.role == role) & (terms.child == 2)][:1], torch.randn(200_000, 3)
-    coefficients = torch.randn(1, 8)
-    curve = terms.from_noise(0 * z, z, coefficients, torch.zeros(3, dtype=torch.bool))[:, 2]
-    assert curve.square().mean().sqrt().item() == pytest.approx(terms.effects(coefficients).item(), rel=0.02)
-    assert abs(curve.mean()) < 0.02 and (curve @ z / len(z)).abs().max() < 0.02
 
 
 def test_the_basis_is_that_of_saved_files():

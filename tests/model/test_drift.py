@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from pyro_crl._inference.laplace.gaussian import Block
-from pyro_crl._model.drift import LATENT_ERROR, spurious_effects
+from pyro_crl._model.saturated import LATENT_ERROR, spurious_effects
 
 
 @pytest.mark.parametrize("drift", [0.05, 0.4])

@@ -11,9 +11,9 @@ from scipy import stats
 from pyro_crl import Model, simulate
 from pyro_crl._model import conjugate
 from pyro_crl._model.graphs import all_dags
+from pyro_crl._model.guide import Guide
 from pyro_crl._model.linear import OFFSET_SCALE, RATE, SHAPE, WEIGHT_SCALES
 from pyro_crl._model.priors import GraphPrior
-from pyro_crl._model.program import Guide
 
 ELBO = TraceEnum_ELBO(max_plate_nesting=2)
 
@@ -96,8 +96,10 @@ def test_under_an_identity_mixing_evidence_and_guide_are_exact(n):
     assert conjugate.log_evidence(scatter, graphs, targets).sum(-1).numpy() == pytest.approx(exact)
 
     # At the exact posterior, and only there, every single draw of the ELBO equals the log-evidence.
-    def with_the_conjugate_prior():
-        precision = pyro.sample("precision", model._mechanisms._precision())
+    def with_the_conjugate_prior(_):
+        precision = pyro.sample(
+            "precision", pyro.distributions.Gamma(scatter.new_full((n,), SHAPE), RATE).to_event(1)
+        )
         spread = conjugate.prior_scales(n, scatter) * precision.rsqrt()[..., None]
         coefficients = pyro.sample("coefficients", pyro.distributions.Normal(0, spread).to_event(2))
         return {"precision": precision, "coefficients": coefficients}
@@ -162,10 +164,53 @@ def test_each_vectorised_draw_uses_the_flow_of_its_own_graph():
     assert Predictive(model, num_samples=4, parallel=True)(rows=5)["x"].shape == (4, 3, 5, 2)
 
 
-def test_it_renders():
+@pytest.mark.parametrize("arguments", [(), (torch.randn(3, 4, 2),)])
+@pytest.mark.parametrize("mixing", ["flow", "identity"])
+def test_it_renders_the_graph_as_a_cause_of_the_latents_and_those_of_the_rows(mixing, arguments):
     pytest.importorskip("graphviz")
-    source = pyro.render_model(Model(2), model_args=(torch.randn(3, 4, 2),)).source.replace('"', "")
-    assert all(f"{site} -> x" in source for site in ("graph", "target", "coefficients", "intervened_mean"))
+    source = pyro.render_model(Model(2, mixing=mixing), model_args=arguments).source.replace('"', "")
+    assert all(
+        f"{site} -> latents" in source for site in ("graph", "target", "coefficients", "intervened_mean")
+    )
+    assert "latents -> x" in source and "x -> latents" not in source and "coefficients -> x" not in source
+
+
+def test_an_intervention_on_the_latents_changes_the_rows():
+    z, transform = (
+        torch.randn(3, 5, 2),
+        pyro.distributions.transforms.AffineTransform(1.0, torch.tensor([2.0, -3.0])),
+    )
+    x = pyro.poutine.do(Model(2, mixing=transform), {"latents": z})(rows=5)
+    torch.testing.assert_close(x, 1 + z * torch.tensor([2.0, -3.0]))
+
+
+def test_a_fitted_model_takes_an_intervention_on_its_latents(post):
+    z = torch.randn(3, 5, 2).double()
+    x = pyro.poutine.do(post.model, {"latents": z})(rows=5)
+    assert post.transform(x[1].numpy(), "control") == pytest.approx(z[1].numpy(), abs=1e-4)
+
+
+def test_conditioning_the_rows_is_passing_them():
+    model, x = Model(2), torch.randn(3, 4, 2)
+    given = pyro.poutine.trace(model).get_trace(x)
+    conditioned = pyro.poutine.trace(pyro.poutine.replay(pyro.condition(model, {"x": x}), given)).get_trace()
+    assert conditioned.log_prob_sum().item() == pytest.approx(given.log_prob_sum().item())
+
+
+def test_a_transform_mixes_with_its_own_density_and_is_trained():
+    spline, x = pyro.distributions.transforms.spline_coupling(2), torch.randn(3, 50, 2)
+    model, plain = Model(2, mixing=spline), Model(2, mixing="identity")
+    mixed = pyro.poutine.trace(model).get_trace(x)
+    z = spline.inv(x)
+    unmixed = pyro.poutine.trace(pyro.poutine.replay(plain, mixed)).get_trace(z)
+    expected = unmixed.log_prob_sum() - spline.log_abs_det_jacobian(z, x).sum()
+    assert mixed.log_prob_sum().item() == pytest.approx(expected.item(), rel=1e-5)
+
+    guide, before = Guide(model, model._mechanisms.guide(3, 3)), [p.clone() for p in spline.parameters()]
+    svi = SVI(model, guide, pyro.optim.Adam({"lr": 0.01}), ELBO)
+    for _ in range(3):
+        svi.step(x)
+    assert not any(torch.equal(a, b) for a, b in zip(before, spline.parameters(), strict=True))
 
 
 @pytest.mark.parametrize(
@@ -176,7 +221,7 @@ def test_it_renders():
         (lambda: Model(2, graphs=[[0, 1], [0, 0]]), r"\(K, 2, 2\)"),
         (lambda: Model(2, targets=np.eye(3)), r"\(E, 2\)"),
         (lambda: Model(2, mechanisms="cubic"), "'linear', 'location_scale', 'flow'"),
-        (lambda: Model(2, mixing="linear"), "'flow' or 'identity'"),
+        (lambda: Model(2, mixing="linear"), "'flow', 'identity', or a Pyro or torch transform"),
         (lambda: Model(2)(torch.zeros(5, 2)), r"\(3, rows, 2\)"),
     ],
 )

@@ -119,7 +119,7 @@ def test_training_has_a_falling_curve_for_each_stage_and_restart(post):
     assert {stage: len(lines) for stage, lines in panels.items()} == Counter(
         c.stage for c in post._record.curves
     )
-    assert len(panels["warming up"]) == 3
+    assert len(panels["warming up"]) == 4
     assert all(line.get_ydata()[-1] < line.get_ydata()[0] for line in panels["warming up"])
 
 

@@ -152,7 +152,7 @@ def test_the_names_in_a_file_are_those_of_the_format(post, tmp_path):
     linear = "coefficients coefficients_scale_tril log_precision precision_shape"
     linear += " intervened_mean intervened_log_precision intervened_rows"
     groups = {
-        "": "edges prior_links order effects loadings held_out perturbed outliers tails",
+        "": "edges prior_links order effects loadings held_out perturbed signs",
         "graphs.": "edges log_prior log_probs",
         "targets.": "candidates log_prior log_probs",
         "columns.": "mean scale",
@@ -160,9 +160,11 @@ def test_the_names_in_a_file_are_those_of_the_format(post, tmp_path):
         "flow.": "whitening affine coupling.hidden coupling.output",
         "flow.columns.": "knots start bends",
         "flow.spline.": "knots start bends",
-        "residual.": "weights frequencies scales",
-        "offsets.": "standard scale movable",
-        "drift.": "standard scale factors",
+        "residual.": "frequencies scales",
+        "offsets.": "movable",
+        "sites.": "unmixing residual offset_scale outliers drift_scale drift_precision tails",
+        "environment_sites.": "offsets drift",
+        "draws.sites.": "outliers tails",
         "draws.": "edges weights curvature intercept noise_scale intervened_mean intervened_scale",
         "latents.": "0 1 2",
         "index.": "0 1 2",

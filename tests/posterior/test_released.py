@@ -20,6 +20,10 @@ EXPECTED_2 = json.loads((FOLDER / "expected_version_2.json").read_text())
 # Migration moves a part of a deep flow's bends here. The latents show that its splines stay the same.
 MIGRATED = {"version_2_many_latents.safetensors": "flow.spline.start"}
 
+# Format 4 holds these as the values of the model's sites.
+SITES = {"residual.weights", "tails", "outliers", "escapes", "offsets.standard", "offsets.scale"}
+SITES |= {"drift.standard", "drift.scale", "drift.factors"}
+
 
 class Saturating(pyro_crl.Mechanism):
     def shapes(self, n):
@@ -43,6 +47,30 @@ OWN = {
 }
 
 
+def assert_same_sites(old, saved):
+    """Work back from the sites to the tensors of the earlier formats."""
+    found = {}
+    if "escapes" in old:
+        found["escapes"] = (saved["environment_sites.escapes"] + 1) / 1.4
+    if "tails" in old:
+        scale = torch.tensor([0.01, 0.025, 0.05, 0.12, 0.3])[saved["sites.drift_scale"]]
+        offsets = torch.tensor([0, 0.03, 0.15])[saved["sites.offset_scale"]]
+        found |= {
+            "residual.weights": torch.cat([saved["sites.unmixing"], saved["sites.residual"]], 1),
+            "tails": saved["sites.tails"],
+            "outliers": (saved["sites.outliers"] + 6) / 2,
+            "drift.scale": scale,
+            "drift.factors": saved["sites.drift_precision"].rsqrt(),
+            "offsets.scale": offsets,
+        }
+        moved = old["offsets.standard"][0] * offsets * old["offsets.movable"][:, None]
+        torch.testing.assert_close(saved["environment_sites.offsets"][:, 0], moved)
+        shifts = old["drift.standard"][0, :, 0, -1] * scale * old["drift.factors"][0]
+        torch.testing.assert_close(saved["environment_sites.drift"][:, 0, 1], shifts)
+    for key, values in found.items():
+        assert values.flatten().tolist() == pytest.approx(old[key].flatten().tolist(), abs=1e-6), key
+
+
 @pytest.mark.parametrize("name", EXPECTED_2)
 def test_a_file_of_format_2_gives_the_same_answers_and_loses_nothing(name, tmp_path):
     post, expected = pyro_crl.load(FOLDER / name, **OWN.get(name, {})), EXPECTED_2[name]
@@ -62,8 +90,9 @@ def test_a_file_of_format_2_gives_the_same_answers_and_loses_nothing(name, tmp_p
     post.save(tmp_path / name)
     assert str(pyro_crl.load(tmp_path / name)) == str(post)
     old, saved = (load_file(folder / name) for folder in (FOLDER, tmp_path))
-    assert old.keys() == saved.keys()
-    for key in old.keys() - {MIGRATED.get(name)}:
+    assert_same_sites(old, saved)
+    assert old.keys() - saved.keys() <= SITES
+    for key in old.keys() - SITES - {MIGRATED.get(name)}:
         if not key.startswith("index."):  # Parquet's bytes hold the version of the library that wrote them
             torch.testing.assert_close(saved[key], old[key], rtol=0, atol=0, equal_nan=True, msg=key)
     before, after = (

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+import torch
 from scipy.stats import kstest, norm, t
 
 from pyro_crl import simulate
 from pyro_crl._model.drift import Drift
+from pyro_crl._model.sites import FittedValues
 
 WEIGHTS = np.array([[0, 1.0, 0.5], [0, 0, -1.0], [0, 0, 0]])
 
@@ -73,8 +75,8 @@ def test_borrowing_from_an_environment_that_leaves_the_latent_alone_warns(post):
 def test_new_rows_and_densities_have_the_fitted_tails(exact, rng):
     latents = [rng.normal(size=(50_000, 1)) + mean for mean in (0, 2)]
     post = exact(latents, np.zeros((1, 1), bool), np.eye(2, 1, -1))
-    post.model._drift = Drift(1, 2, 1).double()
-    post.model._drift.tails.data[:] = np.log(30) / 3
+    post.model._drift = Drift(post.model.targets[:, 0]).double()
+    post.model._fitted = FittedValues({"tails": torch.tensor([np.log(30) / 3])})
     law, x = t(3, scale=3**-0.5), np.linspace(-6, 6, 9)[:, None]
     assert kstest(np.asarray(post.sample(20_000)[0]).ravel(), law.cdf).statistic < 0.02
     assert post.log_prob(x, 0) == pytest.approx(law.logpdf(x[:, 0]), abs=0.03)

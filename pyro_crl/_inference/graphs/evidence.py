@@ -1,7 +1,6 @@
 """The marginal likelihood of each DAG, given a Gaussian likelihood of the mechanisms' coefficients.
 
-Those are the weights, with a row for each effect, and then the terms' blocks. A graph leaves some of them free, and
-:mod:`..laplace.mixture` integrates over these.
+A graph leaves some of them free, and :mod:`..laplace.mixture` integrates over these.
 """
 
 from dataclasses import dataclass, replace
@@ -10,17 +9,16 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ..._model.families import terms_of
 from ..._model.terms import Terms
 from ..laplace.gaussian import Block, Quadratic
-from ..laplace.mixture import Integral, TermPosterior, places_of
+from ..laplace.mixture import CoefficientPrior, Integral, TermPosterior
 
 VALUES_AT_ONCE = 1 << 21  # bounds the memory of a batch of graphs' matrices
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """A batch of likelihoods that include their prior probabilities, of the weights and of the terms that rows favour.
+    """A batch of likelihoods that include their prior probabilities, of the single coefficients and the favoured terms.
 
     Each of the ``others`` is taken to be independent of the rest: it multiplies the evidence
     of the graphs that it acts in by a factor of its own.
@@ -30,25 +28,31 @@ class Evidence:
         places: of the likelihoods' coefficients and then of those, among those that were given.
         scales: of normals that stand for the prior of the likelihoods' coefficients, under the saturated model.
         on: the probability of each of ``terms``, likewise.
+        singles: that of each single coefficient.
     """
 
     likelihoods: Quadratic
-    terms: Terms
+    prior: CoefficientPrior
     others: Terms
     log_factors: Tensor
     common: list[Block]
     places: Tensor
     scales: Tensor
     on: Tensor
+    singles: Tensor
 
     @classmethod
-    def of(cls, likelihoods: Quadratic, allowed: Tensor, terms: Terms | None = None) -> Self:
+    def of(cls, likelihoods: Quadratic, prior: CoefficientPrior, allowed: Tensor) -> Self:
         """``allowed`` is the (n, n) graph of all edges that may be present."""
-        terms = terms_of("linear", len(allowed)).to(likelihoods.slope) if terms is None else terms
-        found, off, none = TermPosterior.of(likelihoods, terms, allowed), terms.shares[:, 0], allowed & False
+        found, terms, every = (
+            TermPosterior.of(likelihoods, prior, allowed),
+            prior.terms,
+            torch.ones_like(allowed),
+        )
         common = terms.least == 0
-        favoured = found.favoured(terms) & ~common
-        places, gone = places_of(~none, favoured, terms.size), places_of(none, common, terms.size)
+        favoured = found.favoured(prior) & ~common
+        places, gone = (prior.acting(every, each).nonzero()[:, 0] for each in (favoured, common))
+        gone = gone[len(prior.singles) :]
         blocks, left = [], []
         for constant, slope, precision in zip(*vars(likelihoods).values(), strict=True):
             blocks.append(
@@ -60,14 +64,19 @@ class Evidence:
         others = ~favoured & ~common
         return cls(
             Quadratic.stack(left),
-            terms[favoured],
+            prior.only(favoured),
             terms[others],
-            (off / (1 - found.on))[others].log(),
+            (prior.blocks.off / (1 - found.on))[others].log(),
             blocks,
             torch.cat([places, gone]),
             found.scales[places],
             found.on[favoured],
+            found.singles,
         )
+
+    @property
+    def terms(self) -> Terms:
+        return self.prior.terms
 
     def complete(self, values: Tensor, choice: int, size: int) -> Tensor:
         """Draws of all ``size`` coefficients that were given, from (draws, D) values of the likelihoods' own."""
@@ -78,16 +87,11 @@ class Evidence:
         """Only some of the likelihoods."""
         return replace(self, likelihoods=self.likelihoods[which])
 
-    def free(self, graphs: Tensor) -> Tensor:
-        """(..., D) booleans: the coefficients that act in each of some graphs."""
-        blocks = self.terms.acting(graphs).repeat_interleave(self.terms.size, -1)
-        return torch.cat([graphs.mT.flatten(-2), blocks], -1)
-
     def roughly(self, graphs: Tensor, choice: Tensor, scales: Tensor) -> Tensor:
         """(K,) log-evidence under one of the likelihoods, and normal priors with these scales."""
         parts = []
         for part in graphs.split(max(1, VALUES_AT_ONCE // len(scales) ** 2)):
-            own = scales * self.free(part)
+            own = scales * self.prior.acting(part)
             parts.append(Present(self.likelihoods, choice.expand(len(part)), own > 0).block(own).log_integral)
         return torch.cat(parts)
 
@@ -95,19 +99,21 @@ class Evidence:
         """(likelihoods, K) log-evidence."""
         batch, acting, size = self.likelihoods, self.terms.acting(graphs), self.terms.size
         result = batch.constant[:, None] + self.others.acting(graphs).to(batch.slope) @ self.log_factors
+        further = len(self.prior.singles) - graphs[0].numel()
         sizes, kinds = torch.stack([graphs.sum((1, 2)), acting.sum(1)], 1).unique(dim=0, return_inverse=True)
         for kind, (edges, blocks) in enumerate(sizes.tolist()):
-            if not (count := edges + size * blocks):
+            if not (count := edges + further + size * blocks):
                 continue
             for which in (
                 (kinds == kind).nonzero()[:, 0].split(max(1, VALUES_AT_ONCE // len(result) // count**2))
             ):
-                places = self.free(graphs[which]).nonzero()[:, 1].view(-1, count)
-                shares = self.terms.shares[acting[which].nonzero()[:, 1].view(len(which), blocks)]
+                places = self.prior.acting(graphs[which]).nonzero()[:, 1].view(-1, count)
+                own = acting[which].nonzero()[:, 1].view(len(which), blocks).repeat(len(result), 1)
                 result[:, which] += Integral.of(
                     batch.slope[:, places].flatten(0, 1),
                     batch.precision[:, places[..., None], places[:, None]].flatten(0, 1),
-                    shares.repeat(len(result), 1, 1).to(result),
+                    self.prior.singles[places[:, : edges + further].repeat(len(result), 1)],
+                    self.prior.blocks[own],
                     size,
                 ).value.view(len(result), -1)
         return result

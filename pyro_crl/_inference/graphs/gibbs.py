@@ -10,10 +10,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..._model.priors import GraphPrior
-from ..._model.terms import TERM_SCALES
-from ..laplace.mixture import mixture
 from .evidence import Evidence, Present
 
 # A budget, for a Monte Carlo error of about 0.01 in an edge's probability.
@@ -68,12 +67,17 @@ class _Chains:
 
     def __init__(self, evidence: Evidence, graphs: Tensor, choice: Tensor) -> None:
         self.evidence, self.likelihoods, self.choice = evidence, evidence.likelihoods, choice
-        self.n, size = graphs.shape[-1], evidence.terms.size
-        probable = torch.cat([graphs.new_ones(self.n**2), (evidence.on > 0.5).repeat_interleave(size)])
-        self.scales = (evidence.free(graphs) & probable) * evidence.scales.clamp(min=1)
+        prior, size, self.n = evidence.prior, evidence.terms.size, graphs.shape[-1]
+        probable = torch.cat([evidence.singles, evidence.on.repeat_interleave(size)]) > 0.5
+        probable[: self.n**2] = True
+        self.scales = (prior.acting(graphs) & probable) * evidence.scales.clamp(min=1)
         self.values = torch.zeros_like(self.scales)
-        self.blocks = [slice(start, start + size) for start in range(self.n**2, len(probable), size)]
-        self.spectra = [torch.linalg.eigh(self.likelihoods.precision[:, own, own]) for own in self.blocks]
+        # Each single coefficient that is no weight is a block of its own, before those of the terms.
+        self.further = len(prior.singles) - self.n**2
+        self.blocks = [(slice(k, k + 1), prior.singles[k]) for k in range(self.n**2, len(prior.singles))]
+        starts = range(len(prior.singles), len(probable), size)
+        self.blocks += [(slice(start, start + size), prior.blocks[k]) for k, start in enumerate(starts)]
+        self.spectra = [torch.linalg.eigh(self.likelihoods.precision[:, own, own]) for own, _ in self.blocks]
 
     @property
     def graphs(self) -> Tensor:
@@ -94,21 +98,26 @@ class _Chains:
         self.values = Present(self.likelihoods, self.choice, self.scales > 0).draw(self.scales)
 
     def draw_weight_scales(self) -> None:
-        (variances, log_shares), scales = mixture(self.values), self.scales[:, : self.n**2]
+        (variances, log_shares), scales = (
+            vars(self.evidence.prior.singles[: self.n**2]).values(),
+            self.scales[:, : self.n**2],
+        )
         logits = log_shares - (variances.log() + self.values[:, : self.n**2, None].square() / variances) / 2
-        scales.copy_(variances[pick(logits)].sqrt() * (scales > 0))
+        scales.copy_(variances.gather(1, pick(logits).T).T.sqrt() * (scales > 0))
 
     def draw_terms(self) -> None:
-        """Each term's scale and coefficients, given all others."""
+        """Each block's scale and coefficients, given all others."""
         terms, chains = self.evidence.terms, torch.arange(len(self.choice), device=self.choice.device)
-        options, acting = self.values.new_tensor([0, *TERM_SCALES[1:]]), terms.acting(self.graphs)
-        for k, (own, (information, axes)) in enumerate(zip(self.blocks, self.spectra, strict=True)):
-            self.values[:, own] = 0
+        acting = pad(terms.acting(self.graphs), (self.further, 0), value=True)
+        for k, ((own, mixture), (information, axes)) in enumerate(
+            zip(self.blocks, self.spectra, strict=True)
+        ):
+            self.values[:, own], options = 0, pad(mixture.variances[1:].sqrt(), (1, 0))
             taken = (self.values @ self.likelihoods.precision[..., own])[self.choice, chains]
             slope = (self.likelihoods.slope[self.choice, own] - taken)[:, None] @ axes[self.choice]
             shrinkage = 1 + information[self.choice, None].clamp(min=0) * options[:, None] ** 2
             posterior = options[:, None] ** 2 / shrinkage
-            logits = (slope.square() * posterior - shrinkage.log()).sum(-1) / 2 + terms.shares[k].log()
+            logits = (slope.square() * posterior - shrinkage.log()).sum(-1) / 2 + mixture.log_shares
             chosen = pick(logits) * acting[:, k]
             variance = posterior[chains, chosen]
             drawn = variance * slope[:, 0] + variance.sqrt() * torch.randn_like(variance)
@@ -120,8 +129,10 @@ class _GraphChains(_Chains):
     def __init__(self, evidence: Evidence, prior: GraphPrior, start: Tensor) -> None:
         like, n = evidence.scales, len(start)
         super().__init__(evidence, start.expand(CHAINS, n, n), evidence.places.new_zeros(CHAINS))
-        variances, log_shares = mixture(like)
-        self.variances = torch.cat([like.new_zeros(1), variances])
+        variances, log_shares = (
+            x.view(n, n, -1).transpose(0, 1) for x in vars(evidence.prior.singles[: n * n]).values()
+        )
+        self.variances = pad(variances, (1, 0))
         # The log-prior of each (cause, effect) being absent, or present with each variance, if the cause comes first.
         odds, required = (torch.as_tensor(x, device=like.device) for x in (prior.log_odds, prior.required))
         present = odds.where(~required, 0)[..., None] + log_shares
@@ -135,12 +146,12 @@ class _GraphChains(_Chains):
         both = evidence.terms, evidence.others
         self.needs = torch.cat([terms.edges.mT.flatten(1) for terms in both]).to(like)
         self.least = torch.cat([terms.least for terms in both])
-        self.log_off = torch.cat([evidence.terms.shares[:, 0].log(), evidence.log_factors])
+        self.log_off = torch.cat([evidence.prior.blocks.log_shares[:, 0], evidence.log_factors])
         self.involved = [column.nonzero()[:, 0] for column in self.needs.T]
 
     def draw_edge(self, i: int, j: int) -> None:
         """Latent i's position and its edge with j, given all else."""
-        n, places, variances = self.n, self.positions, self.variances
+        n, places, variances = self.n, self.positions, self.variances[[i, j], [j, i]]
         both = self.choice[:, None], self.choice.new_tensor([j * n + i, i * n + j])
         self.scales[:, both[1]] = self.values[:, both[1]] = 0
         low = (places * (self.scales[:, i * n : (i + 1) * n] > 0)).amax(1)
@@ -162,19 +173,19 @@ class _GraphChains(_Chains):
                 logits[:, 1 - way].masked_fill_(held[:, None], -torch.inf)
 
         chosen = pick(logits.flatten(1))[:, None]
-        after, variance = chosen // len(variances), posterior.flatten(1).gather(1, chosen)
+        after, variance = chosen // variances.shape[1], posterior.flatten(1).gather(1, chosen)
         weight = variance * slope.gather(1, after) + variance.sqrt() * torch.randn_like(variance)
         places[:, i] = bounds.gather(1, after).lerp(bounds.gather(1, after + 1), torch.rand_like(weight))[
             :, 0
         ]
         edge = both[1][after]
         self.values.scatter_(1, edge, weight)
-        self.scales.scatter_(1, edge, variances[chosen % len(variances)].sqrt())
+        self.scales.scatter_(1, edge, variances.flatten()[chosen].sqrt())
 
     def _through(self, terms: Tensor) -> tuple[Tensor, Tensor]:
         """Of these terms, those that an absent edge would let act: their log-factor if off, and whether any is on."""
         present = (self.scales[:, : self.n**2] > 0).to(self.needs)
         waiting = present @ self.needs[terms].T == self.least[terms] - 1
-        known = terms[terms < len(self.blocks)]
-        on = self.scales[:, self.n**2 + self.evidence.terms.size * known] > 0
+        known = terms[terms < len(self.evidence.terms)]
+        on = self.scales[:, self.n**2 + self.further + self.evidence.terms.size * known] > 0
         return waiting.to(self.needs) @ self.log_off[terms], (waiting[:, : len(known)] & on).any(1)

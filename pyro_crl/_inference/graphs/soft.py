@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ..._model.graphs import MAX_LISTED, greedy_dag
 from ..._model.interventions import Soft
-from ..._model.linear import WEIGHT_SCALES, ScaleMixture
+from ..._model.linear import WEIGHT_SCALES
 from ..._model.priors import GraphPrior
+from ..._model.scale_mixtures import ScaleMixture
 from ..program import MechanismDraws
 from .gibbs import CHAINS, Samples
 from .posterior import GraphPosterior, marginals, prior_links, propose
@@ -41,6 +42,7 @@ def causal_graphs(changes: GraphPosterior, fitted: GraphPrior, prior: GraphPrior
         log_probs,
         found,
         [Samples(each, index * 0) for each, index in zip(listed, drawn, strict=True)],
+        changes.hypotheses,
     )
 
 

@@ -4,16 +4,18 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..._model.flow import Flow
 from ..._model.mixing import OFFSET_SCALES
+from ..._model.sites import Sites
 from ..._model.terms import Terms
-from ..estimate import Estimate, stacked
-from ..laplace.parameters import Parameters
 from ..layout import Layout
+from ..mode import Mode, intervened
 from ..moments import Moments, measure
 from ..rows import Rows
-from ..target_evidence import weigh_targets
+from ..space import weights_of
+from .target_evidence import weigh_targets
 from .targets import TRUSTED_ROWS, noise_terms, to_latents
 
 
@@ -26,15 +28,13 @@ def discount(moments: Moments) -> float:
 
 
 @torch.no_grad()
-def match(flow: Flow, codes: Rows, offsets: Tensor, layout: Layout, possible: Terms) -> Estimate:
-    """For each restart, under the layout's targets. The mechanisms are linear, or nearly so."""
-    moments = measure(flow, codes, offsets)[0]
-    possible = possible.to(moments.scatter)
-    terms, curves = possible.within(layout.allowed).start()
-    points = [_match(moments[r : r + 1], own.double(), curves, layout) for r, own in enumerate(offsets)]
-    units = standardising(moments.after(stacked(points, "residual")).scatter)
-    scale = max(OFFSET_SCALES) if offsets.any() else 0.0
-    return Estimate(flow, points, replace(terms, units=units), possible, layout, scale)
+def match(flow: Flow, codes: Rows, offsets: Tensor, layout: Layout, possible: Terms) -> Mode:
+    """For one flow and its (E, n) offsets, under the layout's targets. The mechanisms are linear, or nearly so."""
+    moments, (terms, curves) = measure(flow, codes, offsets[None])[0], possible.within(layout.allowed).start()
+    values = _match(moments, layout) | {"curves": curves, "offsets": offsets[:, None].double()}
+    values["offset_scale"] = offsets.any() * (len(OFFSET_SCALES) - 1)
+    units = standardising(moments.after(values["unmixing"][None]).scatter[0])
+    return Mode(flow.requires_grad_(False), values, replace(terms, units=units), layout)
 
 
 def perfect_targets(moments: Moments, layout: Layout) -> Layout:
@@ -45,13 +45,12 @@ def perfect_targets(moments: Moments, layout: Layout) -> Layout:
     """
     if (layout.targets.sum(1) < 2).all():
         return layout
-    empty = moments.scatter.new_zeros(0)
-    point = _match(moments, empty.new_zeros(layout.targets.shape), empty, layout)
-    scatter = moments.after(point.residual[None]).scatter[0]
+    values = _match(moments, layout)
+    scatter = moments.after(values["unmixing"][None]).scatter[0]
     scatter = scatter / (scatter[:, -1:, -1:] / TRUSTED_ROWS).clamp(min=1)
     within = (layout.candidates <= layout.targets[:, None]).all(-1)
     within &= layout.candidates.any(1) == layout.targets.any(1, keepdim=True)
-    scores = weigh_targets(scatter, point.weights, layout)
+    scores = weigh_targets(scatter, weights_of(values), layout)
     return layout.choosing(scores.where(within, -torch.inf).argmax(1))[0]
 
 
@@ -61,7 +60,7 @@ def standardising(scatter: Tensor) -> Tensor:
     return torch.stack([mean[..., 0], covariance.diagonal(dim1=-2, dim2=-1).rsqrt()], -2)
 
 
-def _match(moments: Moments, offsets: Tensor, curves: Tensor, layout: Layout) -> Parameters:
+def _match(moments: Moments, layout: Layout) -> Sites:
     n, (mean, covariance) = layout.n, (x[0] for x in moments.gaussians())
     noise = noise_terms(moments, layout, discount(moments))
     head = to_latents(noise, covariance, layout)
@@ -72,22 +71,11 @@ def _match(moments: Moments, offsets: Tensor, curves: Tensor, layout: Layout) ->
     counts = ~layout.targets * moments.scatter[0, :, -1, -1:] + 1e-9
     usual = ((noise @ mean)[..., 0] * counts).sum(0) / counts.sum(0)
     head = torch.cat([head, -(head @ torch.linalg.solve(noise, usual))[:, None]], 1)
-    return Parameters(
-        residual=head,
-        tails=head.new_zeros(n),
-        outliers=head.new_zeros(1),
-        noise=head[:, :0],
-        weights=(torch.eye(n).to(head) - noise @ head[:, :n].inverse()).fill_diagonal_(0),
-        curves=curves,
-        interventions=marginals(moments.after(head[None])),
-        drift=head.new_zeros(len(mean), n, n + 1),
-        offsets=offsets,
-        escapes=offsets[:, :0],
-    )
+    weights = (torch.eye(n).to(head) - noise @ head[:, :n].inverse()).fill_diagonal_(0)
+    return {"unmixing": head, "coefficients": pad(weights, (0, 1))} | marginals(moments.after(head[None]))
 
 
-def marginals(latents: Moments) -> Tensor:
-    """(E, n, 2): each latent's law in each environment, were it the target."""
+def marginals(latents: Moments) -> Sites:
+    """Each latent's law in each environment, were it the target."""
     mean, covariance = (x[0] for x in latents.gaussians())
-    slope = covariance.diagonal(dim1=-2, dim2=-1).rsqrt()
-    return torch.stack([slope.log(), mean[..., 0] * slope], -1)
+    return intervened(mean[..., 0], 1 / covariance.diagonal(dim1=-2, dim2=-1))

@@ -12,13 +12,12 @@ from torch.distributions import MultivariateNormal, kl_divergence
 from torch.nn.functional import pad
 
 from ..._model.basis import Role
-from ..._model.drift import noise_density
+from ..._model.drift import HeavyTailed
 from ..._model.flow import Flow
-from ..._model.mixing import with_outliers
+from ..._model.mixing import OUTLIER_MEAN, outlier_density, with_outliers
 from ..._model.terms import Terms
-from ..estimate import Estimate
-from ..laplace.parameters import Parameters
 from ..layout import Layout
+from ..mode import Mode, intervened
 from ..moments import Moments
 from ..rows import Rows
 from ..training import Stage, robust_loss, train
@@ -45,7 +44,7 @@ def divergences(moments: Moments, layout: Layout) -> Tensor:
 
 def ordered_start(
     codes: Rows, layout: Layout, possible: Terms, divergences: Tensor, starts: int, keep: int, stage: Stage
-) -> Estimate:
+) -> list[Mode]:
     """The best of some flows, each with its own order, and its own number of first latents that may be causes.
 
     On a sheet any latent predicts the others, so a flow that may take the wrong parent often bends to suit that.
@@ -65,8 +64,7 @@ def ordered_start(
         steps = round(length * stage.max_steps)
         losses = _train(model, codes, replace(stage, min_steps=steps, max_steps=steps))
         model = model.select((losses + EDGE_TOLERANCE * model.graphs.sum((1, 2))).argsort()[: left * keep])
-    points, units = model.points()
-    return Estimate(model.flow, points, replace(terms, units=units), possible, layout, 0.0)
+    return model.modes(layout)
 
 
 class _Ordered(nn.Module):
@@ -83,7 +81,7 @@ class _Ordered(nn.Module):
         self.curves = nn.Parameter(torch.zeros(copies, len(terms), terms.size))
         self.interventions = nn.Parameter(torch.zeros(copies, len(targets), n, 2))
         self.tails = nn.Parameter(torch.zeros(copies, 1, n))
-        self.outliers = nn.Parameter(torch.zeros(copies, 1, 1))
+        self.outliers = nn.Parameter(torch.full((copies, 1, 1), OUTLIER_MEAN))
         self.to(graphs.device)
 
     def select(self, copy: Tensor) -> "_Ordered":
@@ -113,29 +111,38 @@ class _Ordered(nn.Module):
         log_det = (
             log_det + (log_slope + scales).sum(-1) + torch.linalg.slogdet(self.head[..., :-1])[1][:, None]
         )
-        density = noise_density(noise, self.tails) + log_det
-        return torch.logaddexp(*with_outliers(density, codes, self.outliers[:, 0])), z
+        density = HeavyTailed(self.tails).log_prob(noise).sum(-1) + log_det
+        return torch.logaddexp(*with_outliers(density, outlier_density(codes), self.outliers[:, 0])), z
 
     @torch.no_grad()
-    def points(self) -> tuple[list[Parameters], Tensor]:
-        """Each copy's parameters and terms' units, for latents whose usual residuals have mean 0 and variance 1."""
+    def modes(self, layout: Layout) -> list[Mode]:
+        """For latents whose usual residuals have mean 0 and variance 1."""
         (weights, curves), gains, n = self._acting(), self.log_slopes[:, 0].exp(), self.flow.n
         shifts = torch.linalg.solve(torch.eye(n).to(weights) - weights, self.coefficients[..., -1])
-        log_slope, mean = self.interventions.unbind(-1)
-        values = (
-            (self.head - pad(shifts[..., None], (n, 0))) * gains[..., None],
-            self.tails[:, 0],
-            self.outliers[:, 0],
-            self.head[..., :0],
-            weights * gains[..., None] / gains[:, None],
-            curves * gains[:, self.terms.child, None].where((self.terms.role == Role.MEAN)[:, None], 1),
-            torch.stack([log_slope - self.log_slopes, (mean - shifts[:, None]) * log_slope.exp()], -1),
-            weights.new_zeros(*mean.shape, n + 1),
-            torch.zeros_like(mean),
-            mean[..., :0],
+        (log_slope, mean), units = (
+            self.interventions.unbind(-1),
+            torch.stack([-shifts * gains, 1 / gains], 1).double(),
         )
-        points = [Parameters(*each) for each in zip(*(x.double() for x in values), strict=True)]
-        return points, torch.stack([-shifts * gains, 1 / gains], 1).double()
+        values = {
+            "unmixing": (self.head - pad(shifts[..., None], (n, 0))) * gains[..., None],
+            "tails": self.tails[:, 0],
+            "outliers": self.outliers[:, 0, 0],
+            "coefficients": pad(weights * gains[..., None] / gains[:, None], (0, 1)),
+            "curves": curves
+            * gains[:, self.terms.child, None].where((self.terms.role == Role.MEAN)[:, None], 1),
+            "offsets": 0 * mean[:, :, None],
+        }
+        means, precisions = (
+            (mean - shifts[:, None]) * gains[:, None],
+            (2 * (log_slope - self.log_slopes)).exp(),
+        )
+        found = []
+        for k in torch.arange(len(gains), device=gains.device):
+            own = {name: x[k] for name, x in values.items()} | intervened(means[k], precisions[k])
+            own = {name: x.double() for name, x in own.items()} | {"offset_scale": 0 * k}
+            flow = self.flow.select(k[None]).requires_grad_(False)
+            found.append(Mode(flow, own, replace(self.terms, units=units[k]), layout))
+        return found
 
 
 def _train(model: _Ordered, rows: Rows, stage: Stage) -> Tensor:

@@ -1,21 +1,18 @@
 """The start of a fit: the number of latents, each row's code, warm flows and the targets."""
 
 from dataclasses import dataclass, replace
-from typing import Self
-
-from torch import Tensor
 
 from ..._environments.limits import refuse_few_rows
 from ..._environments.read import SPARE_ROWS
 from ..._isolation import own_stream
 from ..._model.curves import Curves
-from ..._model.flow import Flow
+from ..._model.families import terms_of
 from ..._model.graphs import MAX_FULL
 from ..._model.terms import Terms
-from ..effort import EFFORTS, Effort, Stages
-from ..estimate import Estimate
+from ..effort import Effort, Stages
 from ..layout import Layout
-from ..moments import Moments, measure
+from ..mode import Mode
+from ..moments import measure
 from ..request import Request
 from ..rows import Rows
 from ..training import Stage
@@ -31,75 +28,59 @@ from .warmup import warm_up
 RECOUNTS = 2
 # A threshold: the mean log density ratio of an intervention on a latent whose noise is a tenth of its spread.
 THIN_SHEET = 100.0
-OFFSET_STARTS = 3  # for each spare flow of the default warm-up; a budget
-# For each of the warm-up's; a budget. Only a few flows in a hundred escape the local optima that fold a sheet.
-ORDERED_STARTS = 24
 LEAST_RELIABILITY = 0.2  # a threshold, under which a direction of the codes is taken to be a spare one
 
 
 @dataclass(frozen=True)
 class Start:
-    """``unplaced`` is the layout before any targets were found, and ``offsets`` are (restarts, E, n)."""
+    """The modes that the fit starts from. They decide nothing, as all take the same steps and are then weighed."""
 
     coding: Coding
     effort: Effort
     stages: Stages
-    unplaced: Layout
-    layout: Layout
-    flow: Flow
-    offsets: Tensor
+    modes: list[Mode]
 
-    @classmethod
-    def of(
-        cls, coding: Coding, effort: Effort, stages: Stages, unplaced: Layout, offsets: bool = False
-    ) -> Self:
-        """With ``offsets``, the flows are trained with an offset for each environment's codes."""
-        codes, pairs, noise = coding.codes, find_pairs(unplaced.groups), coding.noise
-        if noise is not None and noise.flow is not None:
-            shifts = codes.values.new_zeros(1, len(codes.sizes), unplaced.n)
-            return cls(coding, effort, stages, unplaced, noise.layout, noise.flow, shifts)
-        movable = unplaced.movable & offsets
-        flow, shifts = warm_up(codes, movable, pairs, effort.starts, effort.restarts, stages.warm_up)
-        if noise is None:
-            best = measure(flow.select(pairs.new_zeros(1)), codes, shifts[:1])[0]
-            layout = perfect_targets(best, find_targets(best, unplaced, discount(best))[0])
-        else:
-            layout = noise.layout
-        return cls(coding, effort, stages, unplaced, layout, flow, shifts)
 
-    def covering(self) -> Self | None:
-        """With every latent targeted, if environments that share a latent can spare one."""
-        best = self._moments()
-        found = cover_targets(best, self.layout, discount(best))
-        return found and replace(self, layout=found[0])
-
-    def in_order(self, possible: Terms) -> Estimate | None:
-        """From new flows, trained in a causal order. None unless mechanisms may curve and rows lie on a thin sheet."""
-        best, starts = self._moments(), ORDERED_STARTS * self.effort.starts
-        ratios = divergences(best, self.layout)
-        curved = isinstance(possible, Curves) and len(possible) and self.layout.allowed.any()
-        if not (curved and ratios.max() > THIN_SHEET):
-            return None
-        codes, possible = self.coding.codes, possible.to(best.scatter)
-        return ordered_start(
-            codes, self.layout, possible, ratios, starts, self.effort.restarts, self.stages.ordered
+def _warm_modes(
+    coding: Coding, effort: Effort, stages: Stages, unplaced: Layout, possible: Terms
+) -> list[Mode]:
+    """Flows that are trained without a graph, each with the targets that its moments suggest."""
+    codes, noise, modes = coding.codes, coding.noise, list[Mode]()
+    if noise is not None and noise.flow is not None:
+        return [
+            match(noise.flow, codes, codes.values.new_zeros(unplaced.targets.shape), noise.layout, possible)
+        ]
+    movable = unplaced.movable & (noise is None)
+    for flow, offsets in warm_up(codes, movable, find_pairs(unplaced.groups), effort, stages.warm_up):
+        moments = measure(flow, codes, offsets[None])[0]
+        layout = (
+            noise.layout
+            if noise
+            else perfect_targets(moments, find_targets(moments, unplaced, discount(moments))[0])
         )
+        modes.append(match(flow, codes, offsets, _named_as(layout, modes), possible))
+    return modes
 
-    def _moments(self) -> Moments:
-        """Of the best flow."""
-        return measure(
-            self.flow.select(self.layout.choice.new_zeros(1)), self.coding.codes, self.offsets[:1]
-        )[0]
 
-    def with_offsets(self) -> Self:
-        stages = replace(self.stages, warm_up=self.stages.offsets)
-        usual = EFFORTS["default"].given(self.layout.n)
-        spare = usual.starts - usual.restarts
-        effort = replace(self.effort, starts=self.effort.restarts + OFFSET_STARTS * spare)
-        return self.of(self.coding, effort, stages, self.unplaced, offsets=True)
+def _named_as(layout: Layout, modes: list[Mode]) -> Layout:
+    """An earlier mode's layout if it has the same targets, so that the two can share a batch."""
+    return next((mode.layout for mode in modes if mode.layout.targets.equal(layout.targets)), layout)
 
-    def estimate(self, possible: Terms) -> Estimate:
-        return match(self.flow, self.coding.codes, self.offsets, self.layout, possible)
+
+def _other_modes(first: Mode, codes: Rows, effort: Effort, stages: Stages, possible: Terms) -> list[Mode]:
+    """Starts for what warm flows miss, where the first of those leaves room for them.
+
+    Curved mechanisms can make the experiments on two latents look alike, so one has every latent targeted. And if the
+    rows lie on a thin sheet, which a warm flow inflates, new flows are trained in a causal order.
+    """
+    offsets, layout, modes = first.values["offsets"][:, 0], first.layout, []
+    moments = measure(first.flow, codes, offsets[None])[0]
+    if covering := cover_targets(moments, layout, discount(moments)):
+        modes.append(match(first.flow, codes, offsets, layout := covering[0], possible))
+    ratios = divergences(moments, layout)
+    if isinstance(possible, Curves) and len(possible) and layout.allowed.any() and ratios.max() > THIN_SHEET:
+        modes += ordered_start(codes, layout, possible, ratios, effort.ordered_starts, 1, stages.ordered)
+    return modes
 
 
 def initialise(request: Request, given: Rows, count: Count, base: Stage) -> tuple[Start, int | None]:
@@ -120,11 +101,17 @@ def initialise(request: Request, given: Rows, count: Count, base: Stage) -> tupl
                     f"latents, and {count.n} are asked for. Ask for fewer."
                 )
             return initialise(request, given, Count(MAX_FULL, min(count.floor, MAX_FULL)), base)
-        start = Start.of(coding, effort, stages, layout)
-        distinct = min(start.layout.targets.any(0).sum(), (coding.reliabilities > LEAST_RELIABILITY).sum())
+        possible = terms_of(request.mechanisms, count.n).to(layout.log_prior)
+        modes = _warm_modes(coding, effort, stages, layout, possible)
+        distinct = min(
+            max(mode.layout.targets.any(0).sum() for mode in modes),
+            (coding.reliabilities > LEAST_RELIABILITY).sum(),
+        )
         revised = count.given_targets(int(distinct))
         if revised == count or not recounts_left:
             break
         count = revised
     refuse_few_rows(request.data, min(estimate, revised.n + 1))  # the search may have run out of room
-    return start, count.runner_up if revised == count else revised.n
+    assert coding is not None
+    modes += [] if coding.noise else _other_modes(modes[0], coding.codes, effort, stages, possible)
+    return Start(coding, effort, stages, modes), count.runner_up if revised == count else revised.n

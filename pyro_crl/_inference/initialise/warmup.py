@@ -12,10 +12,12 @@ from torch.nn.functional import pad
 from ..._model.drift import freedom_of
 from ..._model.flow import Flow
 from ..._model.graphs import MAX_FULL
-from ..._model.mixing import OFFSET_SCALES, with_outliers
+from ..._model.mixing import OFFSET_SCALES, OUTLIER_MEAN, OUTLIER_SCALE, outlier_density, with_outliers
+from ..effort import Effort
 from ..rows import Rows
+from ..stacking import CHANCE
 from ..training import Stage, robust_loss, train
-from ..workers import groups, joined, spread
+from ..workers import groups, spread
 from .pairs import contrast
 
 BATCH = 256  # a budget: the most rows an environment
@@ -37,28 +39,38 @@ LINEAR_STEPS, LINEAR_TOLERANCE = 50, 0.002
 
 
 def warm_up(
-    rows: Rows, movable: Tensor, pairs: Tensor, starts: int, keep: int, stage: Stage
-) -> tuple[Flow, Tensor]:
-    """Train independent flows and keep the best, with the (keep, E, n) offsets of the ``movable`` environments.
+    rows: Rows, movable: Tensor, pairs: Tensor, effort: Effort, stage: Stage
+) -> list[tuple[Flow, Tensor]]:
+    """Train independent flows and keep the best, each with the (E, n) offsets of the ``movable`` environments.
 
-    Each holds the latents up to an affine map, roughly. The first flow starts as a linear map, for which the
-    regressions are the whole fit. If a few steps find nothing better, no more are taken.
+    Each holds the latents up to an affine map, roughly. Only some are trained with offsets: a flow without them bends
+    to hide any that there are, and one with them may find some that there are not.
+
+    The first flow starts as a linear map, for which the regressions are the whole fit. If a few steps find nothing
+    better, no more are taken.
     """
-    flow = Flow(starts, rows.values.shape[1]).to(rows.values)
-    sample = rows[~rows.held_out].batch(16 * _batch_size(rows)).flatten(0, 1).T
-    flow.adapt(sample, torch.linspace(0, 0.6, starts).to(rows.values))
-    linear = flow.select(pairs.new_zeros(keep))
+    plain, keep = effort.starts, effort.restarts
+    flow = Flow(plain + effort.offset_starts * bool(movable.any()), rows.values.shape[1]).to(rows.values)
+    sample, places = (
+        rows[~rows.held_out].batch(16 * _batch_size(rows)).flatten(0, 1).T,
+        torch.arange(flow.copies, device=movable.device),
+    )
+    flow.adapt(sample, 0.6 * (places % plain).to(rows.values) / (plain - 1))
+    movable, linear = movable & (places >= plain)[:, None], flow.select(places[:1])
     look = replace(
         stage, name="trying a linear mixing", max_steps=min(LINEAR_STEPS, 1 + stage.max_steps // 8)
     )
     _, offsets, losses = _train(flow, rows, movable, pairs, look)
-    if not movable.any() and losses.min() > stage.curves[-starts].losses[0] - LINEAR_TOLERANCE:
-        return linear, offsets[:keep]
-    tasks = [partial(_train, flow.select(group), rows, movable, pairs) for group in groups(flow, starts)]
+    if losses.min() > stage.curves[-flow.copies].losses[0] - LINEAR_TOLERANCE:
+        return [(linear, offsets[0])] * keep
+    tasks = [
+        partial(_train, flow.select(group), rows, movable[group], pairs)
+        for group in groups(flow, flow.copies)
+    ]
     trained, shifts, ends = zip(*spread(tasks, stage, rows.values.device), strict=True)
-    flow.load_state_dict(joined(trained))
-    best = torch.cat(ends).argsort()[:keep]
-    return flow.select(best), torch.cat(shifts)[best]
+    flow, offsets, losses = Flow.joined(trained), torch.cat(shifts), torch.cat(ends)
+    best = (losses + CHANCE * movable.any(1)).argsort()[:keep]
+    return [(flow.select(k[None]), offsets[k]) for k in best]
 
 
 def _batch_size(rows: Rows) -> int:
@@ -141,7 +153,7 @@ def _train(
     reweightings = REWEIGHTINGS if rows.values.abs().max() > FAR else 1
 
     def shifts() -> Tensor:
-        return max(OFFSET_SCALES) * OFFSET_GAIN * offsets * movable[:, None]
+        return max(OFFSET_SCALES) * OFFSET_GAIN * offsets * movable[..., None]
 
     def unmix(x: Tensor, which: Tensor | slice = ALL) -> tuple[Tensor, Tensor]:
         """From (environments, rows, n) codes to (C, environments, n, rows) values."""
@@ -149,7 +161,8 @@ def _train(
         return y.unflatten(-1, x.shape[:2]).transpose(1, 2), log_det.unflatten(-1, x.shape[:2])
 
     def terms(base: Regressions, squares: Tensor, log_det: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        return with_outliers(base.log_prob(squares, freedom_of(tails)[:, None]) + log_det, x, outliers)
+        ordinary = base.log_prob(squares, freedom_of(tails)[:, None]) + log_det
+        return with_outliers(ordinary, outlier_density(x), OUTLIER_MEAN + OUTLIER_SCALE * outliers)
 
     def reweighted(y: Tensor, log_det: Tensor, x: Tensor) -> tuple[Regressions, Tensor, Tensor, Tensor]:
         """By EM: the regressions, the rows' weights in them, their chances of being no outlier, and their density."""

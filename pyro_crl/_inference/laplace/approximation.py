@@ -1,6 +1,5 @@
-"""The Laplace approximation of the saturated model, for each value of the scales of drift and offsets."""
+"""The Laplace approximation of the saturated model, under each value of its discrete sites."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -8,94 +7,140 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ..._model.drift import (
-    DRIFT_FREEDOM,
-    DRIFT_SCALES,
-    FACTOR_FREEDOM,
-    WEIGHT_DRIFT,
-    spurious_effects,
-)
-from ..._model.mixing import OFFSET_SCALES
-from ..._model.terms import OFF
-from .expansion import Laplace, weights_of
+from ..._model.scale_mixtures import OFF, entries_of
+from ..._model.sites import Sites
+from ..space import CURVES, WEIGHTS
+from ..traces import normal_of
+from .expansion import Laplace, coefficients_of
 from .gaussian import Block, Quadratic
-from .mixture import TermPosterior
-from .prior import Prior, log_prob_of_factors
+from .hierarchy import refined
+from .mixture import CoefficientPrior, TermPosterior
+from .prior import Prior
 from .secant import with_secants
 
-SCALE_TOLERANCE = 20.0  # nats by which a scale must trail a smaller one, for no larger one to be tried
-FACTOR_STEPS, FACTOR_DRAWS = 6, 100  # budgets of the search for the drift's factors
+LEVEL_TOLERANCE = (
+    12.0  # nats by which a choice of the discrete sites must trail, for its neighbours not to be tried
+)
 
 
 @dataclass(frozen=True)
 class Approximation:
-    """The likelihood of the mechanisms' coefficients under each choice of scales, times that choice's prior."""
+    """The likelihood of the coefficients under each of some hypotheses, times that hypothesis's prior probability.
 
-    laplace: Laplace
-    priors: list[Prior]
+    A hypothesis is an expansion, which has its targets, and a prior, which has values of the other discrete sites.
+    The first expansion is at the mode.
+    """
+
+    hypotheses: list[tuple[Laplace, Prior]]
     likelihoods: Quadratic
+    has_widened: bool = False  # whether a discrete site has risen, so that the peak lies elsewhere
 
     @classmethod
     def of(cls, laplace: Laplace) -> Self:
         laplace = _with_own_widths_fixed(laplace)
-        first = cls._over_scales(laplace, laplace.prior)
-        favoured = first._terms(laplace.prior.edges.T > 0).favoured(laplace.model.terms)
+        first = cls._over_levels(laplace, 0.0, 0.0)
+        favoured = first._terms(laplace.saturated.graph).favoured(first.coefficients)
         if favoured.any():
-            laplace = with_secants(laplace, first.best, favoured)
-        if first.largest_drift > min(DRIFT_SCALES):
-            return cls._over_scales(laplace, _shared_out(laplace, first.best))
-        return cls._over_scales(laplace, laplace.prior) if favoured.any() else first
+            laplace = with_secants(laplace, first.best, first.coefficients, favoured)
+        found = cls._over_levels(*refined(replace(laplace, values=first.best.values)))
+        levels = laplace.saturated.space.levels
+        return replace(
+            found, has_widened=any(found.best.values[name] > laplace.values[name] for name in levels)
+        )
 
     @classmethod
-    def _over_scales(cls, laplace: Laplace, factors: Prior) -> Self:
-        """The evidence has one peak in each scale, and a sparser graph moves that down."""
-        # One blur serves all scales. If it grew with them, its Occam factor would count against the large ones.
-        blur = _drift_of_coefficients(laplace, factors.drift * factors.factors)
-        priors, likelihoods, evidence = [], [], list[float]()
-        for drift in DRIFT_SCALES:
-            first = len(evidence)
-            for offsets in OFFSET_SCALES if factors.movable.any() else [0.0]:
-                priors.append(prior := replace(factors, drift=drift, offsets=offsets))
-                own = _blurred(laplace.marginal(prior).likelihood, blur)
-                likelihoods.append(own := replace(own, constant=own.constant + prior.log_prob_of_scales))
-                evidence.append(float(own.constant + weights_of(own, laplace.prior).log_integral))
-                if evidence[-1] < max(evidence[first:]) - SCALE_TOLERANCE:
-                    break
-            if max(evidence[first:]) < max(evidence) - SCALE_TOLERANCE:
-                break
-        return cls(laplace, priors, Quadratic.stack(likelihoods))
+    def joined(cls, parts: list[Self]) -> Self:
+        likelihoods = (
+            torch.cat(each) for each in zip(*(vars(part.likelihoods).values() for part in parts), strict=True)
+        )
+        return cls([each for part in parts for each in part.hypotheses], Quadratic(*likelihoods))
+
+    @classmethod
+    def _over_levels(cls, laplace: Laplace, correction: float, tolerance: float = LEVEL_TOLERANCE) -> Self:
+        """The search spreads from the present values. The evidence has one peak, which no graph moves far."""
+        levels, values = laplace.saturated.space.levels, laplace.values
+        # The coefficients' drift stays as it is. If it grew with the other scales, its Occam factor would count
+        # against the large ones.
+        drift, constant = _drift_of_coefficients(laplace), correction + laplace.saturated.layout.log_prob
+        found: dict[tuple[int, ...], tuple[float, Prior, Quadratic]] = {}
+        waiting = [tuple(int(values[name]) for name in levels)]
+        while waiting:
+            if (choice := waiting.pop(0)) in found:
+                continue
+            chosen = {name: torch.full_like(values[name], k) for name, k in zip(levels, choice, strict=True)}
+            prior = Prior.of(laplace.saturated, values | chosen, laplace.widths)
+            own = laplace.marginal(prior).likelihood
+            own = Block.of(own.slope, own.precision, drift, own.precision).leaving(own)
+            own = replace(own, constant=own.constant + constant + prior.log_prob_of_choices)
+            evidence = float(own.constant + coefficients_of(own, prior).log_integral)
+            found[choice] = evidence, prior, own
+            if evidence >= max(each[0] for each in found.values()) - tolerance:
+                waiting += _neighbours(
+                    choice, [*levels.values()], [_matters(laplace, name) for name in levels]
+                )
+        _, priors, likelihoods = zip(*found.values(), strict=True)
+        return cls([(laplace, prior) for prior in priors], Quadratic.stack(list(likelihoods)))
+
+    @property
+    def laplace(self) -> Laplace:
+        return self.hypotheses[0][0]
+
+    @cached_property
+    def coefficients(self) -> CoefficientPrior:
+        return CoefficientPrior.of(self.laplace.saturated, self.laplace.prior)
 
     @cached_property
     def evidence(self) -> Tensor:
-        """Of the saturated model, under each of ``priors``."""
-        return self.likelihoods.constant + weights_of(self.likelihoods, self.laplace.prior).log_integral
+        """Of the saturated model, under each hypothesis."""
+        return self.likelihoods.constant + coefficients_of(self.likelihoods, self.laplace.prior).log_integral
 
     @property
+    def log_evidence(self) -> float:
+        """Under the mode's own targets."""
+        return float(self._at_mode.logsumexp(0))
+
+    @cached_property
     def best(self) -> Prior:
-        return self.priors[int(self.evidence.argmax())]
+        """Among those of the mode's own targets."""
+        return self.hypotheses[int(self._at_mode.argmax())][1]
+
+    @property
+    def _at_mode(self) -> Tensor:
+        return self.evidence[: sum(laplace is self.laplace for laplace, _ in self.hypotheses)]
+
+    @property
+    def at_best(self) -> Laplace:
+        return replace(self.laplace, values=self.best.values)
 
     @cached_property
     def probable(self) -> Tensor:
         """(G,) booleans: the terms that are more likely on than off under the saturated model, or that last."""
-        graph = self.laplace.prior.edges.T > 0
-        return self.probable_in(graph) | self.laplace.model.terms.lasting
+        return self.probable_in(self.laplace.saturated.graph) | self.laplace.saturated.terms.lasting
 
     def probable_in(self, graph: Tensor) -> Tensor:
         return self._terms(graph).on > 0.5
 
+    def probable_singles(self, graph: Tensor) -> Sites:
+        """Likewise for the entries of each site that acts in every graph and may be off."""
+        space, on = self.laplace.saturated.space, self._terms(graph).singles > 0.5
+        start = space.shared[WEIGHTS].start
+        places = {
+            name: slice(space.shared[name].start - start, space.shared[name].stop - start)
+            for name in space.mixtures[1:-1]
+        }
+        return {name: on[place].view(space.shapes[name]) for name, place in places.items()}
+
     def _terms(self, graph: Tensor) -> TermPosterior:
-        return TermPosterior.of(self.likelihoods, self.laplace.model.terms, graph)
+        return TermPosterior.of(self.likelihoods, self.coefficients, graph)
 
-    @property
-    def largest_drift(self) -> float:
-        """The scale of the latent that drifts most."""
-        return self.best.drift * float(self.best.factors.max())
 
-    @property
-    def expected_drift(self) -> float:
-        """The posterior mean of that scale."""
-        scales = self.evidence.new_tensor([prior.drift for prior in self.priors])
-        return float(self.evidence.softmax(0) @ scales * self.best.factors.max())
+def _matters(laplace: Laplace, name: str) -> bool:
+    return name != "offset_scale" or bool(laplace.saturated.movable.any())
+
+
+def _neighbours(choice: tuple[int, ...], sizes: list[int], moving: list[bool]) -> list[tuple[int, ...]]:
+    steps = [(k, value + step) for k, value in enumerate(choice) for step in (1, -1) if moving[k]]
+    return [(*choice[:k], value, *choice[k + 1 :]) for k, value in steps if 0 <= value < sizes[k]]
 
 
 def _with_own_widths_fixed(laplace: Laplace) -> Laplace:
@@ -103,70 +148,22 @@ def _with_own_widths_fixed(laplace: Laplace) -> Laplace:
 
     One may be a width, which trades with its latent's scale. To first order, shrinking both would excuse any edge.
     """
-    terms, (shared, _) = laplace.model.terms, laplace.point.flat()
+    terms, shared = laplace.saturated.terms, laplace.flat[0]
     if not terms.lasting:
         return laplace
-    fixed = (terms.least == 0).repeat_interleave(terms.size).to(shared) / OFF**2
-    places = torch.arange(len(shared) - len(fixed), len(shared), device=shared.device)
-    return laplace.informed(places, places, fixed)
-
-
-def _blurred(likelihood: Quadratic, scales: Tensor) -> Quadratic:
-    """Integrate out a drift of the coefficients, with these scales."""
-    return Block.of(likelihood.slope, likelihood.precision, scales, likelihood.precision).leaving(likelihood)
-
-
-def _drift_of_coefficients(laplace: Laplace, scales: Tensor) -> Tensor:
-    """The scale of each one's drift, given those of the latents' own.
-
-    A flow's error in one latent fakes effects between that one's neighbours. And a code's error grows with the signal,
-    and passes the shape of one latent's law on to the others: so terms drift by its share of the variance of their
-    latents' residuals, and the weights by as much of that as changes along a curved surface.
-    """
-    terms, point, errors = laplace.model.terms, laplace.point, laplace.point.error_shares
-    spurious = spurious_effects(point.weights.hypot(terms.by_edge(point.curves).T), scales)
-    uneven = laplace.prior.unevenness * errors.outer(errors).sqrt()
-    weights = (WEIGHT_DRIFT / terms.units[1, :, None].abs()).hypot(uneven).hypot(spurious)
-    bends = (spurious[terms.child] * terms.parents).amax(1)
-    curves = terms.drift.hypot(bends[:, None] * terms.drift / terms.drift[:, :1])
-    curves = curves.hypot(terms.largest(errors)[:, None])
-    return torch.cat([(weights * (laplace.prior.edges > 0)).flatten(), curves.flatten()])
-
-
-def _shared_out(laplace: Laplace, prior: Prior) -> Prior:
-    """Share a drift out among the latents and the entries, by MacKay's fixed-point updates of their variances.
-
-    An entry's t prior is replaced by a normal with its posterior mean variance. So an entry that the rows can't tell
-    from a weight keeps the variance of the t, tails and all.
-    """
-    spare = DRIFT_FREEDOM - 2
-    for _ in range(FACTOR_STEPS):
-        scales, entries = prior.drift * prior.factors, prior.drift_scales
-        standard = torch.where(entries > 0, laplace.draw(prior, FACTOR_DRAWS).drift / entries, 0)
-        variance = standard.var(0)
-        signal = (standard.mean(0).square() - variance / FACTOR_DRAWS) * prior.excess.square()
-        determined = (1 - variance) * (entries > 0)
-        excess = (spare + signal.clamp(min=0)) / (spare + determined)
-        weighted = signal * (DRIFT_FREEDOM + determined) / (spare + signal.clamp(min=0))
-        weighted, determined = (_by_latent(x.sum(0).clamp(min=0), scales) for x in (weighted, determined))
-        squares = (scales.square() * weighted + FACTOR_FREEDOM * prior.drift**2) / (
-            determined + FACTOR_FREEDOM
-        )
-        level = _likeliest_level(squares.sqrt())
-        prior = replace(prior, drift=level, factors=squares.sqrt() / level, excess=excess.sqrt())
-    return prior
-
-
-def _likeliest_level(scales: Tensor) -> float:
-    """The drift's scale, given the (n,) latents' own."""
-    return max(
-        DRIFT_SCALES,
-        key=lambda level: math.log(DRIFT_SCALES[level]) + log_prob_of_factors(scales / level, FACTOR_FREEDOM),
+    places = torch.arange(len(shared), device=shared.device)[laplace.saturated.space.shared[CURVES]]
+    return laplace.informed(
+        places, places, (terms.least == 0).repeat_interleave(terms.size).to(shared) / OFF**2
     )
 
 
-def _by_latent(values: Tensor, scales: Tensor) -> Tensor:
-    """Sum (n, n + 1) values of the drift's entries, each pair's in proportion to its two latents' variances."""
-    variances, pairs = scales.square(), values[:, :-1].tril(-1)
-    shared = (pairs + pairs.T) * variances[:, None] / (variances[:, None] + variances)
-    return shared.sum(1) + values.diagonal() + values[:, -1]
+def _drift_of_coefficients(laplace: Laplace) -> Tensor:
+    """The prior scale of each one's drift."""
+    sites, scales = laplace.prior.sites, laplace.flat[0].new_zeros(laplace.saturated.space.coefficients)
+    weights, curves = (
+        normal_of(entries_of(sites[name]["fn"]))[1].expand_as(sites[name]["value"]).flatten()
+        for name in ("weight_drift", "curve_drift")
+    )
+    scales[: len(weights)] = weights * laplace.saturated.graph.T.flatten()
+    scales[len(scales) - len(curves) :] = curves
+    return scales

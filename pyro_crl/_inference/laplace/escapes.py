@@ -1,4 +1,4 @@
-"""Whether any rows escape their interventions. Half of the prior is on none, except in a screen."""
+"""A start for the model in which some rows escape their interventions."""
 
 from dataclasses import replace
 
@@ -8,6 +8,8 @@ from torch.nn.functional import logsigmoid
 
 from ..._model.escapes import ESCAPE_MEAN, ESCAPE_SCALE, log_odds_of
 from ..._model.graphs import MAX_FULL
+from ..._model.saturated import error_variances
+from ..space import weights_of
 from .expansion import Laplace
 
 ROWS, STEPS = 6000, 40  # budgets of a first look, by EM
@@ -19,26 +21,29 @@ LEAST_GAIN = 3.0  # a budget: the whole model is fitted with escapes only if the
 @torch.no_grad()
 def with_escapes(laplace: Laplace) -> Laplace | None:
     """A start for the model in which rows escape. None if it is that already, or if the latents show no sign of it."""
-    point, targets = laplace.point, laplace.model.targets
-    if point.escapes.numel() or len(point.weights) > MAX_FULL:
+    values, layout, terms = laplace.values, laplace.saturated.layout, laplace.saturated.terms
+    if laplace.saturated.escapes or layout.n > MAX_FULL:
         return None
-    interventions, escapes, gain = point.interventions.clone(), point.offsets[:, :1] * 0, 0.0
-    for e, z in laplace.model.sample(point, ROWS):
-        if targets[e].any():
-            residuals = z - z @ point.weights.T
-            if point.curves.any():
-                residuals = laplace.model.terms.to_noise(residuals, z, point.curves, targets[e] & False)[0]
-            usual = _normal(residuals, 0, 1 + point.error_variances)[:, targets[e]].sum(1)
-            own, escapes[e], interventions[e, targets[e]] = _mixture(z[:, targets[e]], usual)
+    means, precisions = (values[name].clone() for name in ("intervened_mean", "intervened_precision"))
+    escapes, gain = torch.zeros_like(means[..., 0]), 0.0
+    for e, (z, targeted) in enumerate(zip(laplace.unmixed.sample(ROWS), layout.targets, strict=True)):
+        if targeted.any():
+            residuals = z - z @ weights_of(values).T
+            if values["curves"].any():
+                residuals = terms.to_noise(residuals, z, values["curves"], targeted & False)[0]
+            usual = _normal(residuals, 0, 1 + error_variances(values))[:, targeted].sum(1)
+            own, escapes[e], means[e, 0, targeted], precisions[e, 0, targeted] = _mixture(
+                z[:, targeted], usual
+            )
             gain += max(0, own - ROW_TOLERANCE * len(z)) if escapes[e] > RARE else 0
     if gain < LEAST_GAIN:
         return None
-    prior = replace(laplace.prior, mean=replace(laplace.prior.mean, escapes=0 * escapes))
-    return Laplace.at(laplace.model, prior, replace(point, interventions=interventions, escapes=escapes))
+    own_laws = {"intervened_mean": means, "intervened_precision": precisions, "escapes": log_odds_of(escapes)}
+    return Laplace.at(replace(laplace.saturated, escapes=True), values | own_laws, laplace.widths)
 
 
-def _mixture(values: Tensor, usual: Tensor) -> tuple[float, Tensor, Tensor]:
-    """For (rows, S) targets and each row's usual log-density: the gain, the escapes, and the (S, 2) intervention."""
+def _mixture(values: Tensor, usual: Tensor) -> tuple[float, Tensor, Tensor, Tensor]:
+    """For (rows, S) targets and each row's usual log-density: the gain, the escapes, and means and precisions."""
     single, escapes = _normal(values, values.mean(0), values.var(0)).sum(), usual.new_zeros(())
     perturbed = (_normal(values, values.mean(0), values.var(0)).sum(1) - usual - ESCAPE_MEAN).sigmoid()
     for _ in range(STEPS):
@@ -49,7 +54,7 @@ def _mixture(values: Tensor, usual: Tensor) -> tuple[float, Tensor, Tensor]:
         total = changed.logaddexp(usual + logsigmoid(log_odds_of(escapes)))
         perturbed = (changed - total).exp()
     gain = total.sum() - single - escapes.square() / 2
-    return float(gain), escapes, torch.stack([-variance.log() / 2, mean * variance.rsqrt()], 1)
+    return float(gain), escapes, mean, 1 / variance
 
 
 def _normal(values: Tensor, mean: Tensor | float, variance: Tensor) -> Tensor:

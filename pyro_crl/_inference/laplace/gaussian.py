@@ -13,6 +13,7 @@ from typing import Self
 import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
+from torch.nn.functional import pad
 
 BLOCK = 384  # a budget: columns of a symmetric product that are formed at once
 
@@ -76,6 +77,17 @@ class Block:
     def log_integral(self) -> Tensor:
         return (self.slope.square() / 2 - self.factor.diagonal(dim1=-2, dim2=-1).log()).sum(-1)
 
+    @property
+    def root(self) -> Tensor:
+        """Of their covariance, given the rest."""
+        eye = torch.eye(self.factor.shape[-1]).to(self.factor)
+        return self.scales[..., None] * solve_triangular(self.factor.mT, eye, upper=True)
+
+    def joint_root(self, rest: Tensor) -> Tensor:
+        """Of the covariance of these and the rest, from a root of the rest's own."""
+        own = self.root
+        return torch.cat([torch.cat([own, -own @ (self.coupling @ rest)], 1), pad(rest, (len(own), 0))])
+
     def leaving(self, rest: Quadratic) -> Quadratic:
         """The log-likelihood of the rest, with these parameters integrated out: a Schur complement."""
         coupling, precision = self.coupling.flatten(0, -2), rest.precision.clone()
@@ -112,6 +124,14 @@ class Marginal:
         shared = torch.cat([self.shared.given(weights, random), weights], 1)
         own = self.own.given(shared, random)
         return shared, own.new_zeros(*own.shape[:-1], len(self.free)).masked_scatter(self.free, own)
+
+    def variances(self, weights: Block) -> tuple[Tensor, Tensor]:
+        """Of the same, given the weights' posterior."""
+        shared, own = self.shared.joint_root(weights.root), self.own.root
+        each = own.square().sum(-1) + (own @ self.own.coupling @ shared).square().sum(-1)
+        return shared.square().sum(1), each.new_zeros(len(each), len(self.free)).masked_scatter(
+            self.free, each
+        )
 
 
 @dataclass(frozen=True)

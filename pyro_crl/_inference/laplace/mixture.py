@@ -1,22 +1,96 @@
 """Integrating a Gaussian likelihood over the mechanisms' coefficients, whose priors are mixtures of normals.
 
-The coefficients are some weights, and then some terms' blocks. Each mixture is replaced by one normal that shrinks as
-much. As in expectation propagation, the integral is then corrected block by block, which is exact if the blocks are
-independent a posteriori.
+The coefficients are some single numbers, and then some terms' blocks. Each mixture is replaced by one normal that
+shrinks as much. As in expectation propagation, the integral is then corrected block by block, which is exact if the
+blocks are independent a posteriori.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from ..._model.linear import WEIGHT_SCALES
-from ..._model.terms import OFF, TERM_SCALES, Terms
+from ..._model.scale_mixtures import OFF, ScaleMixture, as_scale_mixture, entries_of
+from ..._model.terms import Terms
+from ..space import CURVES, WEIGHTS
 from .gaussian import Block, Quadratic
+from .prior import Prior
+from .saturated import Saturated
 
 FAVOURED = 3.0  # a budget: the Bayes factor under which a term changes a graph's evidence too little to need more care
 PASSES = 3  # a budget; more change a log-evidence by under 0.1
+
+
+@dataclass(frozen=True)
+class Mixtures:
+    """The (..., C) variances and log-probabilities of some mixtures' components. The first is the one that is off."""
+
+    variances: Tensor
+    log_shares: Tensor
+
+    @classmethod
+    def of(cls, laws: list[ScaleMixture]) -> Self:
+        """Of all the laws' entries in turn."""
+        most, variances, shares = max(law.scales.shape[-1] for law in laws), [], []
+        for law in laws:
+            scales, own = (
+                pad(x.reshape(-1, x.shape[-1]).double(), (0, most - x.shape[-1]))
+                for x in (law.scales, law.shares)
+            )
+            off = scales <= 2 * OFF
+            variances.append(pad(scales.square().masked_fill(off, 1), (1, 0), value=OFF**2))
+            shares.append(torch.cat([(own * off).sum(1, keepdim=True), own * ~off], 1))
+        used = (joined := torch.cat(shares)).any(0).index_fill(0, joined.new_zeros(1, dtype=torch.long), True)
+        return cls(torch.cat(variances)[:, used], joined[:, used].log())
+
+    def __getitem__(self, which: Tensor | slice | int | None) -> "Mixtures":
+        return Mixtures(self.variances[which], self.log_shares[which])
+
+    def __len__(self) -> int:
+        return self.variances.shape[-2]
+
+    @property
+    def off(self) -> Tensor:
+        return self.log_shares[..., 0].exp()
+
+    @property
+    def widest(self) -> Tensor:
+        """The largest scale."""
+        return (self.variances * (self.log_shares > -torch.inf)).amax(-1).sqrt()
+
+
+@dataclass(frozen=True)
+class CoefficientPrior:
+    """The mixtures of the single coefficients, and of the terms.
+
+    The first n² single ones are the weights, with a row for each effect. Any others act in every graph.
+    """
+
+    singles: Mixtures
+    blocks: Mixtures
+    terms: Terms
+
+    @classmethod
+    def of(cls, saturated: Saturated, prior: Prior) -> Self:
+        laws = {}
+        for name in saturated.space.mixtures:
+            value = prior.values[name]
+            law = as_scale_mixture(name, entries_of(prior.sites[name]["fn"]), value)
+            laws[name] = law.expand((len(value), 1) if name == CURVES else value.shape)
+        laws[WEIGHTS] = ScaleMixture(laws[WEIGHTS].scales[:, :-1], laws[WEIGHTS].shares[:, :-1])
+        blocks = Mixtures.of([laws.pop(CURVES)])
+        return cls(Mixtures.of(list(laws.values())), blocks, saturated.terms)
+
+    def only(self, terms: Tensor) -> Self:
+        return replace(self, blocks=self.blocks[terms], terms=self.terms[terms])
+
+    def acting(self, graphs: Tensor, terms: Tensor | None = None) -> Tensor:
+        """(..., D) booleans: the coefficients that act in some graphs, or those of their edges and of these terms."""
+        edges, terms = graphs.mT.flatten(-2), self.terms.acting(graphs) if terms is None else terms
+        singles = pad(edges, (0, len(self.singles) - edges.shape[-1]), value=True)
+        return torch.cat([singles, terms.repeat_interleave(self.terms.size, -1)], -1)
 
 
 @dataclass(frozen=True)
@@ -26,26 +100,28 @@ class Integral:
     Attributes:
         value: (K,), its logarithm.
         scales: (K, D), of the normals that stand for the prior.
-        log_probs: (K, G, 4), the posterior of each block's scale among ``TERM_SCALES``.
+        log_probs: (K, G, C), the posterior of each block's component.
+        singles: (K, S, C), likewise.
     """
 
     value: Tensor
     scales: Tensor
     log_probs: Tensor
+    singles: Tensor
 
     @classmethod
     def of(
         cls,
         slope: Tensor,
         precision: Tensor,
-        shares: Tensor,
+        singles: Mixtures,
+        blocks: Mixtures,
         size: int,
         passes: int = PASSES,
         first: float = 1.0,
     ) -> Self:
-        """``shares`` is the prior that goes with ``log_probs``. The blocks start with the scale ``first``."""
-        (copies, count, _), options = shares.shape, slope.new_tensor(TERM_SCALES).square()
-        split, log_shares = slope.shape[1] - count * size, shares.log()
+        """The mixtures have a leading dimension of K or 1. The blocks start with the scale ``first``."""
+        copies, count, split = len(slope), len(blocks), len(singles)
         variances = torch.ones_like(slope)
         variances[:, split:] = first**2
         for left in range(passes - 1, -1, -1):
@@ -56,26 +132,22 @@ class Integral:
             # Terms go one at a time, or two that explain the same thing would both turn off.
             for k in range(count if left else 0):
                 own = slice(split + k * size, split + (k + 1) * size)
-                ratios = options / current[:, own.start, None]
-                ratio = _tilted(mean[:, own], covariance[:, own, own], ratios, log_shares[:, k])[1]
+                ratios = blocks.variances[:, k] / current[:, own.start, None]
+                ratio = _tilted(mean[:, own], covariance[:, own, own], ratios, blocks.log_shares[:, k])[1]
                 variances[:, own] *= ratio[:, None]
                 _rescale(mean, covariance, own, ratio)
-            spreads, weights = covariance.diagonal(dim1=1, dim2=2)[:, :split, None, None], mixture(slope)
-            gains, ratio = _tilted(
-                mean[:, :split, None], spreads, weights[0] / current[:, :split, None], weights[1]
-            )
+            spreads = covariance.diagonal(dim1=1, dim2=2)[:, :split, None, None]
+            ratios = singles.variances / current[:, :split, None]
+            gains, ratio = _tilted(mean[:, :split, None], spreads, ratios, singles.log_shares)
             variances[:, :split] *= ratio
-        blocks = covariance[:, split:, split:].view(copies, count, size, count, size).diagonal(dim1=1, dim2=3)
-        means, ratios = mean[:, split:].view(copies, count, size), options / current[:, split::size, None]
-        each = _tilted(means, blocks.movedim(-1, 1), ratios, log_shares)[0]
+        among = covariance[:, split:, split:].view(copies, count, size, count, size).diagonal(dim1=1, dim2=3)
+        means, ratios = (
+            mean[:, split:].view(copies, count, size),
+            blocks.variances / current[:, split::size, None],
+        )
+        each = _tilted(means, among.movedim(-1, 1), ratios, blocks.log_shares)[0]
         value = block.log_integral + gains.logsumexp(-1).sum(-1) + each.logsumexp(-1).sum(-1)
-        return cls(value, block.scales, each.log_softmax(-1))
-
-
-def mixture(like: Tensor) -> tuple[Tensor, Tensor]:
-    """The variances of the weights' prior, and their log-probabilities."""
-    scales, shares = like.new_tensor(list(WEIGHT_SCALES.items())).T
-    return scales.square(), shares.log()
+        return cls(value, block.scales, each.log_softmax(-1), gains.log_softmax(-1))
 
 
 def _tilted(mean: Tensor, covariance: Tensor, ratios: Tensor, log_shares: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,11 +175,6 @@ def _rescale(mean: Tensor, covariance: Tensor, own: slice, ratio: Tensor) -> Non
     covariance.baddbmm_(rows.mT, response, alpha=-1)
 
 
-def places_of(graph: Tensor, terms: Tensor, size: int) -> Tensor:
-    """Those of the coefficients of a graph's edges and of some (G,) terms. Weights have a row for each effect."""
-    return torch.cat([graph.T.flatten(), terms.repeat_interleave(size)]).nonzero()[:, 0]
-
-
 @dataclass(frozen=True)
 class TermPosterior:
     """Of G terms under one graph, which may have cycles, and the best of a batch of likelihoods.
@@ -116,33 +183,39 @@ class TermPosterior:
         on: (G,), the probability that each is on; 0 if it does not act.
         alone: (G,), the same if all others were off.
         scales: of the normals that stand for the prior of all coefficients; 0 for those that do not act.
+        singles: (S,), the probability that each single coefficient is on.
     """
 
     on: Tensor
     alone: Tensor
     scales: Tensor
+    singles: Tensor
 
     @classmethod
-    def of(cls, likelihoods: Quadratic, terms: Terms, graph: Tensor) -> Self:
-        acting, like = terms.acting(graph), likelihoods.slope
-        places, shares = places_of(graph, acting, terms.size), terms.shares[acting][None].to(like)
+    def of(cls, likelihoods: Quadratic, prior: CoefficientPrior, graph: Tensor) -> Self:
+        terms, like, free = prior.terms, likelihoods.slope, prior.acting(graph)
+        acting, places = terms.acting(graph), free.nonzero()[:, 0]
+        singles, blocks = prior.singles[free[: len(prior.singles)]][None], prior.blocks[acting][None]
         slope, precision = like[:, places], likelihoods.precision[:, places[:, None], places]
         # The choice of likelihood is made with no term on, and with all.
-        widths = [torch.where(places < graph.numel(), max(WEIGHT_SCALES), s).to(like) for s in (OFF, 1.0)]
+        widths = [pad(singles.widest[0], (0, len(places) - len(singles)), value=s) for s in (OFF, 1.0)]
         rough = torch.stack([Block.of(slope, precision, scales).log_integral for scales in widths])
         best = (likelihoods.constant + rough).argmax(1).unique()
-        found = Integral.of(
-            slope[best], precision[best], shares.expand(len(best), -1, -1), terms.size, 2 * PASSES
-        )
+        found = Integral.of(slope[best], precision[best], singles, blocks, terms.size, 2 * PASSES)
         k = (likelihoods.constant[best] + found.value).argmax()
-        alone = Integral.of(slope[best[k, None]], precision[best[k, None]], shares, terms.size, 1, OFF)
+        alone = Integral.of(
+            slope[best[k, None]], precision[best[k, None]], singles, blocks, terms.size, 1, OFF
+        )
         on, by_itself = (
             like.new_zeros(len(terms)).masked_scatter(acting, -each[:, 0].expm1())
             for each in (found.log_probs[k], alone.log_probs[0])
         )
-        return cls(on, by_itself, torch.zeros_like(like[0]).index_copy(0, places, found.scales[k]))
+        each = like.new_zeros(len(prior.singles)).index_copy(
+            0, places[: len(singles)], -found.singles[k, :, 0].expm1()
+        )
+        return cls(on, by_itself, torch.zeros_like(like[0]).index_copy(0, places, found.scales[k]), each)
 
-    def favoured(self, terms: Terms) -> Tensor:
+    def favoured(self, prior: CoefficientPrior) -> Tensor:
         """(G,) booleans: those that the rows speak for, with the others or alone."""
-        on, off = self.on.maximum(self.alone), terms.shares[:, 0]
+        on, off = self.on.maximum(self.alone), prior.blocks.off
         return on * off >= FAVOURED * (1 - on) * (1 - off)

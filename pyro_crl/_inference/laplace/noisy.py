@@ -13,25 +13,26 @@ from torch import Tensor
 from torch.nn.functional import pad
 from tqdm.auto import tqdm
 
+from ..._model.drift import used_entries
 from ..._model.flow import through
-from ..._model.residual import amplitude_scales, random_frequencies
+from ..._model.saturated import error_shares
+from ..._model.sites import Sites
 from ..._model.terms import Terms
-from ..estimate import Estimate
 from ..initialise.noise.estimates import Estimates
-from ..layout import Layout
+from ..mode import Mode, intervened
 from ..moments import Moments, nearest_plane
 from ..rows import Rows
+from ..space import WEIGHTS, weights_of
 from ..training import Stage, counted
 from .approximation import Approximation
+from .at_mode import spreads_of, standardised, with_cosines
 from .escapes import with_escapes
 from .expansion import Laplace
-from .parameters import Parameters
-from .prior import Prior
-from .restarts import affine_laplace, spreads_of, standardised, with_cosines
-from .terms import one_way, with_candidates, with_terms, without_cycles
+from .saturated import Saturated
+from .terms import is_free, one_way, with_candidates, with_terms, without_cycles
 
 NORMAL_TAILS = -2.0  # the tails' parameter of a t with 12,000 degrees of freedom
-FIRST_DRIFT = 0.12  # the scale that the search for the mode starts from
+FIRST_DRIFT = 3  # the place, among the drift's scales, of the one that the search for the mode starts from
 ROUNDS = 3  # of Gauss-Newton steps and new scales of the drift; a budget
 # A mechanism that levels off misses its child's mean by much where the parent is moved far. One search for the mode
 # starts with this many times the drift in the means, or it would deny the edge to meet them.
@@ -42,97 +43,95 @@ LOOSE_MEANS = 10.0
 MOST_ERROR = 0.25
 
 
-def amplitudes_of(estimate: Estimate, estimates: Estimates, drawn: Rows) -> Tensor:
+def amplitudes_of(mode: Mode, estimates: Estimates, drawn: Rows) -> Tensor:
     """(n,): the residual layer's amplitude for each latent, as a share of its spread."""
-    return estimates.bends.amplitudes(estimate.points[0].residual[:, :-1] @ _slopes(estimate, drawn))
+    return estimates.bends.amplitudes(mode.values["unmixing"][:, :-1] @ _slopes(mode, drawn))
 
 
 def approximate_noisy(
-    estimate: Estimate, estimates: Estimates, drawn: Rows, restarts: int, stage: Stage
+    mode: Mode, possible: Terms, estimates: Estimates, drawn: Rows, count: int, stage: Stage
 ) -> list[Approximation]:
-    """From an estimate on ``drawn`` codes. The restarts share their mode, and differ in their cosines."""
-    layout, flow, slopes = estimate.layout, estimate.flow_of(0), _slopes(estimate, drawn)
-    point = _unlinked(estimate.points[0], Moments.of(flow(drawn.values.T)[0], None, drawn))
+    """From a mode on ``drawn`` codes. The results share their peak, and differ in their cosines."""
+    slopes, codes = _slopes(mode, drawn), estimates.codes
     variances, axes = torch.linalg.eigh(slopes @ estimates.error @ slopes.T)
-    point = replace(
-        point, noise=axes * variances.clamp(min=0).sqrt(), tails=torch.full_like(point.tails, NORMAL_TAILS)
-    )
-    codes = estimates.codes
+    values = _unlinked(mode.values, Moments.of(mode.flow(drawn.values.T)[0], None, drawn))
     if codes.errors is not None:
         codes = replace(codes, errors=slopes.float() @ codes.errors @ slopes.float().T)
-    start = affine_laplace(codes, flow, point, estimate.terms_of(0), layout, torch.zeros_like(layout.movable))
+    start = with_errors(replace(mode, values=values), codes, axes * variances.clamp(min=0).sqrt())
 
     def bent(laplace: Laplace) -> Laplace:
-        head, measured = laplace.point.residual, spreads_of(laplace)
-        spreads = (
-            (measured.square() - (head[:, :-1] @ laplace.point.noise).square().sum(1)).clamp(min=1).sqrt()
-        )
-        frequencies = random_frequencies(head / measured[:, None])
-        scales = amplitude_scales(
-            spreads * estimates.bends.amplitudes(head[:, :-1] @ slopes), len(frequencies)
-        )
-        return with_cosines(
-            replace(laplace, prior=replace(laplace.prior, movable=layout.movable)), frequencies, scales
-        )
+        linear = laplace.values["unmixing"][:, :-1]
+        errors = (linear @ laplace.values["code_error"]).square().sum(1)
+        spreads = (spreads_of(laplace).square() - errors).clamp(min=1).sqrt()
+        laplace = replace(laplace, saturated=replace(laplace.saturated, movable=mode.layout.movable))
+        return with_cosines(laplace, spreads * estimates.bends.amplitudes(linear @ slopes))
 
-    with counted("Laplace approximation", 2 * ROUNDS + restarts, "round", stage) as bar:
-        return approximate_with_errors(
-            start, (1.0, LOOSE_MEANS), layout, estimate.possible, bent, restarts, bar
-        )
+    with counted("Laplace approximation", 2 * ROUNDS + count, "round", stage) as bar:
+        return approximate_with_errors(start, (1.0, LOOSE_MEANS), possible, bent, count, bar)
+
+
+def with_errors(mode: Mode, codes: Rows, root: Tensor, unevenness: float = 0.0) -> Laplace:
+    """At a mode whose codes have an error, with this (n, n) root of its covariance after the flow."""
+    values = mode.values | {"code_error": root, "tails": root.new_full(root.shape[:1], NORMAL_TAILS)}
+    saturated = Saturated.of(replace(mode, values=values), codes, torch.zeros_like(mode.layout.movable))
+    return standardised(Laplace.at(replace(saturated, unevenness=unevenness), values, {"tails": 0 * root[0]}))
 
 
 def approximate_with_errors(
     start: Laplace,
     looseness: Sequence[float],
-    layout: Layout,
     possible: Terms,
     widened: Callable[[Laplace], Laplace],
     count: int,
     bar: tqdm,
 ) -> list[Approximation]:
-    """Search for a mode with each ``looseness`` of the means. The best is ``widened`` anew for each result."""
-    start, possible = without_cycles(start, layout.graph_prior.required), possible.within(layout.allowed)
+    """Search for a peak with each ``looseness`` of the means. The best is ``widened`` anew for each result."""
+    start, possible = without_cycles(start), possible.within(start.saturated.graph)
 
     def climbed(laplace: Laplace) -> Approximation:
         for _ in range(ROUNDS):
             found = Approximation.of(laplace.climbed())
-            laplace = replace(found.laplace, prior=found.best)
+            laplace = found.at_best
             bar.update()
         return found
 
-    def finished(mode: Approximation) -> Approximation:
-        laplace = widened(replace(mode.laplace, prior=mode.best))
-        found = Approximation.of(with_candidates(standardised(laplace), possible))
+    def finished(peak: Approximation) -> Approximation:
+        found = Approximation.of(with_candidates(standardised(widened(peak.at_best)), possible))
         bar.update()
         return found
 
-    modes = [climbed(replace(start, prior=_loosened(start.prior, means))) for means in looseness]
-    mode = max(modes, key=lambda found: float(found.evidence.logsumexp(0)))
-    if escaping := with_escapes(replace(mode.laplace, prior=mode.best)):
+    peak = max(
+        (climbed(_loosened(start, means)) for means in looseness), key=lambda found: found.log_evidence
+    )
+    if escaping := with_escapes(peak.at_best):
         bar.total += ROUNDS
-        mode = max(mode, climbed(escaping), key=lambda found: float(found.evidence.logsumexp(0)))
-    possible = possible[possible.lasting | (possible.largest(mode.laplace.point.error_shares) < MOST_ERROR)]
-    first = finished(mode)
-    if (first.probable & (first.laplace.prior.curves == 0)).any():
+        peak = max(peak, climbed(escaping), key=lambda found: found.log_evidence)
+    possible = possible[possible.lasting | (possible.largest(error_shares(peak.laplace.values)) < MOST_ERROR)]
+    first = finished(peak)
+    if (first.probable & ~is_free(first.laplace)).any():
         bar.total += ROUNDS + 1
-        probable = one_way(first.laplace.model.terms[first.probable])
-        curved = with_terms(replace(mode.laplace, prior=mode.best), probable, free=True)
-        mode = climbed(without_cycles(curved, layout.graph_prior.required))
-        first = finished(mode)
-    return [first, *(finished(mode) for _ in range(1, count))]
+        probable = one_way(first.laplace.saturated.terms[first.probable])
+        peak = climbed(without_cycles(with_terms(peak.at_best, probable, free=True)))
+        first = finished(peak)
+    return [first, *(finished(peak) for _ in range(1, count))]
 
 
-def _slopes(estimate: Estimate, drawn: Rows) -> Tensor:
+def _slopes(mode: Mode, drawn: Rows) -> Tensor:
     """The (n, n) slopes of the plane that is nearest to the flow."""
-    return nearest_plane(drawn.values.double(), through(estimate.flow_of(0), drawn.values)[0].double())[0]
+    return nearest_plane(drawn.values.double(), through(mode.flow, drawn.values)[0].double())[0]
 
 
-def _unlinked(point: Parameters, moments: Moments) -> Parameters:
+def _unlinked(values: Sites, moments: Moments) -> Sites:
     """The same noise terms, taken for the latents, so that weights which noise leaves open stay small."""
-    head = point.residual - point.weights @ point.residual
-    means = moments.after(head[None]).gaussians()[0][0]
-    return replace(point, residual=head, weights=0 * point.weights, interventions=pad(means, (1, 0)))
+    head = values["unmixing"] - weights_of(values) @ values["unmixing"]
+    means = moments.after(head[None]).gaussians()[0][0, ..., 0]
+    return (
+        values | {"unmixing": head, WEIGHTS: 0 * values[WEIGHTS]} | intervened(means, torch.ones_like(means))
+    )
 
 
-def _loosened(prior: Prior, means: float) -> Prior:
-    return replace(prior, drift=FIRST_DRIFT, excess=pad(prior.excess[..., :-1], (0, 1), value=means))
+def _loosened(laplace: Laplace, means: float) -> Laplace:
+    n, values = laplace.saturated.layout.n, laplace.values
+    widths = pad(torch.ones(n, n), (0, 1), value=means)[used_entries(n)].to(values["drift"])
+    values = values | {"drift_scale": torch.full_like(values["drift_scale"], FIRST_DRIFT)}
+    return Laplace.at(laplace.saturated, values, laplace.widths | {"drift": widths})

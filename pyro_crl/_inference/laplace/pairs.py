@@ -1,5 +1,6 @@
 """The saturated model's log-likelihood to second order, for many latents with linear mechanisms.
 
+This is the library's own model's information in closed form, where that from each row's scores would cost too much.
 Every parameter but the tails and the outliers then changes an environment's noise terms by an affine map,
 δε = R (ε, 1). The noise terms are independent, so a row's score in R_ij is correlated with that in R_ji alone, and
 its score in R_ii with that in the shift R_in. The information in R is thus made of 2 × 2 blocks, which need few rows.
@@ -18,10 +19,15 @@ from torch import Tensor
 from torch.linalg import solve_triangular
 from torch.nn.functional import pad
 
-from .batch import Batch
+from ..._model.drift import HeavyTailed, used_entries
+from ..._model.sites import Sites
+from ..space import Space, weights_of
+from ..traces import Site, log_density
 from .gaussian import Block, Quadratic
-from .parameters import Parameters
 from .saturated import Saturated
+from .scores import missed_curvature
+
+DRAWS = 100  # a budget, for the variances of the environments' own parameters
 
 
 @dataclass(frozen=True)
@@ -29,74 +35,101 @@ class Changes:
     """How the parameters change each environment's R at a point without drift, with (E, n) ``targets``.
 
     The P = n (n + 1) / 2 pairs are (R_ij, R_ji) for i > j, and (R_ii, R_in). Each has four parameters of the
-    environment's own, some of them idle: the drift of both entries, and the intervention's a and b.
+    environment's own, some of them idle: the drift of both entries, and the target's log-precision and mean.
     """
 
-    at: Parameters
+    space: Space
+    values: Sites
     targets: Tensor
+
+    @cached_property
+    def slopes(self) -> Tensor:
+        """(E, n): of a target's noise term in its latent, and 0 for any other latent."""
+        return self.targets * self.values["intervened_precision"][:, 0].sqrt()
 
     @cached_property
     def entries(self) -> Tensor:
         """(P, 2): the pairs' places in a flattened R."""
-        n = len(self.at.weights)
+        n = self.targets.shape[1]
         i, j = torch.tril_indices(n, n, device=self.targets.device)
         return torch.stack([i * (n + 1) + j, torch.where(i == j, i * (n + 1) + n, j * (n + 1) + i)], 1)
 
     @cached_property
     def diagonal(self) -> Tensor:
         """(P,) booleans."""
-        return self.entries[:, 0] % (len(self.at.weights) + 2) == 0
+        return self.entries[:, 0] % (self.targets.shape[1] + 2) == 0
 
     @cached_property
     def inputs(self) -> Tensor:
         """(E, n + 1, n + 1): the map from (ε, 1) back to (y, 1)."""
-        last = pad(torch.zeros_like(self.at.residual[:1, 1:]), (0, 1), value=1.0)
-        forward = self.at.noise_maps(self.targets)[:, 0, 0] @ torch.cat([self.at.residual, last])
+        head, eye = self.values["unmixing"], torch.eye(self.targets.shape[1]).to(self.slopes)
+        last = pad(torch.zeros_like(head[:1, 1:]), (0, 1), value=1.0)
+        own = self.slopes[..., None] * torch.cat(
+            [eye.expand(len(self.slopes), -1, -1), -self.values["intervened_mean"].mT], -1
+        )
+        forward = own.where(self.targets[..., None], pad(eye - weights_of(self.values), (0, 1))) @ torch.cat(
+            [head, last]
+        )
         return torch.cat([forward, last.expand(len(forward), -1, -1)], 1).inverse()
 
     @cached_property
     def gains(self) -> Tensor:
         """(E, 2, n): the factors on each row of B and of Θ."""
-        return torch.stack([~self.targets, self.targets * self.at.interventions[..., 0].exp()], 1)
+        return torch.stack([~self.targets, self.slopes], 1)
 
     @cached_property
     def design(self) -> Tensor:
         """(E, P, 2, 4): the slopes of each pair in its own parameters."""
         design = self.inputs.new_zeros(len(self.targets), len(self.entries), 2, 4)
         design[..., 0, 0], design[..., 1, 1] = 1, self.diagonal
-        design[:, self.diagonal, 0, 2] = self.targets.to(design)
-        design[:, self.diagonal, 1, 2] = self.targets * self.at.interventions[..., 1]
-        design[:, self.diagonal, 1, 3] = -self.targets.to(design)
+        design[:, self.diagonal, 0, 2] = self.targets.to(design) / 2
+        design[:, self.diagonal, 1, 3] = -self.slopes
         return design
 
     @cached_property
     def places(self) -> Tensor:
         """(P, 4): of those among an environment's L flat parameters, and L for an idle one."""
-        shared, own = self.at.flat()
-        index = self.at.like(shared, torch.arange(own.shape[1], device=own.device))
-        places = pad(index.drift.flatten()[self.entries], (0, 2))
-        places[self.diagonal, 2:], places[~self.diagonal, 1:] = index.interventions, own.shape[1]
+        own, n = self.space.own, self.targets.shape[1]
+        index, used = (
+            torch.arange(self.width, device=self.targets.device),
+            used_entries(n).to(self.targets.device),
+        )
+        drift = torch.full_like(used, self.width, dtype=torch.long).masked_scatter(used, index[own["drift"]])
+        places = pad(drift.flatten()[self.entries], (0, 2), value=self.width)
+        places[self.diagonal, 2:] = torch.stack(
+            [index[own["intervened_precision"]], index[own["intervened_mean"]]], 1
+        )
         return places
+
+    @property
+    def width(self) -> int:
+        """L."""
+        return max(place.stop for place in self.space.own.values())
 
     def by_pair(self, own: Tensor) -> Tensor:
         return pad(own, (0, 1))[..., self.places]
 
     def as_matrices(self, pairs: Tensor) -> Tensor:
         """From (..., P, 2) values to (..., n, n + 1)."""
-        return pairs.flatten(-2)[..., self.entries.flatten().argsort()].unflatten(-1, self.at.residual.shape)
+        return pairs.flatten(-2)[..., self.entries.flatten().argsort()].unflatten(
+            -1, self.values["unmixing"].shape
+        )
 
     def of_shared(self, shared: Tensor) -> Tensor:
         """(..., E, P, 2), from (..., G) changes."""
-        step, at = self.at.like(shared, self.at.flat()[1]), self.at
-        usual = step.residual - at.weights @ step.residual - step.weights @ at.residual
-        rows = torch.einsum("eki,...kia->...eia", self.gains, torch.stack([usual, step.residual], -3))
+        step, at = self.space.parts(shared, shared.new_zeros(0, self.width)), self.values
+        usual = step["unmixing"] - weights_of(at) @ step["unmixing"] - weights_of(step) @ at["unmixing"]
+        rows = torch.einsum("eki,...kia->...eia", self.gains, torch.stack([usual, step["unmixing"]], -3))
         return (rows @ self.inputs).flatten(-2)[..., self.entries]
 
     def in_shared(self, in_rows: Tensor) -> Tensor:
         """From (..., 2, n, n + 1) slopes in B and Θ to (..., G) slopes, which are 0 for tails and outliers."""
-        (usual, own), at = in_rows.unbind(-3), self.at
-        in_residual = pad((own + usual - at.weights.T @ usual).flatten(-2), (0, len(at.weights) + 1))
-        return torch.cat([in_residual, (usual @ -at.residual.T).flatten(-2)], -1)
+        (usual, own), at, places = in_rows.unbind(-3), self.values, self.space.shared
+        head, weights = places["unmixing"], places["coefficients"]
+        in_head = pad(
+            (own + usual - weights_of(at).T @ usual).flatten(-2), (head.start, weights.start - head.stop)
+        )
+        return torch.cat([in_head, (usual @ -at["unmixing"].T).flatten(-2)], -1)
 
     def slope(self, pairs: Tensor) -> Tensor:
         """(G,), from the (E, P, 2) slopes in R."""
@@ -106,7 +139,7 @@ class Changes:
 
     def information(self, pairs: Tensor) -> Tensor:
         """(G, G), from the (E, P, 2, 2) information in R."""
-        n, inputs, gains = len(self.at.weights), self.inputs, self.gains
+        n, inputs, gains = self.targets.shape[1], self.inputs, self.gains
         same, cross = (
             self.as_matrices(x) for x in (pairs.diagonal(dim1=2, dim2=3), pairs[..., [0, 1], [1, 0]])
         )
@@ -138,9 +171,19 @@ class PairwiseMarginal:
         whitened = own.slope[..., None] - own.coupling @ self.changes.of_shared(shared).movedim(0, -1)
         whitened += torch.randn_like(whitened) if random else 0
         values = own.scales[..., None] * solve_triangular(own.factor.mT, whitened, upper=True)
-        flat = values.new_zeros(len(values), self.changes.at.flat()[1].shape[1] + 1, len(weights))
-        flat.index_add_(1, self.changes.places.flatten(), values.flatten(1, 2))
-        return shared, flat[:, :-1].movedim(-1, 0)
+        return shared, self._flat(values)
+
+    def variances(self, weights: Block) -> tuple[Tensor, Tensor]:
+        """The part of an environment's own that comes from the shared parameters is estimated from draws."""
+        shared, own = self.shared.joint_root(weights.root), self.own.root
+        changes = self.changes.of_shared(torch.randn(DRAWS, len(shared)).to(shared) @ shared.T).movedim(0, -1)
+        each = own.square().sum(-1) + (own @ self.own.coupling @ changes).square().mean(-1)
+        return shared.square().sum(1), self._flat(each.minimum(self.own.scales.square())[..., None])[0]
+
+    def _flat(self, values: Tensor) -> Tensor:
+        """From (E, P, 4, draws) values to (draws, E, L)."""
+        flat = values.new_zeros(len(values), self.changes.width + 1, values.shape[-1])
+        return flat.index_add_(1, self.changes.places.flatten(), values.flatten(1, 2))[:, :-1].movedim(-1, 0)
 
 
 @dataclass(frozen=True)
@@ -156,16 +199,22 @@ class PairwiseExpansion:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, model: Saturated, at: Parameters) -> Self:
+    def of(cls, saturated: Saturated, values: Sites) -> Self:
         """Each product of two noise terms' functions has the product of their means, in its own environment."""
-        changes, n, (shared, _) = Changes(at, model.targets), len(at.weights), at.flat()
-        value, in_shapes = shared.new_zeros(()), shared.new_zeros(2, n + 1)
-        gradient, moments = torch.zeros_like(at.drift), shared.new_zeros(len(model.targets), 6, n)
-        for e, batch in model.batches(at):
-            own = _sums(batch)
-            value, in_shapes = value + batch.log_likelihood, in_shapes + own[2]
-            gradient[e] += own[0]
-            moments[e] += own[1]
+        space, targets, like = saturated.space, saturated.layout.targets, values["tails"]
+        changes, n, value = Changes(space, values, targets), len(like), like.new_zeros(())
+        gradient, moments = like.new_zeros(len(targets), n, n + 1), like.new_zeros(len(targets), 6, n)
+        in_shapes = like.new_zeros(2, space.shared["curves"].stop)
+        for blocks in saturated.blocks:
+            sites = saturated.sites_of(values, blocks)
+            own, value = (
+                _sums(sites["latents"], like, blocks.weights),
+                value + (log_density(sites) * blocks.weights).sum(),
+            )
+            gradient.index_add_(0, blocks.environments, own[0])
+            moments.index_add_(0, blocks.environments, own[1])
+            in_shapes[:, space.shared["tails"]] += own[2][:, :-1]
+            in_shapes[:, space.shared["outliers"]] += own[2][:, -1:]
         rows, pulls, squares, products, stretches, skews = moments.unbind(1)
         same = torch.cat([pulls[..., None] * (squares / rows)[:, None], pulls[..., None]], -1)
         cross = pad(products[..., None] * (products / rows)[:, None], (0, 1))
@@ -173,8 +222,7 @@ class PairwiseExpansion:
         cross.diagonal(dim1=1, dim2=2).copy_(skews)
         information = same.flatten(1)[:, changes.entries].diag_embed()
         information[..., 0, 1] = information[..., 1, 0] = cross.flatten(1)[:, changes.entries[:, 0]]
-        slope, squared = pad(in_shapes, (at.residual.numel(), n * n))
-        among = squared + 3 * slope.abs()  # as in the dense expansion
+        slope, among = in_shapes[0], in_shapes[1] + missed_curvature(saturated, in_shapes[0])
         return cls(changes, value, gradient.flatten(1)[:, changes.entries], information, slope, among)
 
     def moved(self, shared: Tensor, own: Tensor) -> Self:
@@ -196,16 +244,21 @@ class PairwiseExpansion:
         return PairwiseMarginal(*left.without_first(shared_scales), own, changes)
 
 
-def _sums(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-    """Over its rows, by their chances of being no outlier. ψ is the slope of a noise term's log-density.
+def _sums(site: Site, tails: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Over the rows of each block of the site ``latents``, by their chances of being no outlier.
 
-    They are the (n, n + 1) gradient in R; the (6, n) sums of 1, ψ², ε², ψ ε, (1 + ψ ε)² and (1 + ψ ε) ψ; and the
-    (2, n + 1) sums of the scores in the tails and the outliers, and of their squares.
+    ψ is the slope of a noise term's log-density. The sums are the (n, n + 1) gradient in R; the (6, n) sums of 1, ψ²,
+    ε², ψ ε, (1 + ψ ε)² and (1 + ψ ε) ψ; and the (2, n + 1) sums of the scores in the tails and the outliers, and of
+    their squares.
     """
-    noise, pull, in_tails = (x.double() for x in batch.laws[0].in_noise())
-    shares, stretch = batch.shares.double(), 1 + pull * noise
-    gradient = (pull.T * shares) @ pad(noise, (0, 1), value=1.0)
-    gradient.diagonal().add_(shares.sum())
+    law, z = site["fn"], site["value"]
+    noise, ordinary = law.ordinary.transforms[-1].inv(z).double(), torch.sub(*law.parts(z)).sigmoid().double()
+    with torch.enable_grad():
+        inputs = [x.detach().requires_grad_() for x in (noise, tails.expand_as(noise))]
+        pull, in_tails = torch.autograd.grad(HeavyTailed(inputs[1]).log_prob(inputs[0]).sum(), inputs)
+    shares, stretch = ordinary * weights, 1 + pull * noise
+    gradient = (pull * shares[..., None]).mT @ pad(noise, (0, 1), value=1.0)
+    gradient.diagonal(dim1=1, dim2=2).add_(shares.sum(1, keepdim=True))
     each = (
         torch.ones_like(noise),
         pull.square(),
@@ -214,5 +267,7 @@ def _sums(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         stretch.square(),
         stretch * pull,
     )
-    scores = torch.cat([shares[:, None] * in_tails, batch.in_outliers()], 1)
-    return gradient, shares @ torch.stack(each), torch.stack([scores.sum(0), scores.square().sum(0)])
+    in_outliers = (1 - ordinary - law.log_odds.sigmoid()) * weights
+    scores = torch.cat([shares[..., None] * in_tails, in_outliers[..., None]], -1).flatten(0, 1)
+    moments = torch.einsum("br,kbrn->bkn", shares, torch.stack(each))
+    return gradient, moments, torch.stack([scores.sum(0), scores.square().sum(0)])

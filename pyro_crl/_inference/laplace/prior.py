@@ -1,105 +1,75 @@
-"""The saturated model's prior, as independent normals."""
+"""The independent normals that stand for the model's priors, as its trace gives them."""
 
-import math
 from dataclasses import dataclass
-from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from ..._model.drift import (
-    DRIFT_FREEDOM,
-    DRIFT_SCALES,
-    FACTOR_FREEDOM,
-    TAILS_SCALE,
-    entry_scales,
-    free_entries,
-)
-from ..._model.linear import OFFSET_SCALE
-from ..._model.mixing import OFFSET_SCALES
-from .parameters import Parameters
-
-BROAD = OFFSET_SCALE  # the prior scale of the interventions and of the mixing's affine part, which the rows pin down
-# The prior scale of each axis of the codes' error, as a share of what the instruments make it.
-ERROR_SCALE = 0.3
+from ..._model.mixing import NONE
+from ..._model.scale_mixtures import as_scale_mixture, entries_of
+from ..._model.sites import Sites
+from ..space import CURVES
+from ..traces import Site, normal_of, prior_sites
+from .saturated import Saturated
 
 
 @dataclass(frozen=True)
 class Prior:
-    """Given its scales.
+    """Of the free sites, given the values of all others.
 
     Attributes:
-        mean: 0 but for the residual layer's affine part, and under noise the codes' error and the tails.
-        edges: (n, n), the scale of each weight, with a row for each effect; 0 if it is left out.
-        curves: (G,), that of each further term's coefficients.
-        cosines: (n, K), that of the residual layer's other weights.
-        movable: as in :class:`Mixing`.
-        factors: each latent's drift, relative to ``drift``.
-        excess: each entry's drift, relative to its latents'. It stands for the heavy tails of their prior.
-        unevenness: the spread of the logarithm of the codes' error variance, where the model leaves that out.
+        sites: the trace at those values.
+        means, scales: of the shared parameters and of the environments' own. A scale of 0 holds one at its mean.
     """
 
-    mean: Parameters
-    targets: Tensor
-    edges: Tensor
-    curves: Tensor
-    cosines: Tensor
-    movable: Tensor
-    factors: Tensor
-    excess: Tensor
-    drift: float = 0.0
-    offsets: float = 0.0
-    unevenness: float = 0.0
+    values: Sites
+    sites: dict[str, Site]
+    means: tuple[Tensor, Tensor]
+    scales: tuple[Tensor, Tensor]
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, saturated: Saturated, values: Sites, widths: Sites, narrowing: float = 1.0) -> Self:
+        """``widths`` multiplies the scales of some sites, and an entry with a width of 0 is held at its value.
+
+        A coefficient's prior has heavy tails, so its normal is widened by its own size. Before that, the usual size of
+        one that is on is multiplied by ``narrowing``.
+        """
+        space, sites, means, scales = saturated.space, prior_sites(saturated.model, values), {}, {}
+        targeted = saturated.layout.targets[:, None]
+        used = {
+            "intervened_mean": targeted,
+            "intervened_precision": targeted,
+            "offsets": saturated.movable[:, None, None],
+        }
+        for name in space.shapes:
+            law, value = entries_of(sites[name]["fn"]), values[name]
+            if name in space.mixtures:
+                squares = value.square().mean(1, keepdim=True) if name == CURVES else value.square()
+                usual = as_scale_mixture(name, law, value).on().variance
+                mean, scale = 0 * value, (narrowing**2 * usual + squares).sqrt()
+            else:
+                mean, scale = (each.to(value) for each in normal_of(law))
+            width = torch.ones_like(value) * widths.get(name, 1.0) * used.get(name, 1.0)
+            means[name] = mean.where(width > 0, space.transforms[name].inv(value))
+            scales[name] = width * scale * (scale > 2 * NONE)
+        return cls(values, sites, space.joined(means), space.joined(scales))
 
     @property
-    def drift_scales(self) -> Tensor:
-        return entry_scales(self.drift * self.factors) * self.excess * free_entries(self.targets)
-
-    @cached_property
-    def scales(self) -> tuple[Tensor, Tensor]:
-        n, mean = len(self.edges), self.mean
-        return Parameters(
-            pad(self.cosines, (n + 1, 0), value=BROAD),
-            torch.full_like(mean.tails, 0 if mean.noise.numel() else TAILS_SCALE),
-            torch.ones_like(mean.outliers),
-            ERROR_SCALE * mean.noise.norm(dim=0).expand_as(mean.noise),
-            self.edges,
-            self.curves[:, None].expand_as(mean.curves),
-            BROAD * self.targets[..., None].expand_as(mean.interventions).to(self.edges),
-            self.drift_scales,
-            self.offsets * self.movable[:, None].expand_as(mean.offsets).to(self.edges),
-            self.targets.any(1, keepdim=True).expand_as(mean.escapes).to(self.edges),
-        ).flat()
-
-    @property
-    def coefficients(self) -> int:
-        """How many of the shared parameters are the mechanisms' own."""
-        return self.edges.numel() + self.mean.curves.numel()
-
-    @property
-    def log_prob_of_scales(self) -> float:
-        shares = log_prob_of_factors(self.factors, FACTOR_FREEDOM) + log_prob_of_factors(
-            self.excess, DRIFT_FREEDOM
+    def log_prob_of_choices(self) -> float:
+        """Of the discrete sites, and of any that is observed."""
+        sites = (
+            site for site in self.sites.values() if site["is_observed"] or site["fn"].has_enumerate_support
         )
-        return math.log(DRIFT_SCALES[self.drift] * OFFSET_SCALES[self.offsets]) + shares
+        return float(sum(site["fn"].log_prob(site["value"]).sum() for site in sites))
 
-    def deviation(self, point: Parameters) -> tuple[Tensor, ...]:
-        return tuple(x - mean for x, mean in zip(point.flat(), self.mean.flat(), strict=True))
-
-    def point(self, shared: Tensor, own: Tensor) -> Parameters:
-        return self.mean.like(shared + self.mean.flat()[0], own)
-
-    def allowing(self, point: Parameters) -> Parameters:
-        """Without whatever has a scale of 0."""
-        return self.point(*(x * (s > 0) for x, s in zip(self.deviation(point), self.scales, strict=True)))
-
-    def log_prob(self, point: Parameters) -> float:
-        pairs = zip(self.deviation(point), self.scales, strict=True)
-        return -sum(float(torch.where(s > 0, x / s, 0).square().sum()) for x, s in pairs) / 2
-
-
-def log_prob_of_factors(factors: Tensor, freedom: float) -> float:
-    """Of the logarithms of factors whose inverse squares are χ² over their freedom, relative to factors of 1."""
-    precisions = factors**-2
-    return freedom * float((precisions.log() - precisions + 1).sum()) / 2
+    def log_prob(self, flat: tuple[Tensor, Tensor]) -> float:
+        """Up to a constant."""
+        each = zip(flat, self.means, self.scales, strict=True)
+        return (
+            -sum(
+                float(torch.where(scale > 0, (x - mean) / scale, 0).square().sum()) for x, mean, scale in each
+            )
+            / 2
+        )

@@ -1,202 +1,179 @@
-"""The log-likelihood of the saturated model, and its expansion to second order.
-
-The weights, the drift and the codes' error act on an environment's rows only through a few affine maps. So the rows'
-scores are taken in those maps, and the chain rule is applied once, to their sums.
-"""
+"""The saturated model of one mode: the Pyro model with a weight for every ordered pair of latents, cycles allowed."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._model.flow import Flow, through
+from ..._model.escapes import Escaping
+from ..._model.flow import Flow
+from ..._model.frozen import FrozenMixing
+from ..._model.program import Model
+from ..._model.saturated import Drifting
+from ..._model.sites import Sites
 from ..._model.terms import Terms
-from ..rows import Rows
-from .batch import Batch, Unmixed
-from .gaussian import Expansion, add_gram, mirrored
-from .parameters import Parameters
+from ..layout import Layout
+from ..mode import Mode
+from ..rows import Blocks, Rows
+from ..space import GIVEN, Space
+from ..traces import Site, log_density, prior_sites, row_sites, single
 
-VALUES_AT_ONCE = 1 << 21  # bounds the memory of the rows' scores
-INFORMATION_ROWS = 24_000  # a budget: enough for ten times the most parameters. The gradient takes all rows
+VALUES_AT_ONCE = 1 << 21  # bounds the memory of a pass over the rows
 LEAST_ROWS = 500  # of an environment in a sample, if it has as many; enough for a variance to within about 6%
-# A tolerance, added to the diagonal of a sum in single precision to keep it positive definite.
-ROUNDING = 1e-4
 
 
 @dataclass(frozen=True)
 class Saturated:
-    """The rows' codes, and all that is held fixed: one flow, the cosines' frequencies, (E, n) targets, and terms.
+    """The rows' codes, and all that the model takes as given while its flow is frozen.
 
-    ``first`` is the (n, n) linear part of the residual layer at the estimate that the cosines were added to.
+    Attributes:
+        graph: the (n, n) edges that have weights.
+        first, frequencies, scales, movable, error_root: as in :class:`FrozenMixing`.
+        unevenness: as in :class:`Drifting`.
     """
 
     codes: Rows
     flow: Flow
-    frequencies: Tensor
-    targets: Tensor
-    first: Tensor
+    layout: Layout
+    graph: Tensor
     terms: Terms
-    _unmixed: dict[int, Unmixed] = field(default_factory=dict)  # it changes only with the offsets
+    first: Tensor
+    frequencies: Tensor
+    scales: Tensor
+    movable: Tensor
+    escapes: bool
+    error_root: Tensor | None = None
+    unevenness: float = 0.0
+    _flowed: list[tuple[Rows, Tensor, Tensor]] = field(
+        default_factory=list
+    )  # it changes only with the offsets
 
-    @property
-    def uneven(self) -> bool:
-        """Whether the codes differ in their errors."""
-        return self.codes.errors is not None
-
-    def of_rows(self, codes: Rows) -> "Saturated":
-        return replace(self, codes=codes, _unmixed={})
-
-    def weights(self, at: Parameters) -> Tensor:
-        """Θ. The cosines move the first estimate's latents, and the linear part acts on the result.
-
-        Their prior thus favours no linear part, and with it no weight, over another.
-        """
-        linear, shift, cosines = at.residual.tensor_split([len(self.first), len(self.first) + 1], 1)
-        return torch.cat([linear, shift, linear @ self.first.inverse() @ cosines], 1)
-
-    def _in_residual(self, at: Parameters, scores: Tensor) -> None:
-        """Turn (rows, n (n + 1 + K)) scores in Θ into those in ``at.residual``."""
-        n, back = len(self.first), self.first.inverse()
-        scores = scores.view(len(scores), n, -1)
-        scores[..., :n] += scores[..., n + 1 :] @ (back @ at.residual[:, n + 1 :]).T.to(scores)
-        scores[..., n + 1 :] = (at.residual[:, :n] @ back).T.to(scores) @ scores[..., n + 1 :]
-
-    @torch.no_grad()
-    def log_likelihood(self, at: Parameters) -> float:
-        return float(sum(batch.log_likelihood for _, batch in self.batches(at)))
-
-    @torch.no_grad()
-    def expand(self, at: Parameters, in_offsets: bool = True, rough: bool = False) -> Expansion:
-        """To second order. The information is the sum of the rows' outer products of scores.
-
-        Those in the offsets take a pass back through the flow, and can be left at 0. A ``rough``
-        information, from fewer rows and in single precision, is enough to take a step.
-        """
-        (shared, own), n, maps = at.flat(), len(at.weights), at.noise_maps(self.targets, self.uneven)
-        local = (
-            maps[0].numel() + n + at.escapes.shape[1]
-        )  # the scores in an environment's own values come first
-        index = at.like(torch.arange(len(shared), device=own.device), own)
-        # Then come those in the shared parameters that act on the rows directly.
-        direct = torch.cat([x.flatten() for x in (index.residual, index.tails, index.outliers, index.curves)])
-        value, gradient = own.new_zeros(()), torch.zeros_like(shared)
-        among, each = own.new_zeros(len(shared), len(shared)), []
-        among_direct = own.new_zeros(len(direct), len(direct), dtype=torch.float32 if rough else own.dtype)
-        budget = INFORMATION_ROWS // (1 + rough)
-        for e, size in enumerate(self.codes.sizes.tolist()):
-            total, sample = own.new_zeros(local + len(direct)), []
-            stride = math.ceil(size * len(own) / budget)
-            for batch in self._batches(at, e, maps[e]):
-                summed, some = batch.scores(stride, self.flow if in_offsets else None)
-                value, total = value + batch.log_likelihood, total + summed
-                sample.append(some)
-            rows = torch.cat(sample)
-            for scores in (rows, total[None]):
-                self._in_residual(at, scores[:, local : local + at.residual.numel()])
-            rows, weight = rows.to(among_direct), size / len(rows)
-            add_gram(among_direct, rows[:, local:], weight)
-            information = weight * (rows[:, :local].T @ rows).double()
-            information.diagonal().mul_(1 + ROUNDING * rough)
-
-            places, by_shared, by_own = _chain(at, e, self.targets, self.uneven)
-            with_shared = own.new_zeros(local, len(shared)).index_copy(1, direct, information[:, local:])
-            among[places] += by_shared.T @ with_shared
-            with_shared[:, places] += information[:, :local] @ by_shared
-            among[:, places] += with_shared.T @ by_shared
-            gradient[direct] += total[local:]
-            gradient[places] += total[:local] @ by_shared
-            each.append(
-                (
-                    total[:local] @ by_own,
-                    by_own.T @ with_shared,
-                    by_own.T @ information[:, :local] @ by_own,
-                )
-            )
-        among_direct.diagonal().mul_(1 + ROUNDING * rough)
-        among[direct[:, None], direct] += mirrored(among_direct)
-        # Tails and outliers act through an exponential, whose curvature the outer products miss where it is near 0.
-        exponents = slice(at.residual.numel(), at.residual.numel() + n + 1)
-        among.diagonal()[exponents] += 3 * gradient[exponents].abs()
-        in_own, between, among_own = (torch.stack(parts) for parts in zip(*each, strict=True))
-        return Expansion(value, gradient, in_own, among, between, among_own)
-
-    @torch.no_grad()
-    def scatter(self, at: Parameters) -> Tensor:
-        """(E, n + 1, n + 1): the sum of u uᵀ over the rows that follow their environment's own mechanisms.
-
-        u is the measured latents followed by a 1.
-        """
-        total = at.drift.new_zeros(len(self.targets), *[len(at.weights) + 1] * 2)
-        for e, batch in self.batches(at):
-            u = pad(batch.layer.latents.double(), (0, 1), value=1.0)
-            total[e] += (u * batch.parts[0, :, None]).T @ u
-        return total
-
-    @torch.no_grad()
-    def perturbed(self, at: Parameters) -> Tensor:
-        """(N,): each row's chance of not having escaped, were it no outlier."""
-        return torch.cat([batch.own for _, batch in self.batches(at)])
-
-    @torch.no_grad()
-    def outliers(self, at: Parameters) -> Tensor:
-        """(N,): whether each row is more likely an outlier than not."""
-        return torch.cat([batch.shares < 0.5 for _, batch in self.batches(at)])
-
-    @torch.no_grad()
-    def sample(self, at: Parameters, rows: int) -> Iterator[tuple[int, Tensor]]:
-        """For each environment, the latents of its share of about this many ordinary rows."""
-        share, parts = rows / len(self.codes.values), defaultdict(list)
-        for e, batch in self.batches(at):
-            parts[e].append(batch.layer.latents[batch.parts[0] >= batch.parts[0].median().clamp(max=0.5)])
-        for e, own in parts.items():
-            latents = torch.cat(own)
-            yield e, latents[:: math.ceil(len(latents) / max(LEAST_ROWS, share * len(latents)))].double()
-
-    @torch.no_grad()
-    def score_statistics(self, at: Parameters) -> Tensor:
-        """(G,): for each term, the sum of its coefficients' squared score statistics, with all else held fixed."""
-        total, squares = torch.zeros_like(at.curves), torch.zeros_like(at.curves)
-        for _, batch in self.batches(at, scored=True):
-            scores = batch.in_mechanisms()[-1].nan_to_num(0, 0, 0)
-            total, squares = total + scores.sum(0), squares + scores.square().sum(0)
-        return (total.square() / squares.clamp(min=1e-12)).sum(1)
-
-    def batches(self, at: Parameters, scored: bool = False) -> Iterator[tuple[int, Batch]]:
-        """All rows, with their environments."""
-        for e, own in enumerate(at.noise_maps(self.targets, self.uneven)):
-            yield from ((e, batch) for batch in self._batches(at, e, own, scored))
-
-    def _batches(self, at: Parameters, e: int, maps: Tensor, scored: bool = True) -> Iterator[Batch]:
-        if e not in self._unmixed or not torch.equal(self._unmixed[e].offset, at.offsets[e]):
-            own = self.codes[self.codes.environment == e]
-            moved = own.values - at.offsets[e].to(own.values)
-            self._unmixed[e] = Unmixed(at.offsets[e], own.values, own.errors, *through(self.flow, moved))
-        n, unmixed = len(at.weights), self._unmixed[e]
-        width = at.residual.numel() + 4 * at.curves.numel() if scored else len(self.frequencies) + 4 * n * n
-        size = max(64, VALUES_AT_ONCE // width)
-        at = replace(at, residual=self.weights(at))
-        for start in range(0, len(unmixed.y), size):
-            rows = slice(start, start + size)
-            yield Batch(at, self.frequencies, self.terms, self.targets[e], maps, at.escapes[e], unmixed, rows)
-
-
-@torch.enable_grad()
-def _chain(at: Parameters, e: int, targets: Tensor, uneven: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """The slopes of an environment's maps, offset and escapes: in some of the shared parameters, and in its own."""
-    shared, own = at.flat()
-    index = at.like(torch.arange(len(shared), device=own.device), own)
-    acting = index.residual[:, : at.noise.shape[1]], index.noise, index.weights
-    places = torch.cat([each.flatten() for each in acting])
-
-    def local(some: Tensor, own: Tensor) -> Tensor:
-        point = at.like(shared.index_put((places,), some), own[None])
-        return torch.cat(
-            [point.noise_maps(targets[e, None], uneven).flatten(), point.offsets[0], point.escapes[0]]
+    @classmethod
+    def of(cls, mode: Mode, codes: Rows, movable: Tensor) -> Self:
+        """With an affine residual layer. The codes have an error if the mode has a value for it."""
+        head, layout = mode.values["unmixing"], mode.layout
+        return cls(
+            *(codes, mode.flow, layout, layout.allowed, mode.terms, head, head[:0], head[:, :0], movable),
+            escapes="escapes" in mode.values,
+            error_root=mode.values.get("code_error"),
         )
 
-    by_shared, by_own = torch.autograd.functional.jacobian(local, (shared[places], own[e]), vectorize=True)
-    return places, by_shared, by_own
+    @cached_property
+    def mixing(self) -> FrozenMixing:
+        layer = self.first, self.frequencies, self.scales, self.movable
+        return FrozenMixing(self.flow, *layer, self.error_root, self.codes.errors is not None).float()
+
+    @cached_property
+    def model(self) -> Model:
+        mechanisms, targets = Drifting(self.terms, self.unevenness), self.layout.targets[:, None]
+        model = self.layout.model._with_departures(
+            self.graph[None], targets, mechanisms, self.mixing, self.escapes
+        )
+        return model.to(self.codes.values.device, torch.float32)
+
+    @cached_property
+    def space(self) -> Space:
+        """One pass over a row of each environment shows which sites the rows read."""
+        with torch.enable_grad():
+            sites = prior_sites(self.model, {})
+            values = {name: site["value"].clone() for name, site in sites.items() if not site["is_observed"]}
+            inputs = {name: x.requires_grad_() for name, x in values.items() if x.is_floating_point()}
+            x = self.codes.values.new_zeros(len(self.movable), 1, self.mixing.n_columns)
+            total = log_density(row_sites(self.model, values, x)).sum()
+            slopes = torch.autograd.grad(total, list(inputs.values()), allow_unused=True)
+        read = {
+            name
+            for (name, x), slope in zip(inputs.items(), slopes, strict=True)
+            if slope is not None or not x.numel()
+        }
+        return Space.of(sites, read | {"offsets"})  # those act before the flow
+
+    def completed(self, values: Sites) -> Sites:
+        """A value of every site, in float64: the given one, or else the centre of its prior."""
+        n, values = self.layout.n, {name: value for name, value in values.items() if name not in GIVEN}
+        zero = self.layout.choice.new_zeros(())
+        given = {
+            "graph": zero,
+            "target": zero.expand(len(self.movable), 1),
+            "precision": self.first.new_ones(n),
+        }
+        given |= {"weight_drift": self.first.new_zeros(n, n), "curve_drift": 0 * values["curves"]}
+        sites = prior_sites(self.model, values | given)
+        found = {name: site["value"] for name, site in sites.items() if not site["is_observed"]}
+        found |= {name: value for name, value in (values | given).items() if name in found}
+        return {name: value.double() if value.is_floating_point() else value for name, value in found.items()}
+
+    def rows(self, values: Sites) -> Tensor:
+        """As the mixing takes them."""
+        codes, offsets = self.codes, values["offsets"][:, 0].float() * self.movable[:, None]
+        if not (self._flowed and self._flowed[0][0] is codes and torch.equal(self._flowed[0][1], offsets)):
+            with torch.no_grad():
+                rows = self.mixing.rows(codes.values.float(), offsets[codes.environment], codes.errors)
+            self._flowed[:] = [(codes, offsets, rows)]
+        return self._flowed[0][2]
+
+    @cached_property
+    def blocks(self) -> list[Blocks]:
+        """All rows, in parts that fit in memory."""
+        width = self.layout.n * (len(self.frequencies) + 4 * self.layout.n + 20 * bool(len(self.terms)))
+        return self.codes.blocks().split(VALUES_AT_ONCE // width)
+
+    def sites_of(self, values: Sites, blocks: Blocks) -> dict[str, Site]:
+        """The sites of some rows."""
+        own = self.space.of_environments(single(values), blocks.environments)
+        return row_sites(self.model, own, self.rows(values)[blocks.places])
+
+    @torch.no_grad()
+    def log_likelihood(self, values: Sites) -> float:
+        return float(
+            sum(
+                (log_density(self.sites_of(values, each)).double() * each.weights).sum()
+                for each in self.blocks
+            )
+        )
+
+    @torch.no_grad()
+    def unmixed(self, values: Sites) -> "Unmixed":
+        parts = []
+        for blocks in self.blocks:
+            site = self.sites_of(values, blocks)["latents"]
+            z, law = site["value"], site["fn"]
+            ordinary, own = torch.sub(*law.parts(z)).sigmoid(), torch.ones_like(z[..., 0])
+            if isinstance(law.ordinary, Escaping):
+                targeted = self.layout.targets[blocks.environments].any(1, keepdim=True)
+                own = torch.sub(*law.ordinary.parts(z)).sigmoid().where(targeted, 1)
+            parts.append(torch.cat([z, ordinary[..., None], own[..., None]], -1)[blocks.weights > 0])
+        found = torch.cat(parts)
+        return Unmixed(self.codes, found[:, :-2], found[:, -2].nan_to_num(0), found[:, -1].nan_to_num(0))
+
+
+@dataclass(frozen=True)
+class Unmixed:
+    """Each row's measured latents, its chance of being no outlier, and that of not escaping if it is none."""
+
+    codes: Rows
+    latents: Tensor
+    ordinary: Tensor
+    perturbed: Tensor
+
+    @cached_property
+    def scatter(self) -> Tensor:
+        """(E, n + 1, n + 1): the sum of u uᵀ over the rows that follow their environment's own mechanisms.
+
+        u is the latents followed by a 1.
+        """
+        u = pad(self.latents.double(), (0, 1), value=1.0).T * (self.ordinary * self.perturbed).sqrt()
+        return torch.stack([part @ part.T for part in self.codes.by_environment(u)])
+
+    def sample(self, rows: int) -> list[Tensor]:
+        """For each environment, the latents of its share of about this many such rows."""
+        share, found = rows / len(self.latents), []
+        parts = map(self.codes.by_environment, (self.latents.T, self.ordinary * self.perturbed))
+        for latents, chances in zip(*parts, strict=True):
+            kept = latents.T[chances >= chances.median().clamp(max=0.5)]
+            found.append(kept[:: math.ceil(len(kept) / max(LEAST_ROWS, share * len(kept)))].double())
+        return found

@@ -4,13 +4,12 @@ A term can move mass out of a tail that holds no rows. Every row then gains a li
 promise tens of nats, though the gain ends once that tail is empty. The second derivative shows this.
 """
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
-from ..._model.terms import TERM_SCALES
-from .expansion import TOLERANCE, Laplace, weights_of
+from .expansion import TOLERANCE, Laplace
+from .gaussian import Block
+from .mixture import CoefficientPrior
 from .prior import Prior
 
 DECISIVE_GAIN = 1000.0  # a budget: of a term that promises so many nats, enough would be left in any case
@@ -18,19 +17,17 @@ DECISIVE_GAIN = 1000.0  # a budget: of a term that promises so many nats, enough
 DIFFERENCE_STEP = 0.5
 
 
-def with_secants(laplace: Laplace, prior: Prior, which: Tensor) -> Laplace:
+def with_secants(laplace: Laplace, prior: Prior, mixtures: CoefficientPrior, which: Tensor) -> Laplace:
     """For some (G,) terms: add the curvature that the outer products miss on the way to each one's own mode."""
-    marginal, point, size = laplace.marginal(prior), laplace.point, laplace.model.terms.size
-    result, index = laplace, torch.arange(len(which), device=which.device)
-    for k in index[which].tolist():
-        wide = replace(prior, curves=prior.curves.masked_fill(index == k, max(TERM_SCALES)))
-        block, start = weights_of(marginal.likelihood, wide), (k - len(which)) * size
-        own, mean = (
-            torch.arange(start, start + size, device=which.device),
-            block.given(point.tails[None, :0], False),
-        )
+    marginal, curves, size = laplace.marginal(prior), laplace.values["curves"], mixtures.terms.size
+    result, likelihood = laplace, marginal.likelihood
+    for k in which.nonzero()[:, 0].tolist():
+        own = torch.arange(size, device=which.device) + (k - len(which)) * size
+        scales = prior.scales[0][-len(likelihood.slope) :].index_put((own,), mixtures.blocks.widest[k])
+        block = Block.of(likelihood.slope, likelihood.precision, scales)
+        mean = block.given(scales[None, :0], False)
         columns = (torch.cholesky_inverse(block.factor) * block.scales * block.scales[:, None])[:, own]
-        distance = mean[0, own] - point.curves[k]
+        distance = mean[0, own] - curves[k]
         slope = torch.linalg.solve(columns[own], distance)
         squared, whole = (float(x @ torch.linalg.solve(columns[own], x)) for x in (distance, mean[0, own]))
         if (
@@ -47,10 +44,10 @@ def with_secants(laplace: Laplace, prior: Prior, which: Tensor) -> Laplace:
 
 def _missed(laplace: Laplace, shared: Tensor, own: Tensor) -> float:
     """The second derivative along a step, beyond the expansion's. A fold can spoil one side, so the lesser counts."""
-    point, sides = laplace.point, []
+    flat, sides = laplace.flat, []
     for step in ((shared, own), (-shared, -own)):
-        trial = point.like(*(x + change for x, change in zip(point.flat(), step, strict=True)))
-        sides.append(2 * (float(laplace.local.moved(*step).value) - laplace.model.log_likelihood(trial)))
+        trial = laplace.values_at((flat[0] + step[0], flat[1] + step[1]))
+        sides.append(2 * (float(laplace.local.moved(*step).value) - laplace.saturated.log_likelihood(trial)))
         if not sides[-1] > 0:
             return 0.0
     return min(sides)

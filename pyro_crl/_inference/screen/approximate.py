@@ -1,20 +1,22 @@
 """The Laplace approximation on a screen's panel."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..._model.escapes import log_odds_of
 from ..._model.flow import MarginalFlow, through
-from ..._model.residual import FEATURES_A_LATENT, Residual, amplitude_scales, random_frequencies
+from ..._model.residual import FEATURES_A_LATENT
+from ..._model.sites import Sites
 from ..._model.terms import Terms
 from ..experiments import Approximated, Experiments
+from ..laplace.at_mode import spreads_of, with_cosines
 from ..laplace.expansion import Laplace
-from ..laplace.noisy import NORMAL_TAILS, ROUNDS, approximate_with_errors
-from ..laplace.parameters import Parameters
-from ..laplace.restarts import affine_laplace, spreads_of, with_cosines
+from ..laplace.noisy import ROUNDS, approximate_with_errors, with_errors
+from ..mode import Mode, intervened
 from ..rows import Rows
+from ..space import weights_of
+from ..traces import single
 from ..training import Stage, counted
 from .perturbed import Intervention
 from .screening import Screening
@@ -41,57 +43,52 @@ def approximate_screen(screening: Screening, possible: Terms, restarts: int, sta
 
     flow, possible = MarginalFlow(1, layout.n).to(rows.values).requires_grad_(False), possible.to(root)
     terms, curves = possible.within(layout.allowed).start()
-    point = _first_point(screening, panel, root, curves)
-    start = affine_laplace(rows, flow, point, terms, layout, torch.zeros_like(layout.movable))
-    unevenness = SYSTEMATIC_SHARE * float(found.unevenness[places].std(0).mean())
-    start = replace(start, prior=replace(start.prior, unevenness=unevenness))
-    spreads, cosines, each = (
-        spreads_of(start),
-        min(FEATURES_A_LATENT * layout.n, MOST_WEIGHTS // layout.n),
-        [],
-    )
+    mode = Mode(flow, _first_values(screening, panel, root) | {"curves": curves}, terms, layout)
+    start = with_errors(mode, rows, root, SYSTEMATIC_SHARE * float(found.unevenness[places].std(0).mean()))
+    cosines, each = min(FEATURES_A_LATENT * layout.n, MOST_WEIGHTS // layout.n), []
     with counted("Laplace approximation", restarts * (ROUNDS + 1), "round", stage) as bar:
         for _ in range(restarts):
-            frequencies = random_frequencies(point.residual / spreads[:, None], cosines)
-            bent = with_cosines(start, frequencies, amplitude_scales(AMPLITUDE * spreads, len(frequencies)))
-            each += approximate_with_errors(bent, [1.0], layout, possible, lambda mode: mode, 1, bar)
+            bent = with_cosines(start, AMPLITUDE * spreads_of(start), cosines)
+            each += approximate_with_errors(bent, [1.0], possible, lambda peak: peak, 1, bar)
 
-    def experiments(mode: Laplace) -> Experiments:
-        point, weights = mode.point, mode.model.weights(mode.point)
+    def experiments(peak: Laplace, _: Tensor) -> Experiments:
+        values, mixing = peak.values, peak.saturated.mixing.given(single(peak.values))
 
         def unmix(codes: Tensor) -> Tensor:
-            return Residual(weights, mode.model.frequencies, through(flow, codes)[0].double()).latents
+            return mixing.layer(through(flow, codes)[0]).latents.double()
 
-        linear = point.residual[:, : layout.n] @ point.noise @ root.inverse()
-        return screening.experiments(lambda e: screening.measurements(e, unmix, linear), point.weights, stage)
+        linear = values["unmixing"][:, :-1] @ values["code_error"] @ root.inverse()
+        return screening.experiments(
+            lambda e: screening.measurements(e, unmix, linear), weights_of(values), stage
+        )
 
-    targets = screening.probs.clamp(min=1e-300).log().expand(len(each), -1, -1)
-    return Approximated(screening.layout, targets, panel, rows, rows, each[0], each, experiments)
+    targets, weights = screening.probs.clamp(min=1e-300).log(), root.new_full((restarts,), 1 / restarts)
+    return Approximated(
+        screening.layout, panel, rows, rows, each[0], each, weights, lambda *_: targets, experiments
+    )
 
 
-def _first_point(screening: Screening, panel: Tensor, root: Tensor, curves: Tensor) -> Parameters:
+def _first_values(screening: Screening, panel: Tensor, root: Tensor) -> Sites:
     """The codes are the latents' noise terms."""
     layout, n, fitted = screening.layout, screening.layout.n, screening.fitted
     back = fitted.unmixing.inverse()
     linear = back.diagonal()[:, None] * fitted.unmixing * fitted.ratios
     weights = (-back / back.diagonal()).fill_diagonal_(0)
-    interventions, escapes = root.new_zeros(len(panel), n, 2), root.new_zeros(len(panel), 1)
+    (means, scales), escapes = root.new_ones(2, len(panel), n), root.new_zeros(len(panel), 1)
     for place, e in enumerate(panel.tolist()):
-        own = screening.measurements(e, lambda codes: codes.double() @ linear.T, linear)
-        found = Intervention.of(own, weights, layout.targets[e])
-        interventions[place, layout.targets[e]] = torch.stack(
-            [-found.scales.log(), found.means / found.scales], 1
+        own, targeted = (
+            screening.measurements(e, lambda codes: codes.double() @ linear.T, linear),
+            layout.targets[e],
         )
-        escapes[place] = found.escapes
-    return Parameters(
-        residual=pad(linear, (0, 1)),
-        tails=root.new_full((n,), NORMAL_TAILS),
-        outliers=root.new_zeros(1),
-        noise=root,
-        weights=weights,
-        curves=curves,
-        interventions=interventions,
-        drift=root.new_zeros(len(panel), n, n + 1),
-        offsets=root.new_zeros(len(panel), n),
-        escapes=escapes,
-    )
+        found = Intervention.of(own, weights, targeted)
+        means[place, targeted], scales[place, targeted], escapes[place] = (
+            found.means,
+            found.scales,
+            found.escapes,
+        )
+    values = {
+        "unmixing": pad(linear, (0, 1)),
+        "coefficients": pad(weights, (0, 1)),
+        "escapes": log_odds_of(escapes),
+    }
+    return values | intervened(means, scales**-2)

@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from ..._model.escapes import log_odds_of
 from ..._model.screen import Readout
 from ..effort import Stages
 from ..experiments import Experiments
@@ -92,7 +93,7 @@ class Screening:
         readout, each = self._readout(torch.cat(direct)), torch.cat(perturbed)
         return Experiments(
             torch.stack(scatter),
-            torch.stack(escapes)[:, None],
+            log_odds_of(torch.stack(escapes))[:, None],
             each,
             each < 0,
             readout,

@@ -18,9 +18,9 @@ from ..._model.curved import Curved
 from ..._model.curves import Curves
 from ..._model.custom import Custom, absent
 from ..._model.drift import Drift
-from ..._model.escapes import Escapes
 from ..._model.families import check_kind, family
 from ..._model.flow import Flow, MarginalFlow
+from ..._model.guide import Guide
 from ..._model.interventions import INTERVENTIONS
 from ..._model.mechanisms import Family, Kind, Mechanism, MechanismGuide, name_of
 from ..._model.mixing import Mixing
@@ -29,9 +29,11 @@ from ..._model.noisy import Noisy, Variational
 from ..._model.observation import FlowMixing, Observation, Reduced
 from ..._model.own_noise import Noise, OwnVariational
 from ..._model.pointwise import Pointwise
-from ..._model.program import Guide, Model
+from ..._model.program import Model
 from ..._model.reduction import Autoencoder, Reduction
 from ..._model.screen import Readout, Screen
+from ..._model.sites import FittedValues, Sites
+from ..._model.subclasses import absent_model, check_class
 from ..._model.surface import Surface
 from ..diagnostics import Diagnostics
 from ..provenance import Provenance
@@ -60,6 +62,7 @@ def to_contents(record: Record) -> tuple[Header, Tensors]:
         "graphs.log_probs": torch.stack([guide.graph_logits for guide in program.restarts]),
         "targets.log_probs": torch.stack([guide.target_logits for guide in program.restarts]),
         "edges": program.edges,
+        "signs": program.model._signs,
         "prior_links": program.prior_links,
         "perturbed": torch.from_numpy(np.concatenate(record.perturbed)),
         "order": torch.from_numpy(record.order),
@@ -67,7 +70,13 @@ def to_contents(record: Record) -> tuple[Header, Tensors]:
         "held_out": torch.from_numpy(record.held_out),
     }
     tensors |= {} if record.effects is None else {"effects": torch.from_numpy(record.effects)}
-    tensors |= to_file(vars(program.draws), names.DRAWS) if program.draws else {}
+    if program.draws:
+        tensors |= to_file(program.draws.named, names.DRAWS)
+        tensors |= {f"draws.sites.{name}": values for name, values in program.draws.sites.items()}
+    fitted = program.model._fitted
+    tensors |= {
+        "environment_" * (name in fitted.own) + f"sites.{name}": x for name, x in fitted.all().items()
+    }
     # Restarts that share their mixing share their mechanisms too.
     for r, guide in enumerate(dict.fromkeys(restart._mechanisms for restart in program.restarts)):
         for name, values in to_file(guide.state_dict(), _mechanism_names(mechanisms)).items():
@@ -93,6 +102,7 @@ def to_contents(record: Record) -> tuple[Header, Tensors]:
         "index_names": [index.names for index in record.indices],
         "reduction": next(REDUCTIONS[kind] for kind in type(reduction).__mro__ if kind in REDUCTIONS),
         "own_noise": type(reduction.law).__name__ if isinstance(reduction, OwnVariational) else None,
+        "model": None if type(program.model) is Model else type(program.model).__name__,
         "mechanisms": name_of(mechanisms.kind),
         "interventions": program.model._interventions.name,
         "own_weights": mechanisms.own if isinstance(mechanisms, Custom) else None,
@@ -110,6 +120,7 @@ def to_contents(record: Record) -> tuple[Header, Tensors]:
 def from_contents(
     header: Header,
     tensors: Tensors,
+    model: type[Model] | None,
     mechanisms: type[Mechanism] | None,
     noise: Noise | None,
     encoder: nn.Module | None,
@@ -118,7 +129,11 @@ def from_contents(
     latents = tuple(tensors[f"latents.{e}"].numpy() for e in places)
     return Record(
         program=_program(
-            header, tensors, _kind(header, tensors["edges"].shape[-1], mechanisms), _law(header, noise)
+            header,
+            tensors,
+            _class(header, model),
+            _kind(header, tensors["edges"].shape[-1], mechanisms),
+            _law(header, noise),
         ),
         notes=Notes(**from_file(header["notes"], names.NOTES)),
         diagnostics=Diagnostics(**from_file(header["diagnostics"], names.DIAGNOSTICS)),
@@ -155,6 +170,18 @@ def _columns(header: Header) -> Columns:
     return replace(Columns(**plain(header, names.COLUMNS)), covariates=covariates)
 
 
+def _class(header: Header, given: type[Model] | None) -> type[Model]:
+    name = header["model"]
+    if given is None:
+        return Model if name is None else absent_model(name)
+    check_class(given)
+    if name is None and given is not Model:
+        raise ValueError("This fit has the library's own model. Leave out model=.")
+    if name not in (None, given.__name__):
+        raise ValueError(f"This fit has a model of a class {name}. Pass that class.")
+    return given
+
+
 def _kind(header: Header, n: int, given: type[Mechanism] | None) -> Kind:
     name, own = header["mechanisms"], header["own_weights"]
     if given is None:
@@ -181,14 +208,15 @@ def _law(header: Header, given: Noise | None) -> Noise | None:
     return given
 
 
-def _program(header: Header, tensors: Tensors, kind: Kind, law: Noise | None) -> Program:
+def _program(header: Header, tensors: Tensors, cls: type[Model], kind: Kind, law: Noise | None) -> Program:
     graphs, targets = tensors["graphs.edges"], tensors["targets.candidates"]
-    n, observation = graphs.shape[-1], _observation(header, tensors, law)
-    model = Model(n, graphs=graphs.numpy(), targets=targets.numpy(), mixing=observation)
+    fitted = FittedValues(_under("sites.", tensors), _under("environment_sites.", tensors))
+    n, observation = graphs.shape[-1], _observation(header, tensors, law, fitted)
+    model = cls(n, graphs=graphs.numpy(), targets=targets.numpy(), mixing=observation)
     model._mechanisms = _family(kind, n, tensors)
-    model._drift = Drift(1, len(targets), n) if "drift.scale" in tensors else None
+    model._drift = Drift(targets[:, 0]) if "drift" in fitted.own else None
     model._interventions = INTERVENTIONS[header["interventions"]]
-    model._escapes = Escapes(tensors["escapes"]) if "escapes" in tensors else None
+    model._escapes, model._fitted, model._signs = "escapes" in fitted.own, fitted, tensors["signs"]
     observation.covariate_effects = tensors.get("covariates.effects")
     model.double().load_state_dict(from_file(tensors, names.MODEL))
 
@@ -203,8 +231,12 @@ def _program(header: Header, tensors: Tensors, kind: Kind, law: Noise | None) ->
         )
         restarts[r].graph_logits, restarts[r].target_logits = logits
     draws = from_file(tensors, names.DRAWS)
-    kept = MechanismDraws(**draws) if draws else None
+    kept = MechanismDraws(**draws, sites=_under("draws.sites.", tensors)) if draws else None
     return Program.of(model, tuple(restarts), tensors["edges"], tensors["prior_links"], kept)
+
+
+def _under(prefix: str, tensors: Tensors) -> Sites:
+    return {name.removeprefix(prefix): values for name, values in tensors.items() if name.startswith(prefix)}
 
 
 def _family(kind: Kind, n: int, tensors: Tensors) -> Family:
@@ -213,7 +245,7 @@ def _family(kind: Kind, n: int, tensors: Tensors) -> Family:
     return Neural(kind, n, NOISES[kind]()) if kind in NOISES else family(kind, n)
 
 
-def _observation(header: Header, tensors: Tensors, law: Noise | None) -> Observation:
+def _observation(header: Header, tensors: Tensors, law: Noise | None, fitted: FittedValues) -> Observation:
     environments, _, n = tensors["targets.candidates"].shape
     (kind,) = (kind for kind, name in REDUCTIONS.items() if name == header["reduction"])
     d = len(header["fitted_columns"])
@@ -239,9 +271,9 @@ def _observation(header: Header, tensors: Tensors, law: Noise | None) -> Observa
     if "graphs.flow" in tensors:
         mixing = FlowMixing(flow, tensors["graphs.flow"])
     else:
-        mixing = Mixing(
-            flow, tensors["residual.weights"], tensors["residual.frequencies"], tensors["offsets.movable"]
-        )
+        layer = "sites.unmixing", "residual.frequencies", "residual.scales", "offsets.movable"
+        first, frequencies, scales, movable = (tensors[name] for name in layer)
+        mixing = Mixing(flow, first, frequencies, scales, movable, fitted)
     return behind(reduction.requires_grad_(False), mixing)
 
 

@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from ..._isolation import exclusive
 from ..._model.mechanisms import Mechanism
 from ..._model.own_noise import Noise
+from ..._model.program import Model
 from ..record import Record
-from . import version_1, version_2
+from . import version_1, version_2, version_3
 from .contents import from_contents, to_contents
 
-UPGRADES = version_1.upgrade, version_2.upgrade  # each takes a format to the next
-VERSION = 3
+UPGRADES = version_1.upgrade, version_2.upgrade, version_3.upgrade  # each takes a format to the next
+VERSION = 4
 KEY = "pyro_crl"
 
 
@@ -31,7 +32,11 @@ def write(record: Record, path: Path) -> None:
 
 
 def read(
-    path: Path, mechanisms: type[Mechanism] | None, noise: Noise | None, encoder: nn.Module | None
+    path: Path,
+    model: type[Model] | None,
+    mechanisms: type[Mechanism] | None,
+    noise: Noise | None,
+    encoder: nn.Module | None,
 ) -> Record:
     if path.is_dir():
         raise IsADirectoryError(
@@ -58,7 +63,7 @@ def read(
     with exclusive(0):  # new modules draw random weights, which the saved ones replace
         for upgrade in UPGRADES[header["version"] - 1 :]:
             header, tensors = upgrade(header, tensors)
-        return from_contents(header, tensors, mechanisms, noise, encoder)
+        return from_contents(header, tensors, model, mechanisms, noise, encoder)
 
 
 def _digest(header: str, tensors: dict[str, Tensor]) -> str:

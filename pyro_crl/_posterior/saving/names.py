@@ -58,18 +58,9 @@ MODEL = {
     "flow.coupling.output": f"{_MIXING}.flow.coupling.output",
     "graphs.flow": f"{_MIXING}.flow_of",
     "graphs.head": f"{_MIXING}.heads",
-    "residual.weights": f"{_MIXING}.weights",
     "residual.frequencies": f"{_MIXING}.frequencies",
     "residual.scales": f"{_MIXING}.scales",
-    "offsets.standard": f"{_MIXING}.offsets",
-    "offsets.scale": f"{_MIXING}.offset_scale",
     "offsets.movable": f"{_MIXING}.movable",
-    "outliers": f"{_MIXING}.outliers",
-    "drift.standard": "_drift.standard",
-    "drift.scale": "_drift.scale",
-    "drift.factors": "_drift.factors",
-    "tails": "_drift.tails",
-    "escapes": "_escapes.standard",
     **{f"terms.{name}": f"_mechanisms.{name}" for name in ("role", "child", "parents", "units")},
 }
 LINEAR = {

@@ -1,12 +1,12 @@
-"""The evidence for each environment's candidate targets, given the latents and their usual mechanisms."""
+"""A rough evidence for each candidate target, given normal latents and their mechanisms. It only proposes."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from .._model import conjugate
-from .layout import Layout
+from ..._model import conjugate
+from ..layout import Layout
 
 
 def weigh_targets(scatter: Tensor, weights: Tensor, layout: Layout, in_terms: Tensor | float = 0.0) -> Tensor:
