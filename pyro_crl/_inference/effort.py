@@ -81,7 +81,7 @@ class Stages:
             noise=stage("fitting noise", (350, 1400), 3, 0.02),
             warm_up=warm_up,
             ordered=stage("warming up in order", (1000 * more, 1000 * more), 6, 0),
-            svi=replace(stage("SVI", (200 * more, 600 * more), 3, 0.005 * n), check_every=25),
+            svi=replace(stage("SVI", (100 * more, 600 * more), 1.2, 0.005 * n), check_every=25),
             curved=stage("SVI", (420 * more, curved), 4, 0.003 * n),
         )
 

@@ -79,10 +79,7 @@ class Examined:
 
 def fit_modes(start: Start, possible: Terms) -> tuple[list[Examined], Tensor]:
     """The modes and their weights, the largest first. All have their latents in the first one's order."""
-    waiting, done = (
-        [Examined.of(mode, start, possible) for mode in start.modes],
-        list[tuple[Examined, Tensor]](),
-    )
+    waiting, done = _first_looks(start, possible), list[tuple[Examined, Tensor]]()
     tried = [mode.layout.targets for mode in start.modes]
     for number in range(1, start.effort.rounds + 1):
         rivals = (each.rival(possible) for each in waiting + [each for each, _ in done])
@@ -105,6 +102,19 @@ def fit_modes(start: Start, possible: Terms) -> tuple[list[Examined], Tensor]:
     )
     first, *others = (done[k][0] for k in order.tolist())
     return [first, *(_aligned(each, first, start, possible) for each in others)], weights
+
+
+def _first_looks(start: Start, possible: Terms) -> list[Examined]:
+    """These only choose the sites that SVI fits, so starts that are alike share the first one's."""
+    looks: dict[tuple[int, int, bool], Examined] = {}
+    for mode in start.modes:
+        if _kind(mode) not in looks:
+            looks[_kind(mode)] = Examined.of(mode, start, possible)
+    return [replace(looks[_kind(mode)], mode=mode) for mode in start.modes]
+
+
+def _kind(mode: Mode) -> tuple[int, int, bool]:
+    return id(mode.layout), len(mode.terms), bool(mode.values["offsets"].any())
 
 
 def _trained(

@@ -101,11 +101,9 @@ def train(
 
 
 def _recent_gain(history: dict[int, Tensor]) -> float:
-    """Of the last doubling of the steps. The start does not count, as it lacks the noise of a high rate."""
-    losses = torch.stack(list(history.values()))[1:]
-    if len(losses) < 2:
-        return torch.inf
-    return float((losses[: len(losses) // 2].amin(0) - losses.amin(0)).mean())
+    """Of the last doubling of the steps. A stage that has not yet beaten its start has gained nothing."""
+    losses = torch.stack(list(history.values()))
+    return float((losses[: (len(losses) + 1) // 2].amin(0) - losses.amin(0)).mean())
 
 
 def robust_loss(log_densities: Tensor, rows: Rows, shares: Tensor) -> Tensor:
