@@ -25,7 +25,7 @@ from .laplace.saturated import VALUES_AT_ONCE, Saturated
 from .mode import Mode
 from .program import likely_targets
 from .rows import Rows
-from .traces import log_density, row_sites, single
+from .traces import log_density, prior_sites, row_sites, single
 from .training import Stage, floored, robust_loss, train
 from .workers import groups, spread
 
@@ -118,7 +118,7 @@ class Batch(nn.Module):
         values, several = self.estimates(), self.logits.shape[-1] > 1
         values = {name: value for name, value in values.items() if name != "target" or not several}
         hidden = [*(values.keys() - self.starts.keys()), "any_escapes"]
-        modes = pyro.plate("modes", len(self.modes), dim=-3, device=str(x.device))
+        modes = self._plate()
 
         def guide(*_: Tensor) -> None:
             if several:
@@ -133,6 +133,16 @@ class Batch(nn.Module):
         elbo = pyro.infer.TraceEnum_ELBO if several else pyro.infer.Trace_ELBO
         return elbo(max_plate_nesting=3).differentiable_loss(model, guide, x, sizes)
 
+    def log_prior(self) -> Tensor:
+        """(modes,), of the flow and the free sites."""
+        with self._plate():
+            sites = prior_sites(self.model, self.estimates())
+        each = [log_density({name: sites[name]}).sum((1, 2)) for name in [*self.starts, "flow"]]
+        return torch.stack(each).sum(0)
+
+    def _plate(self) -> pyro.plate:
+        return pyro.plate("modes", len(self.modes), dim=-3, device=str(self.logits.device))
+
     def log_densities(self, rows: Rows) -> Tensor:
         """(modes, N), under the chosen targets."""
         values, parts = self.estimates(), []
@@ -145,12 +155,17 @@ class Batch(nn.Module):
         return torch.cat(parts, 1)
 
     def standardise(self, codes: Tensor) -> None:
-        """Keep the terms' units up with the latents of (E, rows, n) codes, whose scale moves as they are fitted."""
+        """Keep the terms' units up with the latents of (E, rows, n) codes, whose scale moves as they are fitted.
+
+        Terms that came with coefficients keep their units, as those would mean another curve in any others.
+        """
         values, environments = self.estimates(), torch.arange(len(codes), device=codes.device)[:, None]
         z = self.mixing.given(values).unmix(codes, values["graph"], environments)[0].flatten(1, 2)
         z = z.clamp(*z.quantile(z.new_tensor([WINSORISED, 1 - WINSORISED]), 1, keepdim=True))
         units = torch.stack([z.mean(1), 1 / z.std(1)], 1)[:, None, None]
-        self.mechanisms.units = units.where(units.isfinite(), self.mechanisms.units)
+        fitted = self.values["curves"].any(-1, keepdim=True)
+        read = (fitted & self.modes[0].terms.parents).any(-2, keepdim=True)
+        self.mechanisms.units = units.where(units.isfinite() & ~read, self.mechanisms.units)
 
     @torch.no_grad()
     def fitted(self) -> list[Mode]:
@@ -181,9 +196,11 @@ def _train(modes: list[Mode], targets: Tensor, codes: Rows, stage: Stage) -> lis
     sample = training.sample(SAMPLE_ROWS) if len(modes[0].terms) else None
 
     def held_out_loss() -> Tensor:
+        """It includes the priors, as a fit that gives way to a narrow one has not got worse."""
         if sample is not None:
             batch.standardise(sample)
-        return robust_loss(batch.log_densities(held_out), held_out, training.sizes / total)
+        loss = robust_loss(batch.log_densities(held_out), held_out, training.sizes / total)
+        return loss - batch.log_prior() / total
 
     train(batch, lambda: batch.elbo(training.batch(rows), training.sizes) / total, held_out_loss, stage)
     with torch.no_grad():

@@ -61,12 +61,13 @@ def train(
     """Minimise ``loss`` over a module's copies, and return the final held-out loss of each.
 
     If a copy blows up, all go back to the last sound check and continue at half the rate: a graph must not
-    lose because its flow had an accident.
+    lose because its flow had an accident. A copy that ends worse than it began goes back to its start.
     """
     parameters = [p for p in module.parameters() if p.requires_grad]
     optimiser, rate = Soap(parameters), stage.rate
     check = torch.no_grad()(held_out_loss)
     losses, sound = check(), [p.detach().clone() for p in parameters]
+    first = sound
     step, end, lowest, history = 0, stage.max_steps, losses, {0: losses}
     with counted(stage.name, end, "step", stage) as bar:
         while step < end:
@@ -93,6 +94,10 @@ def train(
                 and _recent_gain(history) < stage.tolerance
             ):
                 end = bar.total = int(step / HELD_SHARE)
+    if (worse := losses > history[0]).any():
+        for parameter, value in zip(parameters, first, strict=True):
+            parameter.data[worse] = value[worse]
+        losses = history[step] = check()
     if not losses.isfinite().all():
         raise Diverged(f"the loss was not finite after {stage.name}")
     lines = torch.stack(list(history.values()), -1).view(-1, len(history)).tolist()
