@@ -40,7 +40,13 @@ def _fit(kind: str, draw: int, _: Path) -> Result:
     problem = KINDS[kind][0](draw)
     post, seconds = timed_fit(problem.data, **problem.arguments)
     checksum = np.nanmean(np.abs(np.concatenate(list(problem.truth.envs.values()))))
-    return scores(post, problem.truth) | {"checksum": float(f"{checksum:.7g}"), "seconds": round(seconds, 1)}
+    links = post.links()
+    return scores(post, problem.truth) | {
+        "pairs": len(links),
+        "confounded": int((links.confounded > 0.5).sum()),  # no system has a hidden common cause
+        "checksum": float(f"{checksum:.7g}"),
+        "seconds": round(seconds, 1),
+    }
 
 
 def scores(post: Posterior, truth: Simulation) -> Result:

@@ -278,6 +278,11 @@ STUDIES = {
         [*draws(26_000, 5), *draws(26_025, 5), *draws(26_010, 10)],
         [count(f"kind == '{kind}' and (not ok or false_edge <= 0.9)", 4) for kind in flawed.VIOLATIONS],
     ),
+    "common_cause": Study(
+        links.common_cause,
+        draws(29_000, 20),
+        [over("max", "false_edge", most=0.9), count("targets == 1", 18), count("confounded > 0.5", 12)],
+    ),
     "genericity": Study(
         simulated(clean.genericity, links.genericity), draws(27_000, 4), [count("noted == (alpha == 2)", 4)]
     ),

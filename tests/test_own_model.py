@@ -8,6 +8,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro.distributions.transforms import AffineTransform
+from scipy.stats import skew
 
 import pyro_crl
 from pyro_crl import Model, simulate
@@ -25,7 +26,7 @@ def with_prior(site, law):
 
 
 def system(kind):
-    weight = {"weak": 0.12, "curved": 0}.get(kind, 1)
+    weight = {"weak": 0.12, "curved": 0, "confounded": 0}.get(kind, 1)
     truth = simulate(
         rows=800,
         weights=[[0, weight], [0, 0]],
@@ -37,6 +38,8 @@ def system(kind):
     z = np.stack(list(truth.latents.values()))
     if kind == "curved":
         z[:2, :, 1] += 2 * np.cos(z[:2, :, 0])
+    if kind == "confounded":
+        z[0] = z[0] @ np.linalg.cholesky([[1, 0.6], [0.6, 1]]).T
     if kind == "escaping":
         z[1:, :250] = np.random.default_rng(0).normal(size=(2, 250, 2)) @ [[1, 1], [0, 1]]
     return replace(truth, latents=dict(enumerate(z)))
@@ -57,6 +60,11 @@ def precision(found, _):
 
 def terms(found, _):
     return found.probable.sum().item()
+
+
+def drift(found, _):
+    """The largest factor by which a latent widens the drift."""
+    return found.best.values["drift_precision"].rsqrt().max().item()
 
 
 def only(k):
@@ -87,6 +95,7 @@ CHANGES = [
     ("drift", "strong", lambda _: dist.Normal(0.0, 0.5), precision, lambda new, old: new < old / 5),
     ("drift_scale", "strong", only(4), precision, lambda new, old: new < old / 2),
     ("drift_precision", "strong", lambda _: dist.Gamma(1e3, 1e6), precision, lambda new, old: new < old / 2),
+    ("confounding", "confounded", lambda _: dist.Normal(0.0, 0.001), drift, lambda new, old: new > 5 * old),
     ("offset_scale", "strong", only(2), precision, lambda new, old: new < 0.9 * old),
     (
         "any_escapes",
@@ -239,7 +248,8 @@ def test_a_shared_site_is_fitted_drawn_and_used_for_new_rows(skewed):
     z, real = post.sample(20_000, env=0, seed=0)[1], post.latents[0]
     assert z.mean(0) == pytest.approx(real.mean(0), abs=0.06)
     assert z.std(0) == pytest.approx(real.std(0), abs=0.06)
-    assert (((z - z.mean(0)) / z.std(0)) ** 3).mean(0)[0] < -0.15
+    # A normal law would give 0, with a standard error of 0.017.
+    assert skew(z)[0] < -0.1 and skew(z) == pytest.approx(skew(real), abs=0.08)
     assert isinstance(post.model, Skewed) and post.check().ok
 
 

@@ -43,6 +43,19 @@ def misspecified(draw: int, _: Path) -> Result:
     }
 
 
+def common_cause(draw: int, _: Path) -> Result:
+    truth, pair = flawed.common_cause(draw), flawed.confounded_pair(draw)[1]
+    post, seconds = timed_fit(truth.envs)
+    order, links = by_environments(post, truth), post.links()
+    names = {post.latent_names[k] for k in order[pair] if k < len(post.latent_names)}
+    own = links["first"].isin(names) & links["second"].isin(names)
+    return score(post, truth, seconds) | {
+        "confounded": max(links.confounded[own], default=0.0),
+        "other_confounded": max(links.confounded[~own], default=0.0),
+        **verdict(post),
+    }
+
+
 def split(draw: int, _: Path) -> Result:
     post, seconds = timed_fit(clean.split(draw))
     found = {"latents": len(post.latent_names), "false_edge": float(post.edge_probs.max(initial=0))}

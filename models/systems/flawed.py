@@ -37,6 +37,23 @@ def imperfect(draw: int) -> Simulation:
     return base.simulation(x + x.std((0, 1)) * errors.get(flaw(draw), 0), z)
 
 
+def confounded_pair(draw: int) -> tuple[System, np.ndarray]:
+    """Two or three latents, and the places of two that no edge joins."""
+    base = System.of(2 + draw // 2 % 2, draw)
+    base = replace(base, weights=base.weights * (len(base.weights) > 2))
+    edges = base.weights != 0
+    return base, np.argwhere(np.triu(~edges & ~edges.T, 1))[0]
+
+
+def common_cause(draw: int) -> Simulation:
+    """A hidden cause acts on that pair."""
+    base, pair = confounded_pair(draw)
+    hidden = np.zeros(len(base.weights))
+    hidden[pair] = base.rng.choice([-1, 1], 2) * base.rng.uniform(0.5, 1.5, 2)
+    z = base.latents(confounding=hidden)
+    return base.simulation(base.mix(z), z)
+
+
 def violation(draw: int) -> str:
     return VIOLATIONS[draw % 20 // 5]
 

@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 
 from .announcing import announce
+from .confounding import correlating, sample_confounding
 from .drift import Drift, HeavyTailed
 from .escapes import ANY_ESCAPES, ESCAPE_MEAN, ESCAPE_SCALE, Escaping
 from .families import family
 from .flow import Flow
-from .graphs import MAX_LISTED, all_dags, is_cyclic
+from .graphs import MAX_FULL, MAX_LISTED, all_dags, is_cyclic
 from .interventions import Interventions
 from .mechanisms import Family, Kind
 from .observation import CodeError, FlowMixing, Observation, Transformed
@@ -199,6 +200,8 @@ class Model(nn.Module):
         if self._drift is not None:
             sites |= self._drift.shared_sites(self.prior)
             sites |= self._mechanisms.drift(self.prior, sites, self._drift_scales(sites))
+            if 1 < len(self._signs) <= MAX_FULL:
+                sites["confounding"] = sample_confounding(self.prior, self._signs)
             escapes = self.prior("any_escapes", dist.Bernoulli(self._signs.new_tensor(ANY_ESCAPES)))
             pyro.sample(
                 "any_escapes", dist.Independent(escapes, 0), obs=self._signs.new_tensor(float(self._escapes))
@@ -234,7 +237,10 @@ class Model(nn.Module):
             sites: all parameters. Those of an environment's own have the shape (..., environments, 1, *event).
             targeted: as in :meth:`environment_sites`. For a row that escapes its intervention it is all false.
         """
-        return [] if self._drift is None else [self._drift.transform(sites)]
+        transforms: list[Transform] = [] if self._drift is None else [self._drift.transform(sites)]
+        if "confounding" in sites:
+            transforms.append(correlating(sites["confounding"], targeted))
+        return transforms
 
     def _latents(
         self, sites: Sites, graph: Tensor, targeted: Tensor, error: CodeError | None = None

@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch
 
 from .._model.graphs import paths
-from .._posterior.links import LINKED
+from .._posterior.links import CONFOUNDED, LINKED
 from .._posterior.posterior import BasePosterior
 from .._posterior.text import SHOWN, rounded
 from .canvas import BLUE, GREY, ORANGE, PLAIN, new_axes, new_figure, of_latents, panels, room, short
@@ -18,6 +18,7 @@ from .canvas import BLUE, GREY, ORANGE, PLAIN, new_axes, new_figure, of_latents,
 BEND = 0.12  # keeps the two directions of an edge apart
 NUMBERED = 10  # edges, up to which each has its probability written on it
 LISTED = 3  # environments beside a latent
+COMMON_CAUSE: dict[str, Any] = {"color": "black", "linewidth": 1.2, "linestyle": "--"}
 # An edge of a rival graph, against the most probable one.
 SHARED = {"color": BLUE, "linewidth": 1.2}
 FURTHER = {"color": ORANGE, "linewidth": 2.5}
@@ -29,7 +30,7 @@ def graph(post: BasePosterior, *, ax: Axes | None = None) -> Axes:
     """The latents, the environments that target each, and each edge whose probability is at least 0.05.
 
     The edges of a ``linked`` pair are bold and blue, those of an ``undecided`` one faint and grey, and an ``unlinked``
-    one has none. A likelier edge is thicker.
+    one has none. A likelier edge is thicker. A dashed arrow with two heads marks a probable hidden common cause.
     """
     names, probs, places = post.latent_names, post.edge_probs, _places(post)
     notes = [_experiments(post, j) for j in range(len(names))]
@@ -37,7 +38,8 @@ def graph(post: BasePosterior, *, ax: Axes | None = None) -> Axes:
     core, lines = _size(len(names)), max(note.count("\n") for note in notes) + 2
     ax = ax or new_axes(core + 2 * margin, max(_height(len(names), core), 0.1 * lines * len(names)) + 0.6)
     _nodes(ax, places, short(names), 2 * margin / core, 10, notes)
-    unlinked = {frozenset(pair) for pair in post.links().query("verdict == 'unlinked'").to_numpy()[:, :2]}
+    links = post.links()
+    unlinked = {frozenset(pair) for pair in links.query("verdict == 'unlinked'").to_numpy()[:, :2]}
     shown = np.argwhere((probs >= SHOWN) & [[{a, b} not in unlinked for b in names] for a in names])
     linked = probs + probs.T >= LINKED
     numbered = linked | (len(shown) <= NUMBERED)
@@ -45,13 +47,16 @@ def graph(post: BasePosterior, *, ax: Axes | None = None) -> Axes:
         _arrow(ax, places[i], places[j], **_style(probs[i, j], linked[i, j]))
         if numbered[i, j] and numbered[*shown.T].sum() <= 2 * NUMBERED:
             _write_on(ax, places[i], places[j], rounded(probs[i, j]))
-    if len(shown):
-        samples = [
-            Line2D([], [], label=name, **_style(p, p == 1))
-            for name, p in {"linked": 1, "undecided": 0.3}.items()
-        ]
+    confounded = links[links.confounded > CONFOUNDED]
+    for pair in confounded.itertuples():
+        start, end = (places[names.index(name)] for name in (pair.first, pair.second))
+        _arrow(ax, start, end, arrowstyle="<|-|>", connectionstyle=f"arc3,rad={3 * BEND}", **COMMON_CAUSE)
+    legend = {"linked": _style(1, True), "undecided": _style(0.3, False)} if len(shown) else {}
+    legend |= {"hidden common cause": COMMON_CAUSE} if len(confounded) else {}
+    if legend:
+        samples = [Line2D([], [], label=name, **style) for name, style in legend.items()]
         ax.legend(
-            handles=samples, ncols=2, frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), fontsize=9
+            handles=samples, ncols=3, frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), fontsize=9
         )
     return ax
 
@@ -136,7 +141,7 @@ def _style(p: float, linked: bool) -> dict[str, Any]:
 
 def _arrow(ax: Axes, start: np.ndarray, end: np.ndarray, **style: Any) -> None:
     shape: dict[str, Any] = {"arrowstyle": "-|>", "connectionstyle": f"arc3,rad={BEND}", "mutation_scale": 13}
-    ax.add_patch(FancyArrowPatch(tuple(start), tuple(end), shrinkA=8, shrinkB=8, **shape, **style))
+    ax.add_patch(FancyArrowPatch(tuple(start), tuple(end), shrinkA=8, shrinkB=8, **shape | style))
 
 
 def _write_on(ax: Axes, start: np.ndarray, end: np.ndarray, text: str) -> None:

@@ -70,10 +70,10 @@ def latents(post: BasePosterior) -> str:
 
 
 def links(post: BasePosterior, sortable: bool = False) -> str:
-    found = post.links()
+    found = post.links().dropna(axis=1)
     rows = [
-        (a, b, rounded(p), rounded(prior), verdict)
-        for a, b, p, prior, verdict in found.itertuples(index=False)
+        (a, b, rounded(p), rounded(prior), verdict, *map(rounded, confounded))
+        for a, b, p, prior, verdict, *confounded in found.itertuples(index=False)
     ]
     return table(list(found.columns), rows, sortable, found.verdict) * bool(rows)
 

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .._posterior.findings import Findings, unit
-from .._posterior.links import FAINT, LINKED, learned_nothing
+from .._posterior.links import CONFOUNDED, FAINT, LINKED, learned_nothing
 from .._posterior.posterior import BasePosterior
 from .._posterior.summary import assumptions, no_latent, outline
 from .._posterior.text import NOTHING_LEARNED, rounded, some
@@ -40,7 +40,8 @@ CHANGES = (
 )
 VERDICTS = (
     f"A pair is linked from a probability of {LINKED}. It is unlinked if the data all but rule out an edge with a "
-    f"standardised weight over {FAINT}. A fainter one may remain, so its probability need not be near 0."
+    f"standardised weight over {FAINT}. A fainter one may remain, so its probability need not be near 0. "
+    "“Confounded” is the probability that a hidden cause acts on both latents."
 )
 SURE = 0.9  # the probability of a target under which it is written out
 RIVAL = 0.01  # the least probability of a graph that is drawn
@@ -178,8 +179,11 @@ def _graph(post: BasePosterior) -> list[str]:
         "Linked pairs have bold arrows, undecided ones faint, and unlinked ones none. A number is an edge's "
         "probability, and “do:” names the experiments on a latent."
     )
+    common = links[links.confounded > CONFOUNDED]
+    pairs = some([f"{pair.first} and {pair.second}" for pair in common.itertuples()])
     return [
         tag("p", f"Pairs of latents: {counts}. " + NOTHING_LEARNED * learned_nothing(links)),
+        *[tag("p", f"A hidden cause probably acts on both {pairs}.")] * len(common[:1]),
         markup.headline(post, 1),
         _picture(diagrams.graph(post), caption, "whole"),
         markup.links(post, sortable=True),

@@ -8,6 +8,7 @@ from .record import Record
 
 # Thresholds that define the verdicts. They change no probability.
 LINKED = 0.9  # the probability from which a pair is called linked
+CONFOUNDED = 0.5  # the probability above which a hidden common cause is drawn, and named in the summary
 FAINT = 0.2  # a weight, in standard deviations of the two latents' noise terms
 RULED_OUT = 0.05  # the probability of a link that is more than faint, as a share of the link's prior
 LEARNED = 3.0  # the Bayes factor, for or against, under which the data have said next to nothing of a link
@@ -24,7 +25,7 @@ def links(record: Record) -> pd.DataFrame:
         [probability >= LINKED, strong <= RULED_OUT * prior], ["linked", "unlinked"], "undecided"
     )
     columns = {"first": names[first], "second": names[second], "probability": probability, "prior": prior}
-    table = pd.DataFrame(columns | {"verdict": verdict})
+    table = pd.DataFrame(columns | {"verdict": verdict, "confounded": _confounded(record, pairs)})
     return table.sort_values("probability", ascending=False, kind="stable", ignore_index=True)
 
 
@@ -34,6 +35,15 @@ def learned_nothing(table: pd.DataFrame) -> bool:
     p, prior = open_.probability, open_.prior
     moved = (p * (1 - prior) > LEARNED * prior * (1 - p)) | (LEARNED * p * (1 - prior) < prior * (1 - p))
     return bool(len(open_)) and not (moved | open_.verdict.eq("unlinked")).any()
+
+
+def _confounded(record: Record, pairs: tuple[np.ndarray, ...]) -> np.ndarray:
+    """The probability of a hidden common cause. A soft intervention does not cut one, and so can't reveal it."""
+    program, n = record.program, len(record.all_names)
+    found = np.full((n, n), np.nan)
+    if program.draws and "confounding" in program.draws.sites and program.model._interventions.cuts:
+        found[np.triu_indices(n, 1)] = (program.draws.sites["confounding"] != 0).double().mean((0, 1))
+    return found[pairs]
 
 
 def _strong(record: Record) -> np.ndarray:

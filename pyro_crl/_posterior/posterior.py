@@ -148,6 +148,9 @@ class BasePosterior:
         - ``"unlinked"``: the data rule out all but a faint link, one by which a standard deviation of the cause's noise
           term moves the effect by less than 0.2 of its own, with any curve counted in.
         - ``"undecided"``: neither.
+
+        The last column, ``confounded``, is the probability that a hidden cause acts on both latents. Its prior is 0.1.
+        It is NaN where that was not weighed: under soft interventions, beyond 20 latents, and in older files.
         """
         return links(self._record)
 

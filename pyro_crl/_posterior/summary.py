@@ -11,7 +11,7 @@ from .._model.own_noise import OwnVariational
 from . import screens
 from .checks import judge
 from .identification import SOFT, coverage, perfection
-from .links import learned_nothing, links
+from .links import CONFOUNDED, learned_nothing, links
 from .record import Record
 from .text import (
     NOTHING_LEARNED,
@@ -78,7 +78,7 @@ def _joined(paragraphs: list[list[str]]) -> str:
 
 
 def _links(record: Record) -> list[str]:
-    """Every linked pair, and the first few of the others."""
+    """Every linked pair, the first few of the others, and those that probably have a hidden common cause."""
     table = links(record)
     lines = [NOTHING_LEARNED] * learned_nothing(table) + [
         "Links between latents (probability of an edge either way)"
@@ -92,6 +92,11 @@ def _links(record: Record) -> list[str]:
         ]
         if len(rows) > len(shown):
             lines.append(f"  {verdict:<9}  {_count(len(rows) - len(shown), 'more pair')}")
+    if len(rows := table[table.confounded > CONFOUNDED]):
+        lines.append("Hidden common causes (probability of one)")
+        lines += [
+            f"  {rounded(row.confounded):>5}  {row.first} <-> {row.second}" for row in rows.itertuples()
+        ]
     return lines if len(table) else []
 
 

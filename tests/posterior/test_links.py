@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from models.systems.flawed import imperfect
-from pyro_crl import Posterior, infer, metrics, simulate
+from models.systems.flawed import common_cause, imperfect
+from pyro_crl import Posterior, infer, metrics, plot, simulate
 
 
 def with_weights(post, weights):
@@ -28,6 +28,7 @@ def test_a_strong_edge_is_linked_and_leads_the_summary(post):
             "probability": pytest.approx(post.edge_probs.sum()),
             "prior": 0.5,
             "verdict": "linked",
+            "confounded": pytest.approx(0.05, abs=0.05),
         }
     ]
     assert str(post).startswith("Links between latents") and "next to nothing" not in str(post)
@@ -62,6 +63,23 @@ def test_the_prior_is_the_users(hasty):
 def test_noise_in_as_many_columns_as_latents_makes_no_link():
     envs = simulate(rows=1000, weights=np.zeros((2, 2)), measurement_noise=0.3).envs
     assert infer(envs, effort="quick", progress=False).links().probability[0] < 0.7
+
+
+def test_a_hidden_common_cause_is_no_link_and_is_shown(post, tmp_path):
+    found = infer(common_cause(500).envs, mechanisms="linear", effort="quick", progress=False)
+    assert found.links().probability[0] < 0.5 < found.links().confounded[0]
+    found.report(tmp_path / "report.html")
+    assert "A hidden cause probably acts on both 1 and 2." in (tmp_path / "report.html").read_text()
+    assert "1 <-> 2" in str(found) and "<->" not in str(post)
+    dashed = [
+        sum(arrow.get_linestyle() == "--" for arrow in plot.graph(each).patches) for each in (found, post)
+    ]
+    assert dashed == [1, 0]
+
+
+def test_a_common_cause_is_not_weighed_under_soft_interventions(truth, hasty):
+    post = hasty(truth.envs, interventions="soft")
+    assert post.links().confounded.isna().all() and "confounded" not in post._repr_html_()
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from .contents import Header, Tensors
 # As format 3 had them: the scales of the drift and of the offsets, and the mean and scale of two priors on log-odds.
 DRIFT_SCALES, OFFSET_SCALES = (0.01, 0.025, 0.05, 0.12, 0.3), (0.0, 0.03, 0.15)
 OUTLIERS, ESCAPES = (-6.0, 2.0), (-1.0, 1.4)
+MOST_CONFOUNDED = 20  # latents, up to which format 4 has hidden common causes
 
 
 def upgrade(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
@@ -38,4 +39,6 @@ def upgrade(header: Header, tensors: Tensors) -> tuple[Header, Tensors]:
                 :, None, pad(lower, (0, 1), value=True)
             ],
         }
+        if 1 < n <= MOST_CONFOUNDED:
+            tensors["sites.confounding"] = factors.new_zeros(n * (n - 1) // 2)
     return header | {"model": None}, tensors
