@@ -83,7 +83,7 @@ plot.loadings(post);
 post.check()
 
 # %% [markdown]
-# The fit was made several times from different starts, and ArviZ treats each restart as a chain. An R-hat near 1
+# The fit was made several times from different starts, and the good ones are ArviZ's chains. An R-hat near 1
 # says that they agree.
 
 # %%

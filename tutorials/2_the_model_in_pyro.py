@@ -4,7 +4,7 @@
 # ## The question
 #
 # Where do the probabilities of `infer` come from? Here we write a small version of its model in plain Pyro, enumerate
-# the graphs, and arrive at nearly the same numbers. You should know Pyro's
+# the graphs, and arrive at nearly the same numbers. Then we change the library's own model. You should know Pyro's
 # [enumeration](https://pyro.ai/examples/enumeration.html).
 #
 # ## The assumptions
@@ -190,3 +190,38 @@ compared.round(2)
 draw = pyro.poutine.trace(post.guide).get_trace()
 new_rows = pyro.poutine.replay(post.model, trace=draw)(rows=500)
 print(post.graphs[draw.nodes["graph"]["value"]], new_rows.shape)
+
+# %% [markdown]
+# ## A model of your own
+#
+# `infer` reads the trace of `pyro_crl.Model`, as `laplace` above read that of `saturated`. So a subclass can change a
+# prior or add a site, and needs no code for inference.
+#
+# Suppose that the experiments were run on other days than the control, and that all latents were noisier on one day
+# and quieter on the other. We give each experiment a `width`, by which it multiplies all noise terms.
+
+
+# %%
+class NoisyDays(pyro_crl.Model):
+    def environment_sites(self, sites, targeted):
+        return super().environment_sites(sites, targeted) | {"width": pyro.sample("width", dist.LogNormal(0.0, 0.5))}
+
+    def noise_transforms(self, sites, targeted):
+        width = torch.where(sites["environments"][:, None] == 0, 1.0, sites["width"])
+        return [*super().noise_transforms(sites, targeted), dist.transforms.AffineTransform(0.0, width[..., None])]
+
+
+# %% [markdown]
+# In these data the widths are 1.4 and 0.7, and the first latent causes the second.
+
+# %%
+noise = torch.randn(3, 2000, 2) * torch.tensor([1.0, 1.4, 0.7])[:, None, None] + 3 * TARGETS[:, None]
+cause, effect = noise[..., 0], noise[..., 1] + 0.8 * noise[..., 0] * ~TARGETS[:, 1:]
+days = list(torch.stack([cause + 0.5 * effect, effect - 0.3 * cause], -1))
+post = pyro_crl.infer(days, model=NoisyDays, mechanisms="linear", progress=False)
+print(pyro.poutine.trace(post.model).get_trace().nodes["width"]["value"][1:, 0])
+post.links()
+
+# %% [markdown]
+# The widths are found, and the doubt about them is part of the edge's probability.
+# [Changing the model](../docs/own_model.md) lists the methods that a subclass may override.

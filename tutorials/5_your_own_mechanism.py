@@ -60,7 +60,7 @@ class Saturating(pyro_crl.Mechanism):
 # %% [markdown]
 # `parents` has an entry for each of the n latents, which is 0 for those that are no parent, and for all in an
 # intervention. So one formula serves every graph. The weights have standard normal priors, and start near 0. Any
-# number of leading dimensions may come with the arguments, as all graphs and restarts are fitted at once: sum over
+# number of leading dimensions may come with the arguments, as all graphs and modes are fitted at once: sum over
 # the last one only.
 #
 # Prior knowledge goes in as arguments. `targets` names the latents. `edge_prior` says that we think the signal
