@@ -70,6 +70,7 @@ def _regress(results: Path, jobs: int) -> None:
     comparison = regress.compare(table, record)
     _show(regress.changes(table, record))
     _show(comparison)
+    print(f"\n{table.confounded.sum()} of {table.pairs.sum()} pairs are wrongly called confounded.")
     if comparison.worse.any():
         sys.exit(f"Worse than models/regress.csv in: {', '.join(comparison.figure[comparison.worse])}.")
 

@@ -106,8 +106,8 @@ def infer(
         seed: the same seed gives the same result on one machine's CPU, with the same number of threads.
         device: where to fit. None takes a CUDA GPU if there is one that works, unless a Dask cluster shares the fit.
             The result is always on the CPU.
-        n_jobs: the most processes among which a large fit on the CPU shares its restarts, as in joblib. None takes one
-            for each restart, unless torch has a single thread. The result does not depend on it.
+        n_jobs: the most processes among which a large fit on the CPU shares its flows, as in joblib. None takes one
+            for each flow, unless torch has a single thread. The result does not depend on it.
         progress: whether to show a progress bar.
 
     Raises:

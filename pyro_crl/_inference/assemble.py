@@ -36,7 +36,7 @@ from .traces import prior_sites, single
 # The sites of the saturated model that the fitted one has in its guide, or not at all.
 UNFITTED = (*GIVEN, WEIGHTS, CURVES, "intervened_mean", "intervened_precision", "code_error")
 KEPT_VALUES = 1 << 22  # a budget: graphs times environments times latents, for which a guide has parameters
-COMPARED_ROWS = 8192  # a budget: on these the restarts' latents are correlated, with an error of about 0.01
+COMPARED_ROWS = 8192  # a budget: on these the chains' latents are correlated, with an error of about 0.01
 
 
 @torch.no_grad()
@@ -47,7 +47,7 @@ def assemble(
     layout, modes, interventions = given.layout, given.modes, request.interventions
     prior, shares = (
         request.graph_prior(layout),
-        as_chains(given.weights, request.effort.given(layout.n).restarts),
+        as_chains(given.weights, request.effort.given(layout.n).chains),
     )
     found = changes if interventions.cuts else causal_graphs(changes, layout.graph_prior, prior)
     targets = _mixed(
@@ -115,7 +115,7 @@ def _in_chains(draws: MechanismDraws, shares: Tensor) -> MechanismDraws:
     return MechanismDraws.combined([draws], lambda each: each[0][modes, index])
 
 
-def without_latents(layout: Layout, experiments: Experiments, restarts: int) -> Result:
+def without_latents(layout: Layout, experiments: Experiments, chains: int) -> Result:
     """The one graph is empty, and no environment has a target."""
     model = layout.model(
         0,
@@ -127,8 +127,8 @@ def without_latents(layout: Layout, experiments: Experiments, restarts: int) -> 
     model._escapes, model._fitted = True, FittedValues(own={"escapes": experiments.escapes})
     model.to("cpu", torch.float64)
     guide = Guide(model, model._mechanisms.guide(1, len(layout.choice)).double())
-    edges = model._log_prior.new_zeros(restarts, 0, 0)
-    program = Program.of(model, (guide,) * restarts, edges, edges[0])
+    edges = model._log_prior.new_zeros(chains, 0, 0)
+    program = Program.of(model, (guide,) * chains, edges, edges[0])
     return Result(program, layout, experiments.outliers, experiments.perturbed, True, [], 0.0)
 
 
@@ -139,7 +139,7 @@ def _probable_terms(modes: list[Approximation], graph: Tensor) -> Terms:
 
 
 def _worth_keeping(found: GraphPosterior, most: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The graphs, the most probable first; and each restart's log-probabilities of them, and edge probabilities."""
+    """The graphs, the most probable first; and each chain's log-probabilities of them, and edge probabilities."""
     pooled, order = pool(found.log_probs).sort(descending=True, stable=True)
     order = order[(pooled - pooled[0]).exp() > NEGLIGIBLE]
     whole, order = len(order) <= most, order[:most]

@@ -20,7 +20,7 @@ class Effort:
     ordered_starts: (
         int  # flows in a causal order. Only a few in a hundred escape the local optima that fold a sheet
     )
-    restarts: int  # how many of the warm-up's go on; at least two, so that they can be compared
+    chains: int  # of the posterior, and the warm flows that go on; at least two, so that they can be compared
     rounds: int
     length: float  # of every stage, relative to the default's
 
@@ -28,8 +28,8 @@ class Effort:
         """Beyond five latents a flow gains more from further steps than from further starts."""
         if n <= MAX_LISTED:
             return self
-        restarts = max(2, self.restarts - 1)
-        return replace(self, starts=restarts, offset_starts=restarts - 1, restarts=restarts)
+        chains = max(2, self.chains - 1)
+        return replace(self, starts=chains, offset_starts=chains - 1, chains=chains)
 
     def stage(
         self, base: Stage, name: str, steps: tuple[float, float], pace: float, tolerance: float

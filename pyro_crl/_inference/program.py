@@ -23,7 +23,7 @@ NEGLIGIBLE = 1e-6
 
 @dataclass(frozen=True)
 class MechanismDraws:
-    """(restarts, draws, ...) values of the mechanisms, from the approximation that weighed the graphs."""
+    """(chains, draws, ...) values of the mechanisms, from the approximation that weighed the graphs."""
 
     edges: Tensor  # (..., n, n) booleans
     weights: Tensor  # (..., n, n), where [i, j] is that of i → j
@@ -56,19 +56,19 @@ class MechanismDraws:
 class Program:
     """A fitted program, on the CPU in float64. Graphs and candidate targets are sorted, the most probable first.
 
-    The model has the mixing of the first restart, which fits best. The guides' logits are log-probabilities.
+    The model has the mixing of the first chain, which fits best. The guides' logits are log-probabilities.
 
     Attributes:
-        guide: that restart's mechanisms, under the weights of all.
-        restarts: each restart's own guide.
-        edges: (R, n, n), each restart's edge marginals, over the graphs listed and those not.
+        guide: that chain's mechanisms, under the weights of all.
+        chains: each chain's own guide.
+        edges: (chains, n, n), each chain's edge marginals, over the graphs listed and those not.
         prior_links: (n, n), the prior probability of an edge either way.
         draws: None in a file of format 1.
     """
 
     model: Model
     guide: Guide
-    restarts: tuple[Guide, ...]
+    chains: tuple[Guide, ...]
     edges: Tensor
     prior_links: Tensor
     draws: MechanismDraws | None
@@ -77,19 +77,19 @@ class Program:
     def of(
         cls,
         model: Model,
-        restarts: tuple[Guide, ...],
+        chains: tuple[Guide, ...],
         edges: Tensor,
         prior_links: Tensor,
         draws: MechanismDraws | None = None,
     ) -> "Program":
-        guide = Guide(model, restarts[0]._mechanisms)
-        guide.graph_logits = pool(torch.stack([restart.graph_logits for restart in restarts]))
-        guide.target_logits = pool(torch.stack([restart.target_logits for restart in restarts]))
-        return cls(model, guide, restarts, edges, prior_links, draws)
+        guide = Guide(model, chains[0]._mechanisms)
+        guide.graph_logits = pool(torch.stack([chain.graph_logits for chain in chains]))
+        guide.target_logits = pool(torch.stack([chain.target_logits for chain in chains]))
+        return cls(model, guide, chains, edges, prior_links, draws)
 
     def is_finite(self) -> bool:
         parts = [
-            *(part.state_dict() for part in (self.model, *self.restarts)),
+            *(part.state_dict() for part in (self.model, *self.chains)),
             self.draws.named | self.draws.sites if self.draws else {},
             self.model._fitted.all(),
         ]

@@ -61,7 +61,7 @@ class Notes:
     runner_up: int | None  # the next most likely n, if it is close
     gain: float | None  # over linear mechanisms, in nats a row; None if the kind was given
     noise_was_given: bool
-    agreement: list[float]  # between restarts, on each latent
+    agreement: list[float]  # between chains, on each latent
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The four steps of inference. ``docs/inference.md`` describes each."""
+"""The five steps of inference. ``docs/inference.md`` describes each."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -41,30 +41,31 @@ class Fit:
 
 def run_steps(request: Request, noise: bool | Literal["auto"], rows: Rows, count: Count, stage: Stage) -> Fit:
     """From cleaned rows, and a first count of their latents, to the posterior."""
-    # 1. Reduce each row to a code of n numbers, warm up flows without a graph, and find the targets.
+    # 1. Encode each row as n numbers.
+    # 2. Make starts: flows that are warmed up without a graph, each with the targets that it suggests.
     start, runner_up = initialise(replace(request, noise=noise), rows, count, stage)
     reduction = start.coding.reduction
     lost = unexplained(reduction, rows[rows.held_out]) if isinstance(reduction, Reduction) else []
 
-    # 2. Fit the saturated model, which has a weight for every ordered pair of latents, by SVI.
-    # 3. Integrate out all but the mechanisms' coefficients, by a Laplace approximation. It may call for more SVI.
+    # 3. Fit the saturated model, which has a weight for every ordered pair of latents, by SVI.
+    # 4. Integrate out all but the mechanisms' coefficients, by a Laplace approximation. It may call for more SVI.
     found = _svi_and_laplace(start, rows, request)
     request.on_targets(found.layout, found.targets(0, found.modes[0].evidence.softmax(0)).exp())
 
-    # 4. Weigh each graph by its evidence, which is now a Gaussian integral.
+    # 5. Weigh each graph by its evidence, which is now a Gaussian integral, and pool the modes.
     result = _graphs(found, request, stage)
     return Fit(result, _notes(request, result, lost, runner_up), _checked_rows(rows, result), stage.curves)
 
 
 def finish_screen(request: Request, screening: Screening, stage: Stage) -> Fit:
-    """Steps 3 and 4 for a screen, which has its own first two."""
+    """Steps 4 and 5 for a screen, which has its own first three."""
     n = screening.layout.n
-    restarts = request.effort.given(n).restarts
+    chains = request.effort.given(n).chains
     if n:
-        found = approximate_screen(screening, terms_of(request.mechanisms, n), restarts, stage)
+        found = approximate_screen(screening, terms_of(request.mechanisms, n), chains, stage)
         result = _graphs(found, request, stage)
     else:
-        result = without_latents(screening.layout, screening.without_latents(stage), restarts)
+        result = without_latents(screening.layout, screening.without_latents(stage), chains)
     return Fit(
         result, _notes(request, result, [], None), screening.panel.checked_rows(request.data), stage.curves
     )
@@ -83,7 +84,7 @@ def _svi_and_laplace(start: Start, rows: Rows, request: Request) -> Approximated
             first = max(
                 run_svi(start.modes, certain, possible, coding.codes, stage), key=lambda each: each[1].sum()
             )[0]
-        kept, count = Examined.of(first, start, possible), start.effort.restarts
+        kept, count = Examined.of(first, start, possible), start.effort.chains
         if rival := kept.rival(possible):
             kept = Examined.of(rival, start, possible)
         each = approximate_noisy(kept.mode, possible, coding.noise.estimates, coding.codes, count, stage)

@@ -24,7 +24,7 @@ class Diverged(ArithmeticError):
 
 @dataclass(frozen=True)
 class Curve:
-    """The held-out loss of one restart in one stage, at each check."""
+    """The held-out loss of one flow in one stage, at each check."""
 
     stage: str
     steps: list[int]

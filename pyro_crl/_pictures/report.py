@@ -23,7 +23,7 @@ from .page import framed
 
 CHECKED = (
     "The checks ask whether the model fits held-out rows, untargeted mechanisms stay the same, targets are cut from "
-    "their causes, restarts agree, and every latent has a strong enough experiment."
+    "their causes, different starts agree, and every latent has a strong enough experiment."
 )
 NAMING = (
     "Experiments that change the measurements in the same way are taken to act on one hidden variable, or latent. "

@@ -15,7 +15,7 @@ DASHES = ("-", "--", "-.", ":")
 
 
 def training(post: BasePosterior, *, figure: Figure | None = None) -> Figure:
-    """A panel for each stage, with the held-out loss of each run: a start of the warm-up, or a restart's best graph.
+    """A panel for each stage, with the held-out loss of each run: a start of the warm-up, or a mode in SVI.
 
     The runs are not in the order of ArviZ's chains. Stages have different losses, so compare lines only within a
     panel. A start far above the rest is cut off.

@@ -14,8 +14,8 @@ MOST_MISFIT = 0.2  # standard deviations
 MOST_TARGET_MISFIT = 0.4  # of an experiment's change in its target, or else of a standard deviation
 MOST_VARIATION = 0.1  # of a noise term between environments, in its standard deviations
 MOST_DEPENDENCE = 0.1  # a multiple correlation, which explains 1% of a target's variance
-LEAST_AGREEMENT = 0.9  # between two restarts' versions of a latent, as a rank correlation within environments
-NOTED_RANGE, MOST_RANGE = 0.5, 0.9  # of a probability over restarts: for a note, and for a failure
+LEAST_AGREEMENT = 0.9  # between two chains' versions of a latent, as a rank correlation within environments
+NOTED_RANGE, MOST_RANGE = 0.5, 0.9  # of a probability over chains: for a note, and for a failure
 LEAST_CONTRAST = 0.05  # nats a row, as from a shift of 0.3 standard deviations
 NOTED_FLAT_SHARE = 0.05  # of the observational rows
 NOTED_GENERICITY = 0.08  # as a Kolmogorov distance
@@ -70,7 +70,7 @@ def judge(record: Record) -> Verdict:
 
 def _targets(record: Record) -> Iterator[Finding]:
     """A misfit that is small beside what an experiment does to its target leaves that target clear."""
-    found, restarts = record.diagnostics, record.program.restarts
+    found, chains = record.diagnostics, record.program.chains
     left = np.maximum(found.misfit, np.max(np.array(found.variation)[:, : record.n], axis=1, initial=0))
     own = np.sqrt(2 * np.sum(found.contrast, axis=1).clip(min=0))
     if worst := _above("experiment", left - MOST_TARGET_MISFIT * own.clip(min=1), 0, record.environments):
@@ -82,13 +82,13 @@ def _targets(record: Record) -> Iterator[Finding]:
         )
     each = [
         (guide.target_logits.exp()[..., None] * record.program.model.targets).sum(1).numpy()
-        for guide in restarts
+        for guide in chains
     ]
     if worst := _above("experiment", np.ptp(each, axis=0).max(1, initial=0), MOST_RANGE, record.environments):
         yield Finding(
             "targets",
             True,
-            f"Restarts disagree about the target of {worst}.",
+            f"Different starts disagree about the target of {worst}.",
             f"{_more(record)} may settle it.",
         )
 
@@ -146,10 +146,10 @@ def _stability(record: Record) -> Iterator[Finding]:
         np.ptp(record.program.edges.numpy(), axis=0)[: record.n, : record.n],
     )
     if worst := _above("latent", -agreement, -LEAST_AGREEMENT, record.latent_names):
-        message = f"Restarts find different versions of {worst}, with a correlation as low as {agreement.min():.2f}."
+        message = f"Different starts give versions of {worst} that correlate only {agreement.min():.2f}."
         yield Finding("stability", True, message, f"{remedy} may settle it.")
     if spread.max() > NOTED_RANGE:
-        message = f"Restarts disagree about the edges {describe(spread > NOTED_RANGE, names)}."
+        message = f"Different starts disagree about the edges {describe(spread > NOTED_RANGE, names)}."
         yield Finding("stability", bool(spread.max() > MOST_RANGE), message, f"{remedy} may settle it.")
     if not record.notes.settled:
         yield Finding(

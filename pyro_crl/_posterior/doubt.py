@@ -39,7 +39,7 @@ class Doubt:
 
     @classmethod
     def each(cls, record: Record, guide: Guide, graphs: list[int]) -> Iterator[Self]:
-        """For some graphs of one restart. Large ones have one head, and so share its costly expansion."""
+        """For some graphs of one chain. Large ones have one head, and so share its costly expansion."""
         model, heads, places = record.program.model, None, torch.arange(len(record.latents))
         reference = places if record.observational is None else places[record.observational, None]
         worth = torch.tensor([len(z) for z in record.latents]) / (DESIGN_EFFECT * record.notes.temperature)

@@ -24,10 +24,10 @@ Draws = dict[str, tuple[list[str], Tensor]]  # each variable's dimensions after 
 
 
 def to_arviz(record: Record) -> Any:
-    """The chains need no further alignment: all restarts name, sign and scale the latents by one rule."""
+    """The chains need no further alignment: all name, sign and scale the latents by one rule."""
     import arviz  # slow to import, and needed here alone
 
-    chains = [_chain(record, restart) for restart in range(len(record.program.restarts))]
+    chains = [_chain(record, chain) for chain in range(len(record.program.chains))]
     environments, d = len(record.held_out), len(record.columns.fitted)
     rows = min(OBSERVED_ROWS, PREDICTED_VALUES // (len(chains) * DRAWS * d))
     observed = record.held_out[:, : max(2, rows // environments)].astype(float)
@@ -59,11 +59,11 @@ def _from_dict(arviz: Any, groups: dict[str, Any], coords: dict[str, Any], dims:
     return arviz.from_dict(groups, coords=coords, dims=dims)
 
 
-def _chain(record: Record, restart: int) -> Draws:
-    model, guide, kept = record.program.model, record.program.restarts[restart], record.program.draws
+def _chain(record: Record, chain: int) -> Draws:
+    model, guide, kept = record.program.model, record.program.chains[chain], record.program.draws
     choice = Categorical(logits=guide.target_logits).sample((DRAWS,))[:, list(record.groups)]
     targets = model.targets[torch.arange(len(model.targets)), choice]
-    own = kept and MechanismDraws.combined([kept], lambda each: each[0][restart])
+    own = kept and MechanismDraws.combined([kept], lambda each: each[0][chain])
     graph = (
         positions(own.edges, model.graphs) if own else Categorical(logits=guide.graph_logits).sample((DRAWS,))
     )

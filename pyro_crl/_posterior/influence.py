@@ -1,4 +1,4 @@
-"""Causal influences (Definition 5.1 of von Kügelgen et al., 2023), over restarts, graphs and mixings."""
+"""Causal influences (Definition 5.1 of von Kügelgen et al., 2023), over chains, graphs and mixings."""
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from .effects import INTERVAL
 from .fitted import Fitted
 from .record import Record
 
-DRAWS = 1000  # a restart; a budget
+DRAWS = 1000  # a chain; a budget
 LOTS = 200  # a budget: batches in which they are dealt to graphs
 COSTLY_LOTS = 20  # likewise, where an influence has no closed form
 
@@ -62,7 +62,7 @@ def _from_draws(record: Record, draws: MechanismDraws, environment: int | None) 
 def _from_guides(record: Record, environment: int | None) -> Tensor:
     parts = []
     lots = LOTS if isinstance(record.program.model._mechanisms, LinearGaussian) else COSTLY_LOTS
-    for guide in record.program.restarts:
+    for guide in record.program.chains:
         shares = _shares(guide.graph_logits, lots)
         for doubt in Doubt.each(record, guide, shares.nonzero()[:, 0].tolist()):
             parts.append(_draws(doubt, environment, int(shares[doubt.fitted.index]) * DRAWS // lots))

@@ -344,7 +344,7 @@ class BasePosterior:
         return summarise(self._record, self.graphs, self.graph_probs, self.edges())
 
     def to_arviz(self) -> Any:
-        """Draws of the graph, edges, targets and mechanisms. Each independent restart is a chain.
+        """Draws of the graph, edges, targets and mechanisms. The modes fill the chains by their weights.
 
         Some held-out rows are the observed data, with their log-likelihood and predictive draws.
 

@@ -11,7 +11,7 @@ from .record import Record
 def predict(record: Record, x: Tensor, graphs: Tensor, targets: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """New rows like the (E, rows, d) ``x``, and its log-densities, for (chains, draws) graphs and their targets.
 
-    Only the best restart's mixing is kept, so every chain takes that one, with mechanisms from its guide.
+    Only the best chain's mixing is kept, so every chain takes that one, with mechanisms from its guide.
     """
     model, rows, log_densities = record.program.model, [], []
     for index, masks in zip(graphs[..., None, None], targets.bool()[..., None, :], strict=True):

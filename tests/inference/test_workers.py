@@ -21,7 +21,7 @@ ENVS = simulate(rows=100).envs
 
 @pytest.fixture
 def split(hasty, monkeypatch):
-    """The numbers of a fit that is split by restart, though it is small."""
+    """The numbers of a fit that is split by flow, though it is small."""
     monkeypatch.setattr(workers, "LEAST_WORK", 0)
 
     def fit(mechanisms="linear", **arguments):

@@ -114,7 +114,7 @@ def test_influences_are_drawn_with_their_intervals(post, words):
     assert any("No edge" in text for text in words(plot.influence(post, first.effect).figure))
 
 
-def test_training_has_a_falling_curve_for_each_stage_and_restart(post):
+def test_training_has_a_falling_curve_for_each_stage_and_flow(post):
     panels = {ax.get_title(): ax.lines for ax in plot.training(post).axes}
     assert {stage: len(lines) for stage, lines in panels.items()} == Counter(
         c.stage for c in post._record.curves

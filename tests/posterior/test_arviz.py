@@ -17,8 +17,8 @@ def data(post):
     return post.to_arviz()
 
 
-def test_chains_are_aligned_restarts(frames, truth):
-    # Draws without the edge count in a chain's mean weight, and a quick fit's second restart can have many.
+def test_chains_are_aligned(frames, truth):
+    # Draws without the edge count in a chain's mean weight, and a quick fit's second chain can have many.
     post = pyro_crl.infer(frames, observational="control", progress=False, device="cpu")
     data = post.to_arviz()
     draws = data.posterior

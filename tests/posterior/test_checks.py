@@ -101,7 +101,7 @@ def test_the_non_generic_system_gets_a_note(weight, notes, exact):
     assert post.check().ok and found(post, failed=False) == notes
 
 
-def test_restarts_that_find_different_latents_fail(post):
+def test_chains_that_find_different_latents_fail(post):
     record = post._record
     assert post.check().ok and min(record.notes.agreement) < 1
     unstable = Posterior(replace(record, notes=replace(record.notes, agreement=[0.99, 0.5])))

@@ -105,7 +105,7 @@ def test_the_summary_owns_up_to_an_unsettled_or_disputed_fit(post):
     changes = {
         "before it settled": {"notes": replace(record.notes, settled=False)},
         "runner-up is 3": {"notes": replace(record.notes, runner_up=3)},
-        "Restarts disagree": {"program": replace(record.program, edges=edges)},
+        "Different starts disagree": {"program": replace(record.program, edges=edges)},
     }
     for phrase, change in changes.items():
         assert phrase not in str(post)

@@ -26,7 +26,7 @@ BATCH, LEAST_BATCH = 384, 24  # budgets: rows over all environments, and in each
 # Nats a row, by which flows differ by chance. An edge that gains less is left for later steps.
 EDGE_TOLERANCE = 0.1
 ORDER_NOISE = 0.3  # in a log-divergence, so that latents which are nearly tied are tried in either order
-# Budgets of successive halving: each round's share of the stage's steps, and the flows that it leaves for each restart.
+# Budgets of successive halving: each round's share of the stage's steps, and the flows that it leaves for each mode.
 HALVING = ((0.4, 6), (0.7, 2), (2.0, 1))
 
 

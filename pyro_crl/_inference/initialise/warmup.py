@@ -49,7 +49,7 @@ def warm_up(
     The first flow starts as a linear map, for which the regressions are the whole fit. If a few steps find nothing
     better, no more are taken.
     """
-    plain, keep = effort.starts, effort.restarts
+    plain, keep = effort.starts, effort.chains
     flow = Flow(plain + effort.offset_starts * bool(movable.any()), rows.values.shape[1]).to(rows.values)
     sample, places = (
         rows[~rows.held_out].batch(16 * _batch_size(rows)).flatten(0, 1).T,

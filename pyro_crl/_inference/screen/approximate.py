@@ -28,7 +28,7 @@ SYSTEMATIC_SHARE = 0.5  # of the errors' change along the surface, which the pri
 MOST_WEIGHTS = 800  # of that layer; a budget
 
 
-def approximate_screen(screening: Screening, possible: Terms, restarts: int, stage: Stage) -> Approximated:
+def approximate_screen(screening: Screening, possible: Terms, chains: int, stage: Stage) -> Approximated:
     panel, members = screening.panel.environments, screening.panel.members
     layout, found, places = screening.layout.of_some(panel), screening.codes, torch.cat(members)
     environment = torch.repeat_interleave(panel.new_tensor([len(each) for each in members]))
@@ -46,8 +46,8 @@ def approximate_screen(screening: Screening, possible: Terms, restarts: int, sta
     mode = Mode(flow, _first_values(screening, panel, root) | {"curves": curves}, terms, layout)
     start = with_errors(mode, rows, root, SYSTEMATIC_SHARE * float(found.unevenness[places].std(0).mean()))
     cosines, each = min(FEATURES_A_LATENT * layout.n, MOST_WEIGHTS // layout.n), []
-    with counted("Laplace approximation", restarts * (ROUNDS + 1), "round", stage) as bar:
-        for _ in range(restarts):
+    with counted("Laplace approximation", chains * (ROUNDS + 1), "round", stage) as bar:
+        for _ in range(chains):
             bent = with_cosines(start, AMPLITUDE * spreads_of(start), cosines)
             each += approximate_with_errors(bent, [1.0], possible, lambda peak: peak, 1, bar)
 
@@ -62,7 +62,7 @@ def approximate_screen(screening: Screening, possible: Terms, restarts: int, sta
             lambda e: screening.measurements(e, unmix, linear), weights_of(values), stage
         )
 
-    targets, weights = screening.probs.clamp(min=1e-300).log(), root.new_full((restarts,), 1 / restarts)
+    targets, weights = screening.probs.clamp(min=1e-300).log(), root.new_full((chains,), 1 / chains)
     return Approximated(
         screening.layout, panel, rows, rows, each[0], each, weights, lambda *_: targets, experiments
     )

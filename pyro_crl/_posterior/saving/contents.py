@@ -59,8 +59,8 @@ def to_contents(record: Record) -> tuple[Header, Tensors]:
     assert isinstance(observation, Reduced | Noisy | Screen)
     reduction = observation.reduction
     tensors = to_file(program.model.state_dict(), names.MODEL) | {
-        "graphs.log_probs": torch.stack([guide.graph_logits for guide in program.restarts]),
-        "targets.log_probs": torch.stack([guide.target_logits for guide in program.restarts]),
+        "graphs.log_probs": torch.stack([guide.graph_logits for guide in program.chains]),
+        "targets.log_probs": torch.stack([guide.target_logits for guide in program.chains]),
         "edges": program.edges,
         "signs": program.model._signs,
         "prior_links": program.prior_links,
@@ -77,8 +77,8 @@ def to_contents(record: Record) -> tuple[Header, Tensors]:
     tensors |= {
         "environment_" * (name in fitted.own) + f"sites.{name}": x for name, x in fitted.all().items()
     }
-    # Restarts that share their mixing share their mechanisms too.
-    for r, guide in enumerate(dict.fromkeys(restart._mechanisms for restart in program.restarts)):
+    # Chains that share their mixing share their mechanisms too.
+    for r, guide in enumerate(dict.fromkeys(chain._mechanisms for chain in program.chains)):
         for name, values in to_file(guide.state_dict(), _mechanism_names(mechanisms)).items():
             if not values.numel():
                 continue
@@ -220,19 +220,19 @@ def _program(header: Header, tensors: Tensors, cls: type[Model], kind: Kind, law
     observation.covariate_effects = tensors.get("covariates.effects")
     model.double().load_state_dict(from_file(tensors, names.MODEL))
 
-    restarts: list[Guide] = []
+    chains: list[Guide] = []
     for r, logits in enumerate(zip(tensors["graphs.log_probs"], tensors["targets.log_probs"], strict=True)):
         own = any(name.startswith(f"mechanisms.{r}.") for name in tensors)
-        restarts.append(
+        chains.append(
             Guide(
                 model,
-                _mechanisms(model, tensors, f"mechanisms.{r}.") if r == 0 or own else restarts[0]._mechanisms,
+                _mechanisms(model, tensors, f"mechanisms.{r}.") if r == 0 or own else chains[0]._mechanisms,
             )
         )
-        restarts[r].graph_logits, restarts[r].target_logits = logits
+        chains[r].graph_logits, chains[r].target_logits = logits
     draws = from_file(tensors, names.DRAWS)
     kept = MechanismDraws(**draws, sites=_under("draws.sites.", tensors)) if draws else None
-    return Program.of(model, tuple(restarts), tensors["edges"], tensors["prior_links"], kept)
+    return Program.of(model, tuple(chains), tensors["edges"], tensors["prior_links"], kept)
 
 
 def _under(prefix: str, tensors: Tensors) -> Sites:

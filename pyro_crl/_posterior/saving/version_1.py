@@ -39,10 +39,10 @@ MECHANISMS = {"scale_tril": "coefficients_scale_tril", "shape": "precision_shape
 
 
 def upgrade(header: Header, old: Tensors) -> tuple[Header, Tensors]:
-    restarts = range(len(old["edges"]))
+    chains = range(len(old["edges"]))
     new = {
-        "graphs.log_probs": torch.stack([old[f"restart.{r}.graph_logits"] for r in restarts]),
-        "targets.log_probs": torch.stack([old[f"restart.{r}.target_logits"] for r in restarts]),
+        "graphs.log_probs": torch.stack([old[f"restart.{r}.graph_logits"] for r in chains]),
+        "targets.log_probs": torch.stack([old[f"restart.{r}.target_logits"] for r in chains]),
         "prior_links": _prior_links(header),
     }
     for name, values in old.items():
