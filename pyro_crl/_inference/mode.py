@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._model.confounding import by_pair
 from .._model.flow import Flow
 from .._model.sites import Sites
 from .._model.terms import Terms
@@ -42,6 +43,9 @@ class Mode:
         }
         kept = ("curves", "offsets", "offset_scale", "outliers", "escapes")
         values |= {name: value for name, value in self.values.items() if name in kept}
+        if "confounding" in self.values:
+            first, second = order[torch.triu_indices(len(order), len(order), 1, device=order.device)]
+            values["confounding"] = by_pair(self.values["confounding"], len(order))[first, second]
         values["unmixing"] = self.values["unmixing"][order]
         values["coefficients"] = pad(self.values["coefficients"][order][:, order], (0, 1))
         return type(self)(self.flow, values, self.terms.renamed(order), layout)

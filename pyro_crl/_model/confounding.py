@@ -1,7 +1,7 @@
 """Hidden common causes: a correlation between the noise terms of two latents.
 
-An intervention on either latent cuts it from that cause as from all others, and leaves the other latent's law as it
-was. An edge differs from this, as it lasts under an intervention on its cause.
+An intervention on either latent cuts it from that cause as from all others, and leaves the mean and variance of
+the other's noise as they were. An edge differs from this, as it lasts under an intervention on its cause.
 """
 
 import torch
@@ -9,10 +9,10 @@ from torch import Tensor
 
 from .scale_mixtures import OFF, ScaleMixture
 from .sites import PriorHook, sample
-from .transforms import Colouring
 
 # The prior scale of a correlation's Fisher transform. Most pairs have no common cause.
 CONFOUNDING_SCALES = {OFF: 0.9, 0.5: 0.1}
+LEAST_EIGENVALUE = 0.002  # of the matrix of the correlations, which are shrunk alike if they are at odds
 
 
 def sample_confounding(prior: PriorHook, like: Tensor) -> Tensor:
@@ -22,11 +22,18 @@ def sample_confounding(prior: PriorHook, like: Tensor) -> Tensor:
     return sample(prior, "confounding", ScaleMixture(scales.expand(pairs, -1), shares), 1)
 
 
-def correlating(confounding: Tensor, targeted: Tensor) -> Colouring:
-    """The map that gives independent noise terms those correlations, but for any of a target."""
-    n = targeted.shape[-1]
-    upper = torch.ones(n, n, dtype=torch.bool, device=targeted.device).triu(1)
+def by_pair(confounding: Tensor, n: int) -> Tensor:
+    """The site's values as symmetric (..., n, n) matrices, with 0 on the diagonal."""
+    upper = torch.ones(n, n, dtype=torch.bool, device=confounding.device).triu(1)
     places = (upper.flatten().cumsum(0) - 1).clamp(min=0)
-    correlations = confounding.tanh().index_select(-1, places).unflatten(-1, (n, n))
-    correlations = correlations * (upper & ~targeted[..., None] & ~targeted[..., None, :])
-    return Colouring.to_covariance(correlations + correlations.mT + torch.eye(n).to(correlations))
+    values = confounding.index_select(-1, places).unflatten(-1, (n, n)) * upper
+    return values + values.mT
+
+
+def correlations(confounding: Tensor, targeted: Tensor) -> Tensor:
+    """(..., n, n), of the noise terms, in an environment with these (..., n) targets."""
+    n = targeted.shape[-1]
+    values = by_pair(confounding.tanh(), n)
+    excess = -torch.linalg.eigvalsh(values.detach().nan_to_num())[..., :1, None] / (1 - LEAST_EIGENVALUE)
+    uncut = ~targeted[..., None] & ~targeted[..., None, :]
+    return values / excess.clamp(min=1) * uncut + torch.eye(n).to(values)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 
 from .announcing import announce
-from .confounding import correlating, sample_confounding
+from .confounding import correlations, sample_confounding
 from .drift import Drift, HeavyTailed
 from .escapes import ANY_ESCAPES, ESCAPE_MEAN, ESCAPE_SCALE, Escaping
 from .families import family
@@ -27,7 +27,7 @@ from .mechanisms import Family, Kind
 from .observation import CodeError, FlowMixing, Observation, Transformed
 from .priors import GraphPrior, target_log_prior
 from .sites import FittedValues, Sites, sample
-from .transforms import Solving
+from .transforms import Colouring, Solving
 
 Value = TypeVar("Value")
 MAX_FLOWS = 1000  # a budget, which the 543 DAGs of four latents fit
@@ -239,7 +239,7 @@ class Model(nn.Module):
         """
         transforms: list[Transform] = [] if self._drift is None else [self._drift.transform(sites)]
         if "confounding" in sites:
-            transforms.append(correlating(sites["confounding"], targeted))
+            transforms.append(Colouring.to_covariance(correlations(sites["confounding"], targeted)))
         return transforms
 
     def _latents(

@@ -1,5 +1,6 @@
 """A user's subclass of the model."""
 
+import reprlib
 from typing import Any, NoReturn
 
 from .program import Model
@@ -10,7 +11,7 @@ STRUCTURE = ("shared_sites", "environment_sites", "noise_law", "noise_transforms
 def check_class(model: object) -> None:
     if not (isinstance(model, type) and issubclass(model, Model)):
         raise ValueError(
-            f"model={model!r} can't be used. Pass a subclass of pyro_crl.Model: the class itself."
+            f"model={reprlib.repr(model)} can't be used. Pass a subclass of pyro_crl.Model: the class itself."
         )
     if model.forward is not Model.forward:
         raise ValueError(

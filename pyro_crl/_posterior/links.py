@@ -2,7 +2,9 @@
 
 import numpy as np
 import pandas as pd
+import torch
 
+from .._model.confounding import correlations
 from .influence import mechanism_draws
 from .record import Record
 
@@ -38,12 +40,21 @@ def learned_nothing(table: pd.DataFrame) -> bool:
 
 
 def _confounded(record: Record, pairs: tuple[np.ndarray, ...]) -> np.ndarray:
-    """The probability of a hidden common cause. A soft intervention does not cut one, and so can't reveal it."""
+    """The probability that hidden causes give the two noise terms a correlation that is more than faint.
+
+    A background latent counts as hidden. A soft intervention does not cut such a cause, and so can't reveal it.
+    """
     program, n = record.program, len(record.all_names)
-    found = np.full((n, n), np.nan)
-    if program.draws and "confounding" in program.draws.sites and program.model._interventions.cuts:
-        found[np.triu_indices(n, 1)] = (program.draws.sites["confounding"] != 0).double().mean((0, 1))
-    return found[pairs]
+    if not (program.draws and "confounding" in program.draws.sites and program.model._interventions.cuts):
+        return np.full(len(pairs[0]), np.nan)
+    direct = correlations(
+        program.draws.sites["confounding"].flatten(0, 1).double(), torch.zeros(n, dtype=torch.bool)
+    )
+    hidden = mechanism_draws(record)[1] * (torch.arange(n) >= len(record.latent_names))[:, None]
+    paths = (torch.eye(n) - hidden).inverse()
+    covariance = paths.mT @ direct @ paths
+    spreads = covariance.diagonal(dim1=1, dim2=2).sqrt()
+    return (covariance.abs() > FAINT * spreads[..., None] * spreads[:, None]).double().mean(0).numpy()[pairs]
 
 
 def _strong(record: Record) -> np.ndarray:

@@ -111,7 +111,9 @@ def test_an_edge_is_averaged_over_the_targets(approximated, graphs_of):
 
 def test_aligning_a_mode_with_other_names_keeps_its_likelihood(unmixed):
     mode, codes = unmixed(simulate(3, rows=200), "location_scale")
-    mode = replace(mode, values=Saturated.of(mode, codes, mode.layout.movable).completed(mode.values))
+    values = Saturated.of(mode, codes, mode.layout.movable).completed(mode.values)
+    values |= {"confounding": torch.tensor([0.5, 0, -0.2]).double(), "tails": 0 * values["tails"] - 4}
+    mode = replace(mode, values=values)
     other = replace(mode.layout, choice=torch.tensor([0, 3, 1, 2]), log_prior=torch.full((4, 4), 0.25).log())
     aligned, heights = mode.aligned(other), []
     for each in (mode, aligned):

@@ -6,6 +6,7 @@ import torch
 
 from models.systems.flawed import common_cause, imperfect
 from pyro_crl import Posterior, infer, metrics, plot, simulate
+from pyro_crl._posterior.links import links
 
 
 def with_weights(post, weights):
@@ -14,7 +15,7 @@ def with_weights(post, weights):
     drawn = torch.zeros(1, len(weights), 2, 2)
     drawn[0, :, 0, 1] = torch.tensor(weights)
     scales = torch.tensor([1.0, 2.0]).expand(1, len(weights), 2)
-    draws = replace(program.draws, weights=drawn, curvature=0 * drawn, noise_scale=scales)
+    draws = replace(program.draws, weights=drawn, curvature=0 * drawn, noise_scale=scales, sites={})
     return Posterior(
         replace(post._record, program=replace(program, draws=draws, edges=(drawn != 0).double().mean(1)))
     )
@@ -75,6 +76,24 @@ def test_a_hidden_common_cause_is_no_link_and_is_shown(post, tmp_path):
         sum(arrow.get_linestyle() == "--" for arrow in plot.graph(each).patches) for each in (found, post)
     ]
     assert dashed == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("correlation", "weight", "expected"), [(0.1, 0, 0), (-0.3, 0, 1), (0, 0.4, 0), (0, 1, 1)]
+)
+def test_a_background_latent_is_a_common_cause_too_unless_it_is_faint(correlation, weight, expected, wide):
+    """With weights of w on both, the correlation is w² / (1 + w²)."""
+    record = wide[1]._record
+    draws, weights = record.program.draws, torch.tensor([[0, 0, 0], [0, 0, 0], [weight, weight, 0.0]])
+    draws = replace(
+        draws,
+        weights=weights.expand_as(draws.weights),
+        curvature=0 * draws.curvature,
+        noise_scale=torch.ones_like(draws.noise_scale),
+        sites={"confounding": torch.tensor([correlation, 0.0, 0.0]).expand_as(draws.noise_scale)},
+    )
+    record = replace(record, program=replace(record.program, draws=draws), latent_names=record.all_names[:2])
+    assert links(record).confounded.tolist() == [expected]
 
 
 def test_a_common_cause_is_not_weighed_under_soft_interventions(truth, hasty):

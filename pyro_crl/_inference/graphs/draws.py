@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..._model.confounding import correlations
 from ..laplace.approximation import Approximation
 from ..layout import Layout
 from ..moments import Moments
@@ -54,13 +55,14 @@ def draw_mechanisms(
     )
     means = sites.pop("intervened_mean")[:, :, 0].where(targets, 0)
     scales = sites.pop("intervened_precision")[:, :, 0].rsqrt().where(targets, 1)
-    own_mean, own_spread = _reference(
-        weights, means, scales, targets, found.laplace.saturated.codes.sizes, layout
-    )
+    sizes, confounding = found.laplace.saturated.codes.sizes, sites.get("confounding")
+    own_mean, own_spread = _reference(weights, means, scales, confounding, targets, sizes, layout)
     scale = spread / own_spread
     shift = mean - scale * own_mean
     weights = weights * scale[..., None] / scale[:, None]
     further = {name: value for name, value in sites.items() if name not in space.plated}
+    if confounding is not None:
+        further["confounding"] = confounding * torch.combinations(spread.sign()).prod(1)
     draws = MechanismDraws(
         samples.graphs,
         weights.mT,
@@ -100,7 +102,13 @@ def join_draws(
 
 
 def _reference(
-    weights: Tensor, means: Tensor, scales: Tensor, targets: Tensor, sizes: Tensor, layout: Layout
+    weights: Tensor,
+    means: Tensor,
+    scales: Tensor,
+    confounding: Tensor | None,
+    targets: Tensor,
+    sizes: Tensor,
+    layout: Layout,
 ) -> tuple[Tensor, Tensor]:
     """Draws of the latents' mean and standard deviation over the reference rows, which are a finite sample."""
     places = range(len(sizes)) if layout.observational is None else [layout.observational]
@@ -113,9 +121,9 @@ def _reference(
         effects = (torch.eye(layout.n).to(weights) - weights * ~targets[:, e, :, None]).inverse()
         errors = torch.randn(2, *first.shape).to(first) / sizes[e].sqrt()
         centre = (effects @ (means[:, e] + scales[:, e] * errors[0])[..., None])[..., 0]
-        variance = (effects.square() @ (scales[:, e].square() * (2**0.5 * errors[1]).exp())[..., None])[
-            ..., 0
-        ]
+        paths = effects * (scales[:, e] * (errors[1] / 2**0.5).exp())[:, None]
+        shared = paths if confounding is None else paths @ correlations(confounding, targets[:, e])
+        variance = (paths * shared).sum(-1)
         first, second = (
             first + centre * sizes[e] / total,
             second + (centre.square() + variance) * sizes[e] / total,
