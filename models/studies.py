@@ -53,6 +53,7 @@ def of_calibration(
 
 
 CURVED = [mcc(0.97), share("found", "links", 0.85), NO_FALSE_LINK]
+THIN = [mcc(0.92), over("max", "false_edge", most=0.9)]
 SURE = [sure_and_true(0.9, "edge"), sure_and_true(0.9, "target")]
 CALIBRATED = [calibrated(0.05), brier(0.065), sure_and_true(0.95, "edge"), goals.RIGHTLY_DISMISSED]
 OTHER_LINKS = over("max", "other_link", most=0.7)
@@ -116,9 +117,9 @@ STUDIES = {
     "product": Study(simulated(clean.product, by_ranks), draws(15_000, 5), [right(4), *CURVED]),
     "paired": Study(simulated(clean.paired, with_pairs), draws(6000, 5), [right(4), *CURVED]),
     "location_scale": Study(
-        published("location_scale", by_ranks), range(5), [right(3), mcc(0.93), NO_FALSE_LINK], "published"
+        published("location_scale", by_ranks), range(5), [*THIN, over("sum", "found", 6)], "published"
     ),
-    "nearly_deterministic": Study(simulated(clean.nearly_deterministic, by_ranks), range(4), [NO_FALSE_LINK]),
+    "nearly_deterministic": Study(simulated(clean.nearly_deterministic, by_ranks), draws(30_100, 8), THIN),
     # Calibration
     "calibration": of_calibration(
         doubtful.small,

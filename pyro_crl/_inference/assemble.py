@@ -43,7 +43,10 @@ COMPARED_ROWS = 8192  # a budget: on these the chains' latents are correlated, w
 def assemble(
     given: Approximated, evidence: list[Evidence], changes: GraphPosterior, request: Request
 ) -> Result:
-    """All graphs share the mixing of ``given.kept``, at its mode under the most probable graph."""
+    """All graphs share the mixing of ``given.kept``, at its mode under a graph that both it and the pool favour.
+
+    A graph that only other modes hold would bend that mixing to latents that are not its own.
+    """
     layout, modes, interventions = given.layout, given.modes, request.interventions
     prior, shares = (
         request.graph_prior(layout),
@@ -58,7 +61,8 @@ def assemble(
     )
     graphs, log_probs, edges = _worth_keeping(chains, KEPT_VALUES // layout.targets.numel())
     acting = interventions.acting(graphs)
-    peak = under_graph(given.kept, acting[0], _probable_terms(modes, acting[0]), given.training)
+    shaping = interventions.acting(found.graphs[(found.log_probs[0] + pool(chains.log_probs)).argmax()])
+    peak = under_graph(given.kept, shaping, _probable_terms(modes, shaping), given.training)
     experiments = given.experiments(peak, -pool(targets)[:, 0].expm1())
     mixing, head = _standardised(peak, given, experiments.codes)
     latents = Moments(experiments.scatter[None], head.new_zeros(1)).after(head[None])

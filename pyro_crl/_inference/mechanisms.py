@@ -1,4 +1,4 @@
-"""The mechanisms of every graph that a posterior keeps, from the mode under the most probable one.
+"""The mechanisms of every graph that a posterior keeps, from the mode under a probable one.
 
 Each graph's linear part is a conjugate regression. Where a latent keeps its further terms, the response is the latent
 that it would be without them: its linear mean, plus its noise term.
@@ -47,7 +47,7 @@ def fitted_mechanisms(
     if (
         isinstance(terms, OwnTerms) and terms.gated
     ):  # so does one whose formula would read a new parent in full
-        lost |= (graphs & ~graphs[0]).any(1)
+        lost |= (graphs & ~mode.saturated.graph).any(1)
     linear, curves = (
         _linear_parts(mode, head, graphs, lost, scatter, targets, panel),
         mode.values["curves"] * ~lost[:, terms.child, None],

@@ -12,16 +12,26 @@ from torch import Tensor
 
 PRIOR_ROWS = 1.0  # that each mode is given in advance, so that modes which predict alike get equal weights
 CHANCE = 0.01  # nats a row, by which the fits of two flows differ by chance
+# A tolerance: nats by which the errors of two sound flows make a row's log-densities differ.
+WIDEST_SPREAD = 0.4
 STANDARD_ERRORS = 2.0  # a tolerance
 
 
 def contenders(log_densities: Tensor) -> Tensor:
     """(M,) booleans, from (M, rows) log-densities: the modes that do not clearly predict worse than the best.
 
-    A mixture can gain from a wrong mode too, wherever that covers a few rows that the others miss.
+    A mixture can gain from a wrong mode too, wherever that covers a few rows that the others miss. But two
+    flows whose log-densities differ with a variance of v in most rows have errors that sum to v / 2 nats a row, and
+    luck decides how they share that.
     """
     gaps = log_densities[log_densities.mean(1).argmax()] - log_densities
-    return gaps.mean(1) <= CHANCE + STANDARD_ERRORS * gaps.std(1) / gaps.shape[1] ** 0.5
+    spreads = gaps.quantile(gaps.new_tensor([0.25, 0.75]), 1).diff(dim=0)[0] / 1.349
+    return (
+        gaps.mean(1)
+        <= CHANCE
+        + spreads.clamp(max=WIDEST_SPREAD).square() / 2
+        + STANDARD_ERRORS * gaps.std(1) / gaps.shape[1] ** 0.5
+    )
 
 
 def stacking_weights(log_densities: Tensor) -> Tensor:

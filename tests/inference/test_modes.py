@@ -12,7 +12,7 @@ from pyro_crl._inference.laplace.approximation import Approximation
 from pyro_crl._inference.laplace.at_mode import approximate
 from pyro_crl._inference.laplace.saturated import Saturated
 from pyro_crl._inference.laplace.targets import WithTargets, _likeliest
-from pyro_crl._inference.stacking import PRIOR_ROWS, as_chains, stacking_weights
+from pyro_crl._inference.stacking import PRIOR_ROWS, as_chains, contenders, stacking_weights
 
 pytestmark = pytest.mark.usefixtures("unvalidated")
 
@@ -43,6 +43,13 @@ def test_a_broken_mode_gets_next_to_nothing_and_two_that_are_alike_share_the_res
     assert stacking_weights(torch.stack([good, good - 1, good])).tolist() == pytest.approx(
         [0.5, 0, 0.5], abs=0.003
     )
+
+
+def test_a_mode_may_trail_by_what_its_own_errors_explain_and_no_more():
+    best, errors = torch.randn(2, 40_000)
+    errors = errors - errors.mean()
+    others = [best - 0.04, best - 0.04 + 0.3 * errors, best - 0.1 + 0.3 * errors, best - 0.3 + 2 * errors]
+    assert contenders(torch.stack([best, *others])).tolist() == [True, False, True, False, False]
 
 
 def test_the_chains_together_give_the_modes_their_weights():

@@ -4,6 +4,7 @@ import torch
 
 from pyro_crl import simulate
 from pyro_crl._inference.initialise.ordered import _Ordered, divergences
+from pyro_crl._inference.initialise.rewiring import rewirings
 from pyro_crl._inference.laplace.saturated import Saturated
 from pyro_crl._inference.moments import measure
 from pyro_crl._model.basis import Role
@@ -17,6 +18,22 @@ def test_a_latent_that_its_parent_almost_fixes_has_the_largest_log_density_ratio
     root, child = divergences(measure(start.flow, codes)[0], start.layout)
     # In the child's experiment, z₂ − z₁ has a mean square of 5. Both other environments give it a variance of 0.05².
     assert child == pytest.approx(5 / (2 * 0.05**2), rel=0.1) and root < child / 4
+
+
+def edges(graphs):
+    return [sorted(map(tuple, graph.nonzero().tolist())) for graph in graphs]
+
+
+def test_a_fork_is_rewired_into_both_chains_and_first_across_its_closer_edge():
+    fork, allowed = torch.tensor([[0, 1, 1], [0, 0, 0], [0, 0, 0]]).bool(), ~torch.eye(3, dtype=torch.bool)
+    precisions = torch.tensor([1.0, 5, 20])
+    assert edges(rewirings(fork, precisions, allowed, 9)) == [
+        [(0, 1), (0, 2)],
+        [(0, 2), (2, 1)],
+        [(0, 1), (1, 2)],
+    ]
+    assert edges(rewirings(fork, precisions, allowed, 1)) == [[(0, 1), (0, 2)], [(0, 2), (2, 1)]]
+    assert edges(rewirings(fork, precisions, allowed.triu(), 9)) == [[(0, 1), (0, 2)], [(0, 1), (1, 2)]]
 
 
 def test_the_saturated_model_takes_over_with_the_same_likelihood(unmixed, unvalidated):

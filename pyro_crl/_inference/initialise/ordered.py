@@ -5,6 +5,7 @@ with curved mechanisms from the first step, in a causal order that the log densi
 """
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -21,13 +22,16 @@ from ..mode import Mode, intervened
 from ..moments import Moments
 from ..rows import Rows
 from ..training import Stage, robust_loss, train
+from .rewiring import rewirings
 
 BATCH, LEAST_BATCH = 384, 24  # budgets: rows over all environments, and in each
 # Nats a row, by which flows differ by chance. An edge that gains less is left for later steps.
 EDGE_TOLERANCE = 0.1
 ORDER_NOISE = 0.3  # in a log-divergence, so that latents which are nearly tied are tried in either order
-# Budgets of successive halving: each round's share of the stage's steps, and the flows that it leaves for each mode.
-HALVING = ((0.4, 6), (0.7, 2), (2.0, 1))
+# Budgets of successive halving: each round's share of the stage's steps, and the flows that it leaves.
+HALVING = ((0.4, 12), (0.7, 4), (2.0, 2))
+# Budgets: the other graphs that the best flow is taken to, the share of the steps for that, and the last round's share.
+REWIRINGS, IMITATING, LAST_ROUND = 3, 0.6, 1.2
 
 
 def divergences(moments: Moments, layout: Layout) -> Tensor:
@@ -43,11 +47,12 @@ def divergences(moments: Moments, layout: Layout) -> Tensor:
 
 
 def ordered_start(
-    codes: Rows, layout: Layout, possible: Terms, divergences: Tensor, starts: int, keep: int, stage: Stage
+    codes: Rows, layout: Layout, possible: Terms, divergences: Tensor, starts: int, stage: Stage
 ) -> list[Mode]:
-    """The best of some flows, each with its own order, and its own number of first latents that may be causes.
+    """The best two of some flows, each with its own order, and its own number of first latents that may be causes.
 
-    On a sheet any latent predicts the others, so a flow that may take the wrong parent often bends to suit that.
+    On a sheet any latent predicts the others, so a flow that may take the wrong parent often bends to suit that. The
+    best flow therefore comes with its rewirings. The second is there in case the first has folded the sheet.
     """
     places = divergences.log1p() + ORDER_NOISE * torch.randn(starts, layout.n).to(divergences)
     ranks = places.argsort(1).argsort(1)
@@ -61,10 +66,18 @@ def ordered_start(
     terms = terms[terms.role <= Role.SCALE]
     model = _Ordered(flow, graphs, layout.targets, terms)
     for length, left in HALVING:
-        steps = round(length * stage.max_steps)
-        losses = _train(model, codes, replace(stage, min_steps=steps, max_steps=steps))
-        model = model.select((losses + EDGE_TOLERANCE * model.graphs.sum((1, 2))).argsort()[: left * keep])
+        losses = _train(model, codes, _lasting(stage, length))
+        model = model.select((losses + EDGE_TOLERANCE * model.graphs.sum((1, 2))).argsort()[:left])
+    graphs = rewirings(model.graphs[0], model.log_slopes.detach()[0, 0].exp(), layout.allowed, REWIRINGS)
+    teachers = model.select(pad(ranks.new_zeros(len(graphs)), (0, 1), value=1))
+    model = _imitating(teachers, torch.cat([graphs, model.graphs[1:]]), codes, _lasting(stage, IMITATING))
+    _train(model, codes, _lasting(stage, LAST_ROUND))
     return model.modes(layout)
+
+
+def _lasting(stage: Stage, share: float) -> Stage:
+    steps = round(share * stage.max_steps)
+    return replace(stage, min_steps=steps, max_steps=steps)
 
 
 class _Ordered(nn.Module):
@@ -95,8 +108,8 @@ class _Ordered(nn.Module):
             ..., None
         ]
 
-    def forward(self, codes: Tensor, environment: Tensor) -> tuple[Tensor, Tensor]:
-        """The (C, rows) log-densities of (rows, n) codes, and their latents."""
+    def forward(self, codes: Tensor, environment: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The (C, rows) log-densities of (rows, n) codes, their latents, and their noise terms."""
         (y, log_det), (weights, curves), targeted = (
             self.flow(codes.T),
             self._acting(),
@@ -112,7 +125,7 @@ class _Ordered(nn.Module):
             log_det + (log_slope + scales).sum(-1) + torch.linalg.slogdet(self.head[..., :-1])[1][:, None]
         )
         density = HeavyTailed(self.tails).log_prob(noise).sum(-1) + log_det
-        return torch.logaddexp(*with_outliers(density, outlier_density(codes), self.outliers[:, 0])), z
+        return torch.logaddexp(*with_outliers(density, outlier_density(codes), self.outliers[:, 0])), z, noise
 
     @torch.no_grad()
     def modes(self, layout: Layout) -> list[Mode]:
@@ -145,13 +158,29 @@ class _Ordered(nn.Module):
         return found
 
 
+def _imitating(teachers: _Ordered, graphs: Tensor, rows: Rows, stage: Stage) -> _Ordered:
+    """Copies with these graphs, trained to give the teachers' noise terms. The likelihood can't lead so far."""
+    model = teachers.select(torch.arange(len(graphs), device=graphs.device))
+    model.graphs = graphs
+    training, batch = rows[~rows.held_out], rows.batch_size(BATCH, LEAST_BATCH)
+    environment = torch.arange(len(rows.sizes), device=rows.values.device).repeat_interleave(batch)
+
+    def losses(codes: Tensor) -> Tensor:
+        with torch.no_grad():
+            wanted = teachers(codes.flatten(0, 1), environment)[2]
+        return (model(codes.flatten(0, 1), environment)[2] - wanted).square().log1p().sum(-1).mean(-1)
+
+    train(model, lambda: losses(training.batch(batch)).sum(), partial(losses, training.batch(batch)), stage)
+    return model
+
+
 def _train(model: _Ordered, rows: Rows, stage: Stage) -> Tensor:
     training, held_out, batch = rows[~rows.held_out], rows[rows.held_out], rows.batch_size(BATCH, LEAST_BATCH)
     total, environment = training.sizes.sum(), torch.arange(len(rows.sizes), device=rows.values.device)
     shares = (training.sizes / total / batch).repeat_interleave(batch)
 
     def loss() -> Tensor:
-        log_density, z = model(training.batch(batch).flatten(0, 1), environment.repeat_interleave(batch))
+        log_density, z, _ = model(training.batch(batch).flatten(0, 1), environment.repeat_interleave(batch))
         mean = shares @ z
         # The rows say nothing of a latent's mean and scale, so this fixes them at no cost.
         units = mean.square() + (shares @ (z - mean[:, None]).square()).log().square() / 4

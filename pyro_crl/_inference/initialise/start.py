@@ -79,7 +79,7 @@ def _other_modes(first: Mode, codes: Rows, effort: Effort, stages: Stages, possi
         modes.append(match(first.flow, codes, offsets, layout := covering[0], possible))
     ratios = divergences(moments, layout)
     if isinstance(possible, Curves) and len(possible) and layout.allowed.any() and ratios.max() > THIN_SHEET:
-        modes += ordered_start(codes, layout, possible, ratios, effort.ordered_starts, 1, stages.ordered)
+        modes += ordered_start(codes, layout, possible, ratios, effort.ordered_starts, stages.ordered)
     return modes
 
 
