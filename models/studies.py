@@ -119,7 +119,7 @@ STUDIES = {
     "location_scale": Study(
         published("location_scale", by_ranks), range(5), [*THIN, over("sum", "found", 6)], "published"
     ),
-    "nearly_deterministic": Study(simulated(clean.nearly_deterministic, by_ranks), draws(30_100, 8), THIN),
+    "nearly_deterministic": Study(simulated(clean.nearly_deterministic, by_ranks), draws(30_200, 8), THIN),
     # Calibration
     "calibration": of_calibration(
         doubtful.small,

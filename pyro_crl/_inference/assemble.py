@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._model.flow import through
 from .._model.graphs import MAX_LISTED
 from .._model.guide import Guide
 from .._model.mixing import Mixing
@@ -15,6 +14,7 @@ from .._model.observation import Observation
 from .._model.program import Model
 from .._model.sites import FittedValues
 from .._model.terms import Terms
+from .agreement import correlations
 from .experiments import Approximated, Experiments
 from .graphs.draws import draw_mechanisms, join_draws
 from .graphs.evidence import Evidence
@@ -36,7 +36,6 @@ from .traces import prior_sites, single
 # The sites of the saturated model that the fitted one has in its guide, or not at all.
 UNFITTED = (*GIVEN, WEIGHTS, CURVES, "intervened_mean", "intervened_precision", "code_error")
 KEPT_VALUES = 1 << 22  # a budget: graphs times environments times latents, for which a guide has parameters
-COMPARED_ROWS = 8192  # a budget: on these the chains' latents are correlated, with an error of about 0.01
 
 
 @torch.no_grad()
@@ -81,9 +80,11 @@ def assemble(
     for guide, own_graphs, own_targets in zip(guides, log_probs, target_logits, strict=True):
         guide.graph_logits, guide.target_logits = own_graphs.cpu(), own_targets.cpu()
 
-    sample, panel = given.codes.sample(COMPARED_ROWS), layout.of_some(given.panel)
-    shown, each = _ranks(peak, sample), torch.stack([_ranks(own.laplace, sample) for own in modes])
-    signs = torch.where((each * shown).sum((1, 2)) < 0, -1, 1) * head.diagonal().sign()
+    panel, alike = (
+        layout.of_some(given.panel),
+        correlations([peak, *(own.laplace for own in modes)], given.codes),
+    )
+    signs = torch.where(alike[0, 1:] < 0, -1, 1) * head.diagonal().sign()
     mean, covariance = layout.reference(latents)
     draws = [
         draw_mechanisms(own, weighed, samples, panel, mean[0, :, 0], sign * covariance[0].diagonal().sqrt())
@@ -92,7 +93,7 @@ def assemble(
     joined = join_draws(draws, latents, layout.targets, given.spread(panel.targets))
     joined = _in_chains(joined if interventions.cuts else with_prior_weights(joined, found), shares.cpu())
     program = Program.of(model, guides, edges.cpu(), prior_links(prior), joined)
-    agreement = (shares @ torch.cosine_similarity(each[:1], each, 2).mean(1).abs()).amin(0).tolist()
+    agreement = (shares @ alike[1, 1:].abs()).amin(0).tolist()
     settled = torch.equal(pool(targets).argmax(1), layout.choice)
     return Result(
         program,
@@ -211,11 +212,3 @@ def _fitted_values(
     return FittedValues(
         shared, own | ({} if experiments.escapes is None else {"escapes": experiments.escapes.cpu()})
     )
-
-
-def _ranks(laplace: Laplace, codes: Tensor) -> Tensor:
-    """Centred ranks of the latents of (E, rows, n) codes within environments, as any fit tells those apart."""
-    saturated, values = laplace.saturated, single(laplace.values)
-    y = through(saturated.flow, codes.float() - values["offsets"])[0]
-    z = saturated.mixing.given(values).layer(y).latents
-    return z.argsort(1).argsort(1).double() - (z.shape[1] - 1) / 2

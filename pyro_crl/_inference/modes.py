@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._model.sites import Sites
 from .._model.terms import Terms
+from .agreement import correlations, most_central
 from .initialise.matching import match
 from .initialise.start import Start
 from .laplace.approximation import Approximation
@@ -78,7 +79,7 @@ class Examined:
 
 
 def fit_modes(start: Start, possible: Terms) -> tuple[list[Examined], Tensor]:
-    """The modes and their weights, the largest first. All have their latents in the first one's order."""
+    """The modes and their weights. The first stands for them all, and the others have their latents in its order."""
     waiting, done = _first_looks(start, possible), list[tuple[Examined, Tensor]]()
     tried = [mode.layout.targets for mode in start.modes]
     for number in range(1, start.effort.rounds + 1):
@@ -101,7 +102,10 @@ def fit_modes(start: Start, possible: Terms) -> tuple[list[Examined], Tensor]:
         descending=True, stable=True
     )
     first, *others = (done[k][0] for k in order.tolist())
-    return [first, *(_aligned(each, first, start, possible) for each in others)], weights
+    modes = [first, *(_aligned(each, first, start, possible) for each in others)]
+    alike = [k for k, each in enumerate(modes) if each.mode.layout.choice.equal(first.mode.layout.choice)]
+    central = alike[most_central(correlations([modes[k].found.laplace for k in alike], start.coding.codes))]
+    return modes[central:] + modes[:central], weights.roll(-central)
 
 
 def _first_looks(start: Start, possible: Terms) -> list[Examined]:
