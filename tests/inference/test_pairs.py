@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from pyro import poutine
 
-from pyro_crl import simulate
+from pyro_crl import Model, simulate
 from pyro_crl._inference.laplace.expansion import Laplace, coefficients_of
 from pyro_crl._inference.laplace.gaussian import Expansion
 from pyro_crl._inference.laplace.pairs import PairwiseExpansion
@@ -15,12 +16,20 @@ from pyro_crl._inference.laplace.scores import expand
 pytestmark = pytest.mark.usefixtures("unvalidated")
 
 
+class Unconfounded(Model):
+    """A model of many latents has no common causes."""
+
+    def shared_sites(self):
+        with poutine.block(hide=["confounding"]), poutine.condition(data={"confounding": torch.zeros(3)}):
+            return {name: value for name, value in super().shared_sites().items() if name != "confounding"}
+
+
 @pytest.fixture
 def laplace_of(unmixed):
     def build(rows):
         """Two experiments share a target, and one has none."""
         targets = [[0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1], [1, 0, 0], [0, 0, 0]]
-        mode, codes = unmixed(simulate(3, rows=rows, targets=targets, seed=2))
+        mode, codes = unmixed(simulate(3, rows=rows, targets=targets, seed=2), model=Unconfounded)
         values = mode.values | {"drift_scale": torch.tensor(2)}
         return Laplace.at(Saturated.of(mode, codes, mode.layout.movable & False), values, {}, final=True)
 

@@ -49,9 +49,7 @@ def test_a_notebook_gets_tables_in_which_names_are_text(awkward):
     root = ElementTree.fromstring(awkward._repr_html_())
     links, latents, edges = ([[cell.text for cell in row] for row in body] for body in root.iter("tbody"))
     assert [row[0] for row in latents] == awkward.latent_names
-    assert links == [
-        [*awkward.latent_names, ">0.99", "0.50", "linked", f"{awkward.links().confounded[0]:.2f}"]
-    ]
+    assert links == [[*awkward.latent_names, ">0.99", "0.50", "linked", "<0.01"]]
     assert edges == [[*awkward.edges().iloc[0, :2], ">0.99"]]
 
 
