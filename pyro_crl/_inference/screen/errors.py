@@ -24,7 +24,13 @@ class Errors:
 
     @classmethod
     def least(cls, shifts: Shifts) -> Self:
-        return cls(shifts, np.zeros((1, 1)), *np.zeros((2, 2, 1)), np.full((2, 1), DEPARTURES.values[0]))
+        return cls(
+            shifts,
+            np.zeros((1, 1)),
+            np.zeros((2, 1)),
+            np.zeros((2, 1)),
+            np.full((2, 1), DEPARTURES.values[0]),
+        )
 
     @cached_property
     def shared(self) -> np.ndarray:

@@ -78,7 +78,7 @@ class LineFit:
             Prediction.of(fit, self.design[e], group, e, shared[e], departure)
             for fit, group, shared, (departure,) in each
         ]
-        return Options.of(predictions, prior.reshape(len(signs), len(SIGNED)), signs.any(1))
+        return Options.of(predictions, prior.reshape(len(signs), len(SIGNED)), signs.sum(1) > 0)
 
     def place(self, e: int, line: int, options: Options) -> None:
         """Draw an absent experiment's strength on this line, or if it is the first there the line's lengths."""
