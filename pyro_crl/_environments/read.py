@@ -194,8 +194,9 @@ def _as_counts(
 def _refuse_counters(data: Environments, everywhere: str) -> None:
     columns, tables = data.columns.fitted, [bridged(x[:]) for x in data.values]
     for name, x in zip(data.names, tables, strict=True):
-        refuse_clocks(x, columns, where(name))
-        refuse_numbering(x, columns, where(name))
+        if len(x) >= MIN_ROWS:  # fewer are in order by chance
+            refuse_clocks(x, columns, where(name))
+            refuse_numbering(x, columns, where(name))
     # The same table twice would make any column look even. It has a message of its own.
     if len({x[0].tobytes() for x in tables}) > 1:
         refuse_numbering(np.concatenate(tables), columns, everywhere)
