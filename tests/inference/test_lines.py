@@ -83,6 +83,14 @@ def test_replicates_are_pooled_by_generalised_least_squares_with_their_own_varia
     assert np.r_[found.shifts, found.effects] == pytest.approx(exact, abs=0.03)
 
 
+@pytest.mark.parametrize("copies", [1, 4])
+def test_columns_that_repeat_each_other_count_once(copies):
+    space = SPACE.with_errors_like(torch.randn(300, D // copies).repeat_interleave(copies, 1))
+    assert space.dimensions == (FACTORS, pytest.approx((D - FACTORS) / copies, abs=1))
+    shifts = torch.randn(3, D)
+    torch.testing.assert_close(space.shifts(*space.coordinates(shifts)), shifts)
+
+
 @pytest.mark.parametrize("ties", [[0, 1, 2, 3], [0, 1, 1, 1]], ids=["one by one", "together"])
 def test_without_information_the_sampler_draws_from_the_prior(ties, rng, monkeypatch):
     def pattern(lines):

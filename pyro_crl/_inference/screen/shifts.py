@@ -18,6 +18,7 @@ from .space import Space
 from .sums import Sums
 from .table import Table
 
+PAIRS = 128  # a budget: the pairs of control rows that show how far the errors are correlated
 TIED = 0.5  # a budget: the correlation of two shifts' errors from which the sampler also moves them together
 
 
@@ -123,9 +124,15 @@ def _measured(columns: Columns, sums: Sums, table: Table, controls: Tensor) -> t
     several = (sizes > 1)[table.replicate, 0]
     contrasts = (within * (sizes / (sizes - 1)).sqrt()[table.replicate])[several]
     noise, least = precision.clamp(min=1e-12).rsqrt(), max(LEAST_SIGNAL, chance_level(table))
-    return Space.of(
-        noise, basis, informed, contrasts, controls[table.environment][several], least
-    ), replicates
+    space = Space.of(noise, basis, informed, contrasts, controls[table.environment][several], least)
+
+    e = int((table.sizes * controls).argmax())
+    chunk = table.chunk(e, 0, 2 * min(PAIRS, len(table.values[e]) // 2))
+    signal = factors.signal(sums.modes[chunk.rows], chunk.known, columns.direct[e])
+    rows = in_columns(
+        estimates[chunk.rows], factors.law.derivatives(chunk.x, signal, factors.dispersion).score
+    )
+    return space.with_errors_like((rows[::2] - rows[1::2]).cpu()), replicates
 
 
 def _of_replicates(columns: Columns, table: Table) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ factor, or every offset of a well would pass for one.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -28,12 +28,15 @@ class Space:
         basis: (d, h), orthonormal. It spans the depth, if there is one, and then the factors.
         whitening: (k, h), from coordinates in that basis to those of the first group.
         informed: (d,) booleans, the columns that count in the second group.
+        independence: the share of the second group's dimensions that its errors fill. It is under 1 if the columns
+            are correlated beyond the factors, and those coordinates are then shrunk to what they are worth.
     """
 
     noise: Tensor
     basis: Tensor
     whitening: Tensor
     informed: Tensor
+    independence: float = 1.0
 
     @classmethod
     def of(
@@ -52,6 +55,14 @@ class Space:
         basis = torch.cat([basis[:, :depths], basis[:, depths:] @ turn[:, kept]], 1)
         return cls(*(x.cpu() for x in (noise, basis, whitening, informed)))
 
+    def with_errors_like(self, errors: Tensor) -> Self:
+        """Given independent (·, d) errors, whose covariance C fills (tr C)² / tr C² dimensions (Satterthwaite)."""
+        rest = self.coordinates(errors)[1].double()
+        products = rest @ rest.T
+        across = products[~torch.eye(len(rest), dtype=torch.bool)].square().mean()
+        filled = (products.diagonal().mean().square() / across).nan_to_num(math.inf)
+        return replace(self, independence=float((filled / self.dimensions[1]).clamp(max=1)))
+
     @property
     def leak(self) -> float:
         """The mean variance of a coordinate of the first group, under a standard normal offset in each column."""
@@ -59,18 +70,18 @@ class Space:
 
     @property
     def dimensions(self) -> tuple[int, int]:
-        return len(self.whitening), max(
-            1, round(float((1 - self.basis.square().sum(1)) @ self.informed.float()))
-        )
+        rest = float((1 - self.basis.square().sum(1)) @ self.informed.float())
+        return len(self.whitening), max(1, round(self.independence * rest))
 
     def coordinates(self, shifts: Tensor) -> tuple[Tensor, Tensor]:
         along = shifts @ self.basis
-        return along @ self.whitening.T, (shifts - along @ self.basis.T)[:, self.informed]
+        rest = (shifts - along @ self.basis.T)[:, self.informed]
+        return along @ self.whitening.T, rest * self.independence**0.5
 
     def shifts(self, along: Tensor, rest: Tensor) -> Tensor:
         """The inverse of :meth:`coordinates`."""
         shifts = along @ torch.linalg.pinv(self.whitening).T @ self.basis.T
-        shifts[:, self.informed] += rest
+        shifts[:, self.informed] += rest / self.independence**0.5
         return shifts
 
     def outlying(self, shifts: Tensor, rows: Tensor) -> Tensor:

@@ -104,14 +104,20 @@ class Table:
 
     def chunks(self) -> Iterator[Chunk]:
         most = min(MOST_ROWS, max(LEAST_ROWS, VALUES_AT_ONCE // len(self.centre)))
-        plain = bool((self.scale == 1).all() and not self.centre.any())
         for e in range(len(self.values)):
             ends = np.linspace(0, len(self.values[e]), 1 - -len(self.values[e]) // most).astype(int).tolist()
             for first, last in zip(ends, ends[1:], strict=False):
-                x = torch.as_tensor(self.values[e][first:last], device=self.known.device)
-                x = x if plain else (x - self.centre) / self.scale
-                rows = slice(self._ends[e] + first, self._ends[e] + last)
-                yield Chunk(e, rows, x.to(self.known), self.known[rows])
+                yield self.chunk(e, first, last)
+
+    def chunk(self, environment: int, first: int, last: int) -> Chunk:
+        x = torch.as_tensor(self.values[environment][first:last], device=self.known.device)
+        x = x if self._plain else (x - self.centre) / self.scale
+        rows = slice(self._ends[environment] + first, self._ends[environment] + last)
+        return Chunk(environment, rows, x.to(self.known), self.known[rows])
+
+    @cached_property
+    def _plain(self) -> bool:
+        return bool((self.scale == 1).all() and not self.centre.any())
 
 
 def _moments(origin: np.ndarray, values: Values) -> np.ndarray:
