@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, Literal
 
@@ -92,6 +92,10 @@ def read(
     remedy += " An AnnData's columns are its var_names." * isinstance(sheets[first], Matrix)
     sheets = {name: select(sheet, chosen, where(name), remedy) for name, sheet in sheets.items()}
     fitted, values, totals = _values(sheets, reading.counts, wanted is not None, least)
+    few = [len(x) < MIN_ROWS for name, x in sheets.items() if name not in controls]
+    if totals is None and reading.replicates is None and any(few) and np.mean(few) < 0.5:
+        # Continuous columns are not made a screen for the sake of a stray group.
+        return read(envs, observational, wanted, env_column, n_latents, replace(reading, screen=False))
 
     everything, environment = pd.concat(known), np.repeat(np.arange(len(names)), [len(x) for x in values])
     replicates = np.zeros(0, int)
