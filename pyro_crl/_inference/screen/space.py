@@ -53,7 +53,7 @@ class Space:
         covariance = (own.T @ own + weight * variances[kept].diag()) / (len(own) + weight)
         whitening = torch.nn.functional.pad(torch.linalg.cholesky(covariance).inverse(), (depths, 0))
         basis = torch.cat([basis[:, :depths], basis[:, depths:] @ turn[:, kept]], 1)
-        return cls(*(x.cpu() for x in (noise, basis, whitening, informed)))
+        return cls(noise.cpu(), basis.cpu(), whitening.cpu(), informed.cpu())
 
     def with_errors_like(self, errors: Tensor) -> Self:
         """Given independent (·, d) errors, whose covariance C fills (tr C)² / tr C² dimensions (Satterthwaite)."""
