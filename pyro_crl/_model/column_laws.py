@@ -99,7 +99,7 @@ class Normal(ColumnLaw):
     def distribution(
         self, signal: Tensor, dispersion: Tensor, centre: Tensor | float = 0.0, scale: Tensor | float = 1.0
     ) -> dist.TorchDistribution:
-        return dist.Normal(centre + scale * signal, scale * dispersion.sqrt(), validate_args=False)
+        return dist.Normal(centre + scale * signal, scale * dispersion.sqrt(), validate_args=False)  # type: ignore[return-value]
 
     def link(self, mean: Tensor) -> Tensor:
         return mean

@@ -54,7 +54,7 @@ class Escaping(dist.TorchDistribution):
         escaped = torch.rand_like(usual.sum(-1)) < self.log_odds.sigmoid()
         return torch.where(escaped[..., None], usual, changed)
 
-    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> Self:
+    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> Self:  # type: ignore[override]
         wider = shallow_copy(self)
         wider._batch_shape = torch.Size(batch_shape)
         return wider

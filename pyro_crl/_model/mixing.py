@@ -56,7 +56,7 @@ class Contaminated(TorchDistribution):
     def log_prob(self, value: Tensor) -> Tensor:
         return torch.logaddexp(*self.parts(value))
 
-    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "Contaminated":
+    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "Contaminated":  # type: ignore[override]
         return Contaminated(self.ordinary, self.outlying.expand(*batch_shape), self.log_odds)
 
 

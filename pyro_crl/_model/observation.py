@@ -6,6 +6,7 @@ from typing import Self
 import pyro
 import torch
 from pyro.distributions import Delta, TorchDistribution, constraints
+from pyro.distributions.torch_distribution import TorchDistributionMixin
 from torch import Tensor, nn
 from torch.distributions import Transform
 
@@ -179,7 +180,7 @@ class Behind(Observation):
         environments = torch.arange(latents.batch_shape[-2], device=graph.device)[:, None]
         return pyro.sample("code", Mixed(pyro.sample("latents", latents), self.mixing, graph, environments))
 
-    def _guess_code(self, law: TorchDistribution, graph: Tensor) -> Tensor:
+    def _guess_code(self, law: TorchDistributionMixin, graph: Tensor) -> Tensor:
         """The guide's counterpart of those sites, which draws the codes and unmixes them."""
         code = pyro.sample("code", law)
         z = self.mixing.unmix(code, graph, torch.arange(code.shape[-3], device=code.device)[:, None])[0]
@@ -239,5 +240,5 @@ class Mixed(TorchDistribution):
         # The empty sum shows Pyro that this site follows the latents.
         return log_det + self.z[..., :0].sum(-1)
 
-    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "Mixed":
+    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "Mixed":  # type: ignore[override]
         return Mixed(self.z.expand(*batch_shape, -1), self.observation, *self.places, self.log_det)

@@ -43,7 +43,7 @@ class ScaleMixture(dist.TorchDistribution):
         scales = self.scales.expand(*shape, -1).gather(-1, chosen)[..., 0]
         return scales * torch.randn_like(scales)
 
-    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "ScaleMixture":
+    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "ScaleMixture":  # type: ignore[override]
         return ScaleMixture(self.scales.expand(*batch_shape, -1), self.shares)
 
     def on(self) -> "ScaleMixture":

@@ -64,7 +64,7 @@ class SCM(TorchDistribution, ABC):
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self.solve(self._like.new_empty(self.shape(torch.Size(sample_shape))).normal_())
 
-    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> Self:
+    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> Self:  # type: ignore[override]
         wider = shallow_copy(self)  # the parameters broadcast, and are not repeated for each row
         wider._batch_shape = torch.Size(batch_shape)
         return wider

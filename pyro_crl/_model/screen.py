@@ -6,6 +6,7 @@ from typing import cast
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro.distributions.torch_distribution import TorchDistributionMixin
 from torch import Tensor, nn
 
 from .column_laws import law_of
@@ -203,7 +204,7 @@ class Screen(Behind):
         return examples[torch.randint(len(examples), shape, device=examples.device)]
 
 
-def _normal(mean: Tensor, root: Tensor) -> dist.TorchDistribution:
+def _normal(mean: Tensor, root: Tensor) -> TorchDistributionMixin:
     """Torch's own can't have no dimensions."""
     return (
         dist.MultivariateNormal(mean, scale_tril=root) if mean.shape[-1] else dist.Normal(mean, 1).to_event(1)

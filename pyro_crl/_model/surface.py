@@ -139,7 +139,7 @@ class Background(dist.TorchDistribution):
         self.surface = surface
         super().__init__(torch.Size(batch_shape), surface.state_root.shape[:1], validate_args=False)
 
-    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "Background":
+    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "Background":  # type: ignore[override]
         return Background(self.surface, batch_shape)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from pyro.distributions import TorchDistribution
 from torch import Tensor
 
 from .._model.escapes import Escaping
@@ -22,7 +23,8 @@ def predict(record: Record, x: Tensor, graphs: Tensor, targets: Tensor) -> tuple
                 for name, value in sites.items()
             }
             latents = model._latents(model._undrifted(here, e), model._acting(index), masks[:, e, None])
-            law, perturbed = latents.expand((len(index), 1, len(own))), None
+            law: TorchDistribution = latents.expand((len(index), 1, len(own)))
+            perturbed = None
             if isinstance(law, Escaping):
                 law = law.given(perturbed := torch.rand(law.batch_shape) >= law.log_odds.sigmoid())
             rows.append(
