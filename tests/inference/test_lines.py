@@ -115,6 +115,11 @@ def test_without_information_the_sampler_draws_from_the_prior(ties, rng, monkeyp
         assert drawn[each] / 600 == pytest.approx(weight / sum(exact.values()), abs=0.06)
 
 
+def test_many_idle_experiments_do_not_add_up_to_a_latent(rng):
+    shifts = shifts_of(rng.normal(0, 0.2, (25, D)), 0.04)
+    assert not len(find_lines(shifts, one_control(25), 6, lambda: None).directions)
+
+
 @pytest.mark.parametrize("information", [0.05, 300.0])
 def test_a_batch_that_nearly_coincides_with_a_latent_never_merges_it_with_another(information, rng):
     """Experiments 1 and 2 share a latent. So do 3 and 4, which alone are in the second batch."""

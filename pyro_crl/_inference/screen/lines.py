@@ -18,7 +18,7 @@ from .shifts import Shifts
 
 WIDEST = float(DEPARTURES.values[-1])
 SPARE_LINES = 3  # a budget: the sampler has room for so many times the latents that can be reported
-LEAST_MEMBERS = 1 / 3  # a budget: the expected number of its experiments from which a latent is reported
+REPORTED = 0.25  # a budget: a latent is reported if some experiment is on it with this probability
 CHAINS, SEARCH_SWEEPS, SETTLING_SWEEPS, AVERAGED_SWEEPS = 3, 7, 3, 25  # a budget
 SWEEPS = CHAINS * (SEARCH_SWEEPS + SETTLING_SWEEPS + AVERAGED_SWEEPS)
 
@@ -103,7 +103,7 @@ def _relabelled(draws: list[Draw], order: list[int], named: int) -> tuple[Tensor
     for k, e in enumerate([*[None] * named, *order]):
         line = torch.full_like(each, k) if e is None else lines[:, e].where(free[:, e], NONE)
         on = (lines == line[:, None]) & free
-        if e is not None and on.float().mean(0).sum() < LEAST_MEMBERS:
+        if e is not None and on[:, e].float().mean() < REPORTED:
             continue
         probs.append((chances[each, :, line] * (line != NONE)[:, None]).mean(0))
         if e is not None:
@@ -126,7 +126,7 @@ def chosen(probs: Tensor) -> Tensor:
     """
     best = probs.argmax(1)
     for k, own in enumerate(probs.T):
-        if own.sum() >= LEAST_MEMBERS and not (best == k).any():
+        if own.max() >= REPORTED and not (best == k).any():
             best = best.masked_fill((own > own.max() / 2) & (best == 0), k)
     return best
 
