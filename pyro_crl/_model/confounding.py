@@ -17,7 +17,10 @@ LEAST_EIGENVALUE = 0.002  # of the matrix of the correlations, which are shrunk 
 
 def sample_confounding(prior: PriorHook, like: Tensor) -> Tensor:
     """One value for each pair i < j of as many latents as ``like`` has, in the order of ``triu_indices``."""
-    scales, shares = like.new_tensor(list(CONFOUNDING_SCALES.items())).T
+    scales, shares = (
+        torch.stack([like.new_full((), x) for x in each])
+        for each in (CONFOUNDING_SCALES, CONFOUNDING_SCALES.values())
+    )
     pairs = len(like) * (len(like) - 1) // 2
     return sample(prior, "confounding", ScaleMixture(scales.expand(pairs, -1), shares), 1)
 
@@ -34,6 +37,16 @@ def correlations(confounding: Tensor, targeted: Tensor) -> Tensor:
     """(..., n, n), of the noise terms, in an environment with these (..., n) targets."""
     n = targeted.shape[-1]
     values = by_pair(confounding.tanh(), n)
-    excess = -torch.linalg.eigvalsh(values.detach().nan_to_num())[..., :1, None] / (1 - LEAST_EIGENVALUE)
+    excess = -_least_eigenvalue(values.detach().nan_to_num()) / (1 - LEAST_EIGENVALUE)
     uncut = ~targeted[..., None] & ~targeted[..., None, :]
-    return values / excess.clamp(min=1) * uncut + torch.eye(n).to(values)
+    return values / excess.clamp(min=1) * uncut + torch.eye(n, dtype=values.dtype, device=values.device)
+
+
+def _least_eigenvalue(matrix: Tensor) -> Tensor:
+    """(..., 1, 1), to within 0.001, for entries within ±1. A power iteration, as ``eigvalsh`` would wait for a GPU."""
+    n, axes = matrix.shape[-1], (-2, -1)
+    power = torch.eye(n, dtype=torch.float64, device=matrix.device) - matrix / n
+    for exponent in 512, 128:  # neither leaves the range of float64
+        power = torch.linalg.matrix_power(power, exponent)
+        power = power / power.diagonal(0, *axes).sum(-1)[..., None, None]
+    return (power * matrix).sum(axes, keepdim=True).to(matrix)

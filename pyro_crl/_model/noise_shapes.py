@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 BINS = 16  # as in saved files, whose coefficients refer to these knots
 BOUND = 3.2  # standard deviations, within which 99.9% of a normal noise term lies
@@ -50,7 +49,7 @@ class SplineNoise(NoiseShape):
         kernel = torch.exp(-((steps[:, None] - steps) ** 2) / 2)
         self.register_buffer("smoother", 0.5 * kernel / kernel.norm(dim=1, keepdim=True), persistent=False)
         eye = torch.eye(BINS + 1)
-        trapezia = pad((eye[1:] + eye[:-1]).cumsum(0), (0, 0, 1, 0)) / 2
+        trapezia = torch.ones(BINS + 1, BINS).tril(-1) @ (eye[1:] + eye[:-1]) / 2
         self.register_buffer("integral", trapezia - trapezia[BINS // 2], persistent=False)
 
     def _table(self, shape: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:

@@ -202,9 +202,9 @@ class Model(nn.Module):
             sites |= self._mechanisms.drift(self.prior, sites, self._drift_scales(sites))
             if 1 < len(self._signs) <= MAX_FULL:
                 sites["confounding"] = sample_confounding(self.prior, self._signs)
-            escapes = self.prior("any_escapes", dist.Bernoulli(self._signs.new_tensor(ANY_ESCAPES)))
+            escapes = self.prior("any_escapes", dist.Bernoulli(self._signs.new_full((), ANY_ESCAPES)))
             pyro.sample(
-                "any_escapes", dist.Independent(escapes, 0), obs=self._signs.new_tensor(float(self._escapes))
+                "any_escapes", dist.Independent(escapes, 0), obs=self._signs.new_full((), self._escapes)
             )
         return sites
 
@@ -219,7 +219,7 @@ class Model(nn.Module):
         if self._drift is not None:
             own |= self._drift.environment_sites(self.prior, sites)
         if self._escapes:
-            default = dist.Normal(self._signs.new_tensor(ESCAPE_MEAN), ESCAPE_SCALE)
+            default = dist.Normal(*(self._signs.new_full((), x) for x in (ESCAPE_MEAN, ESCAPE_SCALE)))
             own["escapes"] = sample(self.prior, "escapes", default)
         return own
 
@@ -286,7 +286,8 @@ class Model(nn.Module):
 
     def _acting(self, index: Tensor | int) -> Tensor:
         """The edges that the mechanisms read under some of the graphs."""
-        return self._interventions.acting(self.graphs[index])
+        places = torch.as_tensor(index)[None]  # an index without dimensions would be read back from a GPU
+        return self._interventions.acting(self.graphs[places][0])
 
     def _on_device(self) -> AbstractContextManager[object]:
         """A subclass need not say where its tensors go. The context slows every torch call, so the CPU has none."""

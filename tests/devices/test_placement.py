@@ -20,7 +20,7 @@ class Token(Effort):
 
 @pytest.fixture
 def token(monkeypatch):
-    monkeypatch.setitem(EFFORTS, "quick", Token(2, 2, 1, 1.0))
+    monkeypatch.setitem(EFFORTS, "quick", Token(2, 1, 2, 2, 1, 1.0))
     monkeypatch.setattr(bfgs, "range", lambda steps: range(min(steps, 2)), raising=False)
     return lambda envs, **given: infer(envs, effort="quick", progress=False, **given)
 
