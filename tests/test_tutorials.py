@@ -40,8 +40,11 @@ def test_first_steps(run):
 
 def test_the_model_in_pyro(run):
     compared = run(2, effort="default")["compared"]
-    plain, inferred = (compared.xs(method, level="method") for method in ("plain Pyro", "infer"))
-    assert (plain - inferred).abs().max(axis=None) < 0.15
+    plain, steady, usual = (compared.xs(method, level="method") for method in compared.index.unique("method"))
+    assert (plain - steady).abs().max(axis=None) < 0.15
+    assert (plain - usual).drop(0.3).abs().max(axis=None) < 0.15 and 0.4 < usual["1 → 2"][0.3] < steady[
+        "1 → 2"
+    ][0.3]
     assert plain["1 → 2"][0.0] < 0.25 and plain["1 → 2"][1.0] > 0.95
 
 

@@ -163,21 +163,35 @@ posterior(estimate, covariance).round(2)
 # %% [markdown]
 # ## The comparison
 #
-# Here are three systems, each fitted both ways. The prior would give each edge 0.25.
+# The library's model also allows each environment to drift and to have offsets, which ours does not. To compare like
+# with like, a subclass gives all prior mass to the smallest scale of both.
+
+
+# %%
+class Steady(pyro_crl.Model):
+    def prior(self, name, default):
+        if name in ("drift_scale", "offset_scale"):
+            return dist.Categorical(logits=-1000.0 * torch.arange(len(default.probs)))
+        return default
+
+
+# %% [markdown]
+# Here are three systems, each fitted in all three ways. The prior would give each edge 0.25.
 
 # %%
 rows = {}
 for seed, weight in enumerate([0.0, 0.3, 1.0], 9):
     x = measure(weight, seed)
-    post = pyro_crl.infer(list(x), mechanisms="linear", progress=False)
     rows[weight, "plain Pyro"] = posterior(*laplace(x))[1:].tolist()
-    rows[weight, "infer"] = [post.edge_probs[0, 1], post.edge_probs[1, 0]]
+    for method, model in {"infer, steady": Steady, "infer": pyro_crl.Model}.items():
+        post = pyro_crl.infer(list(x), model=model, mechanisms="linear", progress=False)
+        rows[weight, method] = [post.edge_probs[0, 1], post.edge_probs[1, 0]]
 compared = pd.DataFrame(rows, NAMES[1:]).T.rename_axis(["true weight", "method"])
 compared.round(2)
 
 # %% [markdown]
-# They are close, and `infer` tends to be the less sure. It also allows each environment to drift, noise terms to have
-# heavy tails, and rows to be outliers.
+# The first two are close. By default `infer` is less sure of the weak edge, because 500 rows can't rule out a small
+# drift, and a drift could look like that edge.
 #
 # Our version needs a gentle mixing. On `simulate`'s usual ones, the cosines alone can't reach the latents, and it gives
 # confident wrong graphs. So `infer` first trains a normalizing flow by SVI, and leaves the cosines only that flow's
@@ -195,7 +209,7 @@ print(post.graphs[draw.nodes["graph"]["value"]], new_rows.shape)
 # ## A model of your own
 #
 # `infer` reads the trace of `pyro_crl.Model`, as `laplace` above read that of `saturated`. So a subclass can change a
-# prior or add a site, and needs no code for inference.
+# prior, as `Steady` did, or add a site, and needs no code for inference.
 #
 # Suppose that the experiments were run on other days than the control, and that all latents were noisier on one day
 # and quieter on the other. We give each experiment a `width`, by which it multiplies all noise terms.
