@@ -69,7 +69,8 @@ def warm_up(
     ]
     trained, shifts, ends = zip(*spread(tasks, stage, rows.values.device), strict=True)
     flow, offsets, losses = Flow.joined(trained), torch.cat(shifts), torch.cat(ends)
-    best = (losses + CHANCE * movable.any(1)).argsort()[:keep]
+    # Offsets must gain more than chance to lead. The other flows go on by their losses alone, as SVI then decides.
+    best = losses.index_fill(0, (losses + CHANCE * movable.any(1)).argmin(), -torch.inf).argsort()[:keep]
     return [(flow.select(k[None]), offsets[k]) for k in best]
 
 
