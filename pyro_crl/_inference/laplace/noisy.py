@@ -59,11 +59,21 @@ def approximate_noisy(
         codes = replace(codes, errors=slopes.float() @ codes.errors @ slopes.float().T)
     start = with_errors(replace(mode, values=values), codes, axes * variances.clamp(min=0).sqrt())
 
+    # Other sites that may be off join at 0 once the peak is found. Beneath shaped noise terms, a correlation would
+    # take the place of any edge whose mechanism the terms fit only roughly, whatever the experiments say.
+    held = dict.fromkeys(start.saturated.space.mixtures[1:-1], start.values["tails"].new_zeros(()))
+    start = Laplace.at(
+        start.saturated, {k: x for k, x in start.values.items() if k not in held}, start.widths | held
+    )
+
     def bent(laplace: Laplace) -> Laplace:
         linear = laplace.values["unmixing"][:, :-1]
         errors = (linear @ laplace.values["code_error"]).square().sum(1)
         spreads = (spreads_of(laplace).square() - errors).clamp(min=1).sqrt()
-        laplace = replace(laplace, saturated=replace(laplace.saturated, movable=mode.layout.movable))
+        widths = {name: width for name, width in laplace.widths.items() if name not in held}
+        laplace = replace(
+            laplace, saturated=replace(laplace.saturated, movable=mode.layout.movable), widths=widths
+        )
         return with_cosines(laplace, spreads * estimates.bends.amplitudes(linear @ slopes))
 
     with counted("Laplace approximation", 2 * ROUNDS + count, "round", stage) as bar:
