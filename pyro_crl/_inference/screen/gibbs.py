@@ -35,7 +35,8 @@ class Chain:
     """
 
     def __init__(self, shifts: Shifts, knowledge: Knowledge, most: int, rng: np.random.Generator) -> None:
-        self.fit, self.most, self.rng = LineFit(shifts, len(knowledge.names), rng), most, rng
+        controls = [e for e, line in knowledge.targets.items() if line is None]
+        self.fit, self.most, self.rng = LineFit(shifts, len(knowledge.names), controls, rng), most, rng
         self.known = {e: NONE if line is None else line for e, line in knowledge.targets.items()}
         sets, blocks = defaultdict(list), defaultdict(list)
         for e in np.argsort(-shifts.sizes).tolist():

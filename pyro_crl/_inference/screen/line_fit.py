@@ -25,8 +25,11 @@ class LineFit:
         lengths: (features, groups), the scales of the coefficients' priors.
     """
 
-    def __init__(self, shifts: Shifts, named: int, rng: np.random.Generator) -> None:
-        """No experiment is on a line. If each had its own, their scatter could never be learned."""
+    def __init__(self, shifts: Shifts, named: int, controls: list[int], rng: np.random.Generator) -> None:
+        """No experiment is on a line. If each had its own, their scatter could never be learned.
+
+        The baseline starts at the controls. From among the experiments it would take the controls for outliers.
+        """
         size = len(shifts.design)
         self.shifts, self.named, self.rng, self.design = (
             shifts,
@@ -37,7 +40,8 @@ class LineFit:
         self.first = self.design.shape[1]  # the place of the first line among the features
         self.lines, self.strengths, self.reaches = np.full(size, NONE), np.ones(size), np.zeros(size)
         self.lengths = np.full((self.first + named, 2), BROAD**0.5)
-        self.errors, self.variances = Errors.least(shifts), shifts.errors.copy()
+        self.errors, self.variances = Errors.least(shifts), shifts.errors + BROAD
+        self.variances[:, controls] = shifts.errors[:, controls]
         self._refit()
         self.redraw()
 
