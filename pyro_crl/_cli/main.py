@@ -33,7 +33,6 @@ FLAGS = {
             "layer",
             "size_column",
             "covariates",
-            "replicates",
         )
     },
     'mechanisms="flow"': "--mechanisms flow",
