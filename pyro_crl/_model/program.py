@@ -234,7 +234,7 @@ class Model(nn.Module):
         """The maps that take those terms, in turn, to the (..., environments, rows, n) noise terms of the mechanisms.
 
         Args:
-            sites: all parameters. Those of an environment's own have the shape (..., environments, 1, *event).
+            sites: all parameters. Those of an environment's own have the shape ``(..., environments, 1, *event)``.
             targeted: as in :meth:`environment_sites`. For a row that escapes its intervention it is all false.
         """
         transforms: list[Transform] = [] if self._drift is None else [self._drift.transform(sites)]
