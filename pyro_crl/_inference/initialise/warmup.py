@@ -69,8 +69,9 @@ def warm_up(
     ]
     trained, shifts, ends = zip(*spread(tasks, stage, rows.values.device), strict=True)
     flow, offsets, losses = Flow.joined(trained), torch.cat(shifts), torch.cat(ends)
-    # Offsets must gain more than chance to lead. The other flows go on by their losses alone, as SVI then decides.
-    best = losses.index_fill(0, (losses + CHANCE * movable.any(1)).argmin(), -torch.inf).argsort()[:keep]
+    # Offsets must gain more than chance to displace a flow without. The best fit goes on anyway, and SVI decides.
+    best = (losses + CHANCE * movable.any(1)).argsort()[:keep]
+    best = best if losses.argmin() in best else torch.cat([best, losses.argmin()[None]])
     return [(flow.select(k[None]), offsets[k]) for k in best]
 
 
