@@ -219,7 +219,9 @@ class Model(nn.Module):
         if self._drift is not None:
             own |= self._drift.environment_sites(self.prior, sites)
         if self._escapes:
-            default = dist.Normal(*(self._signs.new_full((), x) for x in (ESCAPE_MEAN, ESCAPE_SCALE)))
+            default = dist.Normal(
+                self._signs.new_full((), ESCAPE_MEAN), self._signs.new_full((), ESCAPE_SCALE)
+            )
             own["escapes"] = sample(self.prior, "escapes", default)
         return own
 
