@@ -42,9 +42,8 @@ def test_the_model_in_pyro(run):
     compared = run(2, effort="default")["compared"]
     plain, steady, usual = (compared.xs(method, level="method") for method in compared.index.unique("method"))
     assert (plain - steady).abs().max(axis=None) < 0.15
-    assert (plain - usual).drop(0.3).abs().max(axis=None) < 0.15 and 0.4 < usual["1 → 2"][0.3] < steady[
-        "1 → 2"
-    ][0.3]
+    assert (plain - usual).drop(0.3).abs().max(axis=None) < 0.15
+    assert 0.4 < usual["1 → 2"][0.3] < steady["1 → 2"][0.3]
     assert plain["1 → 2"][0.0] < 0.25 and plain["1 → 2"][1.0] > 0.95
 
 
