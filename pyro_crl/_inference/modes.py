@@ -98,14 +98,22 @@ def fit_modes(start: Start, possible: Terms) -> tuple[list[Examined], Tensor]:
                 done.append((own, held_out))
             else:
                 waiting.append(own)
-    weights, order = stacking_weights(torch.stack([each[1] for each in done])).sort(
-        descending=True, stable=True
-    )
+    weights = stacking_weights(torch.stack([each[1] for each in done]))
+    order = _by_support([each[0] for each in done], weights)
     first, *others = (done[k][0] for k in order.tolist())
     modes = [first, *(_aligned(each, first, start, possible) for each in others)]
     alike = [k for k, each in enumerate(modes) if each.mode.layout.choice.equal(first.mode.layout.choice)]
     central = alike[most_central(correlations([modes[k].found.laplace for k in alike], start.coding.codes))]
-    return modes[central:] + modes[:central], weights.roll(-central)
+    return modes[central:] + modes[:central], weights[order].roll(-central)
+
+
+def _by_support(modes: list[Examined], weights: Tensor) -> Tensor:
+    """An order of the modes: by the weight that all of them together give their targets, and then by their own."""
+    targets = torch.stack([each.mode.layout.targets for each in modes]).flatten(1)
+    own = [each.proposal.gather(1, each.mode.layout.choice[:, None]).sum().exp() for each in modes]
+    support = (targets[:, None] == targets).all(2).to(weights) @ (weights * torch.stack(own))
+    order = weights.argsort(descending=True, stable=True)
+    return order[support[order].argsort(descending=True, stable=True)]
 
 
 def _first_looks(start: Start, possible: Terms) -> list[Examined]:

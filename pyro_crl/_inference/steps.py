@@ -76,7 +76,11 @@ def _svi_and_laplace(start: Start, rows: Rows, request: Request) -> Approximated
     possible = terms_of(request.mechanisms, first.layout.n).to(first.terms.units)
     if coding.noise is None:
         examined, weights = fit_modes(start, possible)
-        kept, modes = examined[0], [WithTargets.of(each.found, each.proposal) for each in examined]
+        # The targets that any mode proposes are weighed at every mode, as held-out rows can't refute a needless one.
+        proposal = (
+            weights.log()[:, None, None] + torch.stack([each.proposal for each in examined])
+        ).logsumexp(0)
+        kept, modes = examined[0], [WithTargets.of(each.found, proposal) for each in examined]
     else:
         # The mixing that is kept must suit the guide, so it is fitted to drawn codes. Those are no evidence of edges.
         if coding.noise.flow is None:
