@@ -15,7 +15,7 @@ from scipy.stats import spearmanr
 from pyro_crl import Posterior, Simulation
 
 from .runner import Task
-from .scores.calibration import SURE, by_environments
+from .scores.calibration import SURE, by_environments, target_claims
 from .scores.recovery import timed_fit
 from .study import Result, Study
 from .systems.assorted import KINDS
@@ -63,7 +63,7 @@ def scores(post: Posterior, truth: Simulation) -> Result:
     graph_errors = abs(_graph_claims(found) - _graph_claims(true))
     present = order < len(post.edge_probs)
     claimed = _graph_claims(np.outer(present, present)) > 0
-    target_errors = abs(_target_claims(post.target_probs) - _target_claims(truth.targets))
+    target_errors = abs(target_claims(post.target_probs) - target_claims(truth.targets))
     losses = _latent_error(post, truth), np.mean(graph_errors**2), np.mean(target_errors**2)
     return {name: round(float(loss), DECIMALS) for name, loss in zip(LOSSES, losses, strict=True)} | {
         "sure_and_false": int((graph_errors[claimed] > SURE).sum() + (target_errors > SURE).sum())
@@ -73,13 +73,6 @@ def scores(post: Posterior, truth: Simulation) -> Result:
 def _graph_claims(edges: np.ndarray) -> np.ndarray:
     pairs, edges = np.triu_indices(len(edges), 1), edges.astype(float)
     return np.concatenate([edges[pairs], edges.T[pairs], (edges + edges.T)[pairs]])
-
-
-def _target_claims(targets: np.ndarray) -> np.ndarray:
-    targets = targets.astype(float)
-    return np.concatenate([targets.sum(1), (targets @ targets.T)[np.triu_indices(len(targets), 1)]]).clip(
-        max=1
-    )
 
 
 def _latent_error(post: Posterior, truth: Simulation) -> float:

@@ -22,7 +22,7 @@ from .goals import (
     shd,
     sure_and_true,
 )
-from .scores import calibration, images, links, paper, predictions, screens, tunnel
+from .scores import calibration, designs, images, links, paper, predictions, screens, tunnel
 from .scores.recovery import against_supervision, by_ranks, fit_and_score, with_pairs
 from .study import Goal, Result, Study
 from .systems import clean, doubtful, files, flawed, scenes
@@ -243,6 +243,26 @@ STUDIES = {
         screens.large,
         [50, 500],
         [over("max", "seconds", most=1800), gigabytes(4), goals.growth("seconds"), goals.growth("gigabytes")],
+    ),
+    "screen_designs": Study(
+        designs.simulated,
+        draws(84_000, 50),
+        [
+            count("worst_error <= 0.95", 48),
+            *(count(f"worst_error < 0.5 and kind == '{kind}'", 9) for kind in ("balanced", "named wells")),
+        ],
+    ),
+    "papalexi_halves": Study(
+        designs.papalexi_halves,
+        draws(300, 3),
+        [over("sum", "opposed", most=0), over("min", "pathway", 0.95)],
+        "screens",
+    ),
+    "bbbc021": Study(
+        designs.bbbc021,
+        draws(1, 2),
+        [over("max", "outliers", most=0.05), over("min", "precision", 0.85), over("min", "recall", 0.4)],
+        "screens",
     ),
     # Images
     "balls": Study(

@@ -14,8 +14,9 @@ from ._environments.arrays import holds_images, read_arrays
 from ._environments.counts import check_counts
 from ._environments.knowledge import Knowledge, read_knowledge
 from ._environments.limits import check_arrays, check_limits
-from ._environments.read import Reading, read
+from ._environments.read import MIN_ROWS, SCREEN_COLUMNS, Reading, read
 from ._environments.records import Environments
+from ._environments.tables import listing
 from ._inference.device import choose_device
 from ._inference.effort import EFFORTS
 from ._inference.encode.network import encode_rows
@@ -23,6 +24,7 @@ from ._inference.fit import fit
 from ._inference.laplace.checking import check_sites
 from ._inference.layout import Layout
 from ._inference.request import Request
+from ._inference.screen.survey import may_be_screen
 from ._isolation import exclusive
 from ._memory import memory_explained
 from ._model import custom
@@ -51,6 +53,7 @@ def infer(
     counts: bool | Literal["auto"] = "auto",
     size_column: Hashable = None,
     covariates: Iterable[Hashable] | None = None,
+    replicates: Hashable = None,
     allow_duplicates: bool = False,
     encoder: torch.nn.Module | None = None,
     model: type[Model] = Model,
@@ -85,6 +88,8 @@ def infer(
         counts: whether the values are counts, which are then negative binomial. "auto" decides from the data.
         size_column: the column of the table or of ``.obs`` with each row's size factor. None takes its total count.
         covariates: columns of the table or of ``.obs``, categorical or numeric, that act on the measurements.
+        replicates: in a screen, the column of the table or of ``.obs`` whose groups of rows share an error of their
+            own, as those of one well, donor, guide or run do.
         allow_duplicates: whether rows that look like copies of each other are separate measurements. If not, they are
             refused.
         encoder: a network of your own, from a float32 batch of rows of any shape to (rows, features). A copy of it is
@@ -139,12 +144,16 @@ def infer(
         )
     envs = list(envs) if isinstance(envs, Iterator | ValuesView) else envs
     if by_network := encoder is not None or holds_images(envs):
-        _check_encoder(encoder, counts is True or size_column is not None, covariates, noisy)
+        modelled = counts is True, size_column is not None, covariates is not None, replicates is not None
+        _check_encoder(encoder, any(modelled) or noisy is True)
         data, noisy = read_arrays(envs, observational, columns, env_column, layer), False
     else:
         least = min(int(n_latents), MAX_LATENTS) if isinstance(n_latents, Integral) else 1
         as_counts = check_counts(counts, size_column, noisy, observational is not None)
-        reading = Reading(as_counts if law is None else False, layer, covariates, size_column)
+        screen = noisy is not False and law is None and least <= MAX_FULL
+        reading = Reading(
+            as_counts if law is None else False, layer, covariates, size_column, replicates, screen
+        )
         data = read(envs, observational, columns, env_column, least, reading)
     place = choose_device(device, data)
     pairs = list(pairs) if isinstance(pairs, Iterator) else pairs
@@ -168,6 +177,7 @@ def infer(
         n_jobs and int(n_jobs),
         partial(_log_targets, data, knowledge),
     )
+    _check_screen(request, replicates)
     provenance = Provenance.of(
         observational=observational,
         env_column=env_column,
@@ -177,6 +187,7 @@ def infer(
         counts=counts,
         size_column=size_column,
         covariates=[covariate.name for covariate in data.columns.covariates] or None,
+        replicates=replicates,
         allow_duplicates=allow_duplicates,
         encoder=encoder if encoder is None else type(encoder),
         model=None if model is Model else model,
@@ -211,15 +222,34 @@ def infer(
     return posterior
 
 
-def _check_encoder(encoder: object, counted: bool, covariates: object, noise: object) -> None:
+def _check_encoder(encoder: object, modelled: bool) -> None:
     if encoder is not None and not isinstance(encoder, torch.nn.Module):
         raise ValueError(
             f"encoder={encoder!r} is not a network. Pass an instance of torch.nn.Module, or None."
         )
-    if counted or covariates is not None or noise is True:
+    if modelled:
         raise ValueError(
             "A network reads these rows, so they have no model of counts, covariates or noise. Leave out counts=, "
-            "size_column=, covariates= and noise=."
+            "size_column=, covariates=, replicates= and noise=."
+        )
+
+
+def _check_screen(request: Request, replicates: Hashable) -> None:
+    if may_be_screen(request):
+        return
+    screen = (
+        f"a screen, which has counts or at least {SCREEN_COLUMNS} columns, a control and at most {MAX_FULL} latents. "
+        "It has no place for noise=False or a Noise"
+    )
+    if replicates is not None:
+        raise ValueError(
+            f"replicates= is for {screen}. Leave it out, or make each replicate an environment of its own."
+        )
+    if small := [
+        name for name, x in zip(request.data.names, request.data.values, strict=True) if len(x) < MIN_ROWS
+    ]:
+        raise ValueError(
+            f"Fewer than {MIN_ROWS} rows, as in {listing(small)}, are only for {screen}. Leave those out."
         )
 
 

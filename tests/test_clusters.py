@@ -106,6 +106,7 @@ def test_a_cluster_shares_the_rows_and_survives_a_worker(cells, monkeypatch, cap
     )
     monkeypatch.setattr("pyro_crl._environments.counts.GLANCED_ROWS", 100)
     monkeypatch.setattr("pyro_crl._inference.screen.panel.CHECKED_ROWS", 50)
+    monkeypatch.setattr("pyro_crl._inference.screen.shifts.PAIRS", 10)
 
     def kill(_):
         holder, held = max(client.has_what().items(), key=lambda pair: len(pair[1]))

@@ -288,3 +288,41 @@ def test_a_common_cause_that_no_guide_targets_is_background_and_fakes_no_link():
     assert metrics.mcc(post.latents, {e: z[:, :2] for e, z in truth.latents.items()}) > 0.95
     assert post.links().probability[0] < 0.5
     assert post.transform(truth.to_frame()[:5]).shape == (5, 2) and len(post.effects()) == 6 * 150
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("named", [True, False])
+def test_wells_give_no_idle_guide_a_latent(named):
+    table = simulated(TARGETS[1:], batches=1, replicates=2, escape=0, n_columns=60).to_frame()
+    given = {"replicates": "replicate"} if named else {"columns": list(table.filter(like="x"))}
+    post = pyro_crl.infer(table, env_column="environment", **given, **QUICKLY)
+    assert np.abs(post.target_probs - TARGETS[1:]).max() < 0.2
+    assert ("Replicates: 'replicate'" in post.summary()) == named
+    assert post.transform(table.filter(like="x")[:5]).shape == (5, 2)
+
+
+@pytest.mark.slow
+def test_experiments_of_two_rows_find_their_latents(tmp_path):
+    targets = np.repeat([-1, 0, 1, -1], [1, 3, 3, 2])[:, None] == np.arange(2)
+    truth = simulated(targets, depth=None, measurement_noise=1.0, batches=1, escape=0, intervened_means=6)
+    post = pyro_crl.infer({e: x[: 2 if e else None] for e, x in truth.envs.items()}, **QUICKLY)
+    assert np.array_equal(post.target_probs.round(), targets)
+    post.report(tmp_path / "report.html")
+    assert np.isfinite(post.effects()[["effect", "low", "high"]]).all(axis=None)
+
+
+@pytest.mark.parametrize(
+    ("columns", "given", "message"),
+    [
+        (8, {}, "replicates= is for a screen"),
+        (40, {"noise": False}, "no place for noise=False"),
+        (40, {"encoder": torch.nn.Identity()}, "Leave out .* replicates="),
+        (40, {"replicates": "well"}, "'well'"),
+    ],
+)
+def test_replicates_that_cannot_be_used_are_refused_by_name(columns, given, message):
+    table = simulated(
+        depth=None, measurement_noise=1.0, n_columns=columns, batches=1, replicates=2
+    ).to_frame()
+    with pytest.raises(ValueError, match=message):
+        pyro_crl.infer(table, env_column="environment", **{"replicates": "replicate"} | given, **QUICKLY)

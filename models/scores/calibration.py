@@ -25,6 +25,13 @@ def by_environments(post: Posterior, truth: Simulation) -> np.ndarray:
     return linear_sum_assignment(_square(truth.targets.T @ post.target_probs, size), maximize=True)[1]
 
 
+def target_claims(targets: np.ndarray) -> np.ndarray:
+    """The probabilities that each environment acts, and that each two share a latent."""
+    targets = targets.astype(float)
+    shared = (targets @ targets.T)[np.triu_indices(len(targets), 1)]
+    return np.concatenate([targets.sum(1), shared]).clip(max=1)
+
+
 def claims(post: Posterior, truth: Simulation) -> Result:
     """[probability, truth] of each ordered pair of latents, and of each experiment's targeting each latent."""
     order = by_environments(post, truth)

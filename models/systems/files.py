@@ -55,3 +55,10 @@ def tapseq(draw: int, folder: Path) -> tuple[pd.DataFrame, list[str]]:
     guides = np.random.default_rng(draw).permutation(sorted(set(cells.guide[cells.target == "control"])))[:15]
     cells["target"] = cells.guide.where(cells.guide.isin(guides), cells.target)
     return cells.drop(columns=["cell", "guide"]), guides.tolist()
+
+
+def bbbc021(folder: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The wells' profiles of Ljosa et al. (2013), and each treatment's compound and mechanism of action."""
+    wells = pd.read_csv(folder / "bbbc021.csv.gz")
+    treatments = wells.groupby("treatment")[["compound", "moa"]].first()
+    return wells.drop(columns=["compound", "concentration", "moa", "well"]), treatments

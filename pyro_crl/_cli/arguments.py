@@ -85,6 +85,11 @@ def _add_data(fit: argparse.ArgumentParser) -> None:
         "--covariates", metavar="A,B,...", help="columns that act on the measurements, such as the batch"
     )
     data.add_argument(
+        "--replicates",
+        metavar="NAME",
+        help="the column whose groups of rows share an error, such as the well",
+    )
+    data.add_argument(
         "--allow-duplicates", action="store_true", help="rows that look like copies are separate measurements"
     )
     data.add_argument(

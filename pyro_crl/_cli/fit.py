@@ -30,7 +30,7 @@ def run(args: Namespace) -> None:
                 f"{flag} is given twice for {twice[0]!r}. Give it once, or leave it to be inferred."
             )
     columns, covariates = _names(args.columns), _names(args.covariates)
-    needed = columns and [*columns, *(covariates or ()), *filter(None, [args.size_column])]
+    needed = columns and [*columns, *(covariates or ()), *filter(None, [args.size_column, args.replicates])]
     envs: Any
     if any(path.is_dir() for path in files) and args.env_column is None:
         envs = read_folders(files, not args.no_progress)
@@ -61,6 +61,7 @@ def _infer(
         counts="auto" if args.counts == "auto" else args.counts == "yes",
         size_column=args.size_column,
         covariates=covariates,
+        replicates=args.replicates,
         allow_duplicates=args.allow_duplicates,
         interventions=args.interventions,
         mechanisms=args.mechanisms,

@@ -33,6 +33,7 @@ FLAGS = {
             "layer",
             "size_column",
             "covariates",
+            "replicates",
         )
     },
     'mechanisms="flow"': "--mechanisms flow",

@@ -1,4 +1,4 @@
-"""What is known of each row beside its measurements: its covariates, and its size."""
+"""What is known of each row beside its measurements: its covariates, its replicate and its size."""
 
 import warnings
 from collections.abc import Hashable, Iterable, Sequence
@@ -46,11 +46,7 @@ class Covariate:
                 f"The covariate {name!r} has {len(levels):,} different values, too many for categories. Convert it "
                 "to numbers if it holds some, or leave it out."
             )
-        # Two environments can be compared only if a chain of shared levels joins them.
-        size = len(names) + len(levels)
-        shared = coo_array((np.ones(len(codes)), (environment, len(names) + codes)), (size, size))
-        part = connected_components(shared, directed=False)[1][: len(names)]
-        if part.any():
+        if (part := _parts(codes, environment)).any():
             raise _confounded(
                 name, [names[e] for e in np.flatnonzero(part != np.bincount(part).argmax()).tolist()]
             )
@@ -86,6 +82,23 @@ def covariate_names(covariates: object, size_column: Hashable, env_column: Hasha
     return names
 
 
+def replicates_of(values: pd.Series, environment: np.ndarray) -> tuple[np.ndarray, bool]:
+    """A number for each row's replicate, and whether the same ones recur in all environments, as donors do.
+
+    Those are a covariate as well. Rows that are each alone in theirs share nothing, and get no numbers.
+    """
+    codes, levels = pd.factorize(_as_text(_complete(values.infer_objects(), "column of replicates")))
+    recurring = 1 < len(levels) <= min(MOST_LEVELS, len(values) / 5) and not _parts(codes, environment).any()
+    return codes if pd.Series(environment * len(levels) + codes).duplicated().any() else codes[:0], recurring
+
+
+def _parts(codes: np.ndarray, environment: np.ndarray) -> np.ndarray:
+    """A label for each environment. Two can be compared only if a chain of shared levels gives them the same."""
+    count = environment[-1] + 1
+    shared = coo_array((np.ones(len(codes)), (environment, count + codes)), (count + codes.max() + 1,) * 2)
+    return np.asarray(connected_components(shared, directed=False)[1][:count])
+
+
 def sizes_of(values: pd.Series) -> np.ndarray:
     sizes = pd.to_numeric(values.astype(object), errors="coerce").to_numpy(float, na_value=np.nan)
     if len(odd := values[~(np.isfinite(sizes) & (sizes > 0))].tolist()):
@@ -96,10 +109,10 @@ def sizes_of(values: pd.Series) -> np.ndarray:
     return sizes
 
 
-def _complete(values: pd.Series) -> pd.Series:
+def _complete(values: pd.Series, role: str = "covariate") -> pd.Series:
     if missing := int(values.isna().sum()):
         raise ValueError(
-            f"The covariate {values.name!r} has {missing} missing values. Fill them in, or drop those rows."
+            f"The {role} {values.name!r} has {missing} missing values. Fill them in, or drop those rows."
         )
     return values
 

@@ -9,7 +9,7 @@ from .artefacts.copies import COPIED_ROWS, COPIED_SHARE, OVERRIDE, copies, refus
 from .knowledge import Knowledge
 from .matrices import Matrix, parts
 from .names import where
-from .read import SPARE_ROWS
+from .read import MIN_ROWS, SPARE_ROWS
 from .records import Environments
 from .tables import bridged, glance, listing
 
@@ -46,7 +46,8 @@ def check_limits(
     ranks = [rank if rank >= room else _rank(x) for rank, x in zip(ranks, tables, strict=True)]
     # The latents vary in every environment, so one that is flatter than the rest is not a sign of fewer.
     likely = knowledge.n_latents or max(least, min(room, usual, max(ranks), knowledge.experiments))
-    refuse_few_rows(data, least)
+    if min(map(len, tables)) >= MIN_ROWS:  # or else the data are a screen
+        refuse_few_rows(data, least)
     for name, x, rank in zip(data.names, tables, ranks, strict=True):
         if rank >= len(x) - SPARE_ROWS:  # its few rows could not show more
             continue

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ import pandas as pd
 from . import counts
 from .artefacts.counters import refuse_clocks, refuse_numbering
 from .artefacts.summaries import refuse_labelled
-from .covariates import Covariate, covariate_names, sizes_of
+from .covariates import Covariate, covariate_names, replicates_of, sizes_of
 from .groups import small_groups, split
 from .labels import without_labels
 from .matrices import Matrix
@@ -23,6 +23,9 @@ from .sheets import Sheet, as_sheet, beside, select
 from .tables import MAX_COUNTED, as_numbers, bridged, listing, plain_name, refuse_width
 
 MIN_ROWS = 20  # which leaves four rows to hold out
+SCREEN_ROWS = 2  # of an experiment in a screen, where the control shows how the rows vary
+# A threshold, for a continuous screen: fewer can't tell an effect on a few of them from a latent.
+SCREEN_COLUMNS = 30
 # In each environment, beyond the number of latents, so that its covariance is far from singular.
 SPARE_ROWS = 10
 # A budget of memory: a matrix with more stays as it came, as counts do whatever their number.
@@ -31,12 +34,14 @@ DENSE_VALUES = 1 << 24
 
 @dataclass(frozen=True)
 class Reading:
-    """The arguments of ``infer`` that say what the values are."""
+    """The arguments of ``infer`` that say what the values are. ``screen`` is whether the others allow for one."""
 
     counts: bool | Literal["auto"] = False
     layer: str | None = None
     covariates: Iterable[Hashable] | None = None
     size_column: Hashable = None
+    replicates: Hashable = None
+    screen: bool = False
 
 
 def read(
@@ -48,10 +53,17 @@ def read(
     reading: Reading = Reading(),  # noqa: B008
 ) -> Environments:
     """Check the user's tables, drop label columns, and convert the rest. There are at least ``n_latents``."""
-    refuse_lists(env_column=env_column, size_column=reading.size_column, layer=reading.layer)
+    refuse_lists(
+        env_column=env_column,
+        size_column=reading.size_column,
+        layer=reading.layer,
+        replicates=reading.replicates,
+    )
     controls, size_column = control_names(observational), reading.size_column
     covariates = covariate_names(reading.covariates, size_column, env_column)
-    others = covariates if size_column is None or size_column in covariates else [*covariates, size_column]
+    others = [
+        name for name in dict.fromkeys([*covariates, size_column, reading.replicates]) if name is not None
+    ]
     wanted = None if columns is None else column_names(columns)
     needed = None if wanted is None else [*wanted, *others]
     if env_column is None:
@@ -61,13 +73,15 @@ def read(
         }
     else:
         sheets, places = split(envs, env_column, needed, reading.layer)
-        small = small_groups(sheets, max(MIN_ROWS, SPARE_ROWS + n_latents), controls)
+    least = SCREEN_ROWS if reading.screen and _suit_a_screen(sheets, controls, others) else MIN_ROWS
+    if env_column is not None:
+        small = small_groups(sheets, max(least, (SPARE_ROWS + n_latents) * (least == MIN_ROWS)), controls)
         sheets = {name: sheet for name, sheet in sheets.items() if name not in small}
         controls = [name for name in controls if name not in small]
     check_names(sheets, controls)
     for name, sheet in sheets.items():
-        if len(sheet) < MIN_ROWS:
-            raise ValueError(f"{where(name)} has {len(sheet)} rows. Pass at least {MIN_ROWS}.")
+        if len(sheet) < least:
+            raise ValueError(f"{where(name)} has {len(sheet)} rows. Pass at least {least}.")
         refuse_labelled(sheet.obs.iloc[:, :0] if isinstance(sheet, Matrix) else sheet, where(name))
 
     names, first = tuple(sheets), controls[0] if controls else next(iter(sheets))
@@ -77,9 +91,17 @@ def read(
     remedy = "Give every environment the same columns, or choose among them with columns=."
     remedy += " An AnnData's columns are its var_names." * isinstance(sheets[first], Matrix)
     sheets = {name: select(sheet, chosen, where(name), remedy) for name, sheet in sheets.items()}
-    fitted, values, totals = _values(sheets, reading.counts, wanted is not None)
+    fitted, values, totals = _values(sheets, reading.counts, wanted is not None, least)
+    few = [len(x) < MIN_ROWS for name, x in sheets.items() if name not in controls]
+    if totals is None and reading.replicates is None and any(few) and np.mean(few) < 0.5:
+        # Continuous columns are not made a screen for the sake of a stray group.
+        return read(envs, observational, wanted, env_column, n_latents, replace(reading, screen=False))
 
     everything, environment = pd.concat(known), np.repeat(np.arange(len(names)), [len(x) for x in values])
+    replicates = np.zeros(0, int)
+    if reading.replicates is not None:
+        replicates, recurring = replicates_of(everything[reading.replicates], environment)
+        covariates += [reading.replicates] * (recurring and reading.replicates not in covariates)
     described = Columns(
         fitted,
         given,
@@ -99,6 +121,7 @@ def read(
         tuple(sheet.index for sheet in sheets.values()),
         joined.argsort(),
         small,
+        tuple(replicates[environment == e] for e in range(len(names))) if len(replicates) else (),
     )
     if columns is None and not isinstance(values[0], Matrix):  # a column that was chosen is a measurement
         _refuse_counters(data, "Each environment" if env_column is None else "The table")
@@ -109,7 +132,15 @@ def read(
 Found = tuple[tuple[Hashable, ...], tuple[Values, ...], list[np.ndarray] | None]
 
 
-def _values(sheets: dict[Hashable, Sheet], counted: bool | Literal["auto"], chosen: bool) -> Found:
+def _suit_a_screen(sheets: dict[Hashable, Sheet], controls: list[Hashable], others: list[Hashable]) -> bool:
+    """Whether some control has rows enough, and many columns beside these ``others``."""
+    found = (sheets[name] for name in controls if name in sheets)
+    return any(len(x) >= MIN_ROWS and (~x.columns.isin(others)).sum() >= SCREEN_COLUMNS for x in found)
+
+
+def _values(
+    sheets: dict[Hashable, Sheet], counted: bool | Literal["auto"], chosen: bool, least: int
+) -> Found:
     matrices = {where(name): sheet for name, sheet in sheets.items() if isinstance(sheet, Matrix)}
     first, somewhere = next(iter(sheets.values())), where(next(iter(sheets)))
     refuse_width(first.shape[1], somewhere, MAX_COUNTED)
@@ -128,9 +159,9 @@ def _values(sheets: dict[Hashable, Sheet], counted: bool | Literal["auto"], chos
     found = _as_counts(sheets, fitted, arrays, counted)
     refuse_width(0 if found else len(fitted), somewhere)
     for name, x in zip(sheets, arrays, strict=True):
-        if (measured := (x == x).any(1).sum()) < MIN_ROWS and fitted:
+        if (measured := (x == x).any(1).sum()) < least and fitted:
             raise ValueError(
-                f"{where(name)} has {measured} rows that are not all missing. Pass at least {MIN_ROWS}."
+                f"{where(name)} has {measured} rows that are not all missing. Pass at least {least}."
             )
     unmeasured = np.logical_and.reduce([np.isnan(x).all(0) for x in arrays])
     if unmeasured.any():
@@ -167,8 +198,9 @@ def _as_counts(
 def _refuse_counters(data: Environments, everywhere: str) -> None:
     columns, tables = data.columns.fitted, [bridged(x[:]) for x in data.values]
     for name, x in zip(data.names, tables, strict=True):
-        refuse_clocks(x, columns, where(name))
-        refuse_numbering(x, columns, where(name))
+        if len(x) >= MIN_ROWS:  # fewer are in order by chance
+            refuse_clocks(x, columns, where(name))
+            refuse_numbering(x, columns, where(name))
     # The same table twice would make any column look even. It has a message of its own.
     if len({x[0].tobytes() for x in tables}) > 1:
         refuse_numbering(np.concatenate(tables), columns, everywhere)

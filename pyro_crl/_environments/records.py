@@ -83,6 +83,7 @@ class Environments:
         controls: the positions in ``names`` of those without an intervention.
         order: puts the rows of all environments, once joined, back in the order of the input.
         left_out: the groups of a long table that had too few rows.
+        replicates: a number for each row, which those that share an error have in common. Empty if none are named.
     """
 
     names: tuple[Hashable, ...]
@@ -93,6 +94,7 @@ class Environments:
     indices: tuple[pd.Index, ...]
     order: np.ndarray
     left_out: tuple[Hashable, ...] = ()
+    replicates: tuple[np.ndarray, ...] = ()
 
     @property
     def observational(self) -> int | None:
@@ -109,4 +111,5 @@ class Environments:
             if mask.any():
                 x, kept = values[e], np.flatnonzero(~mask)
                 values[e], known[e] = x.take(kept) if isinstance(x, Matrix) else x[kept], known[e][kept]
-        return replace(self, values=tuple(values), known=tuple(known))
+        replicates = tuple(each[~mask] for each, mask in zip(self.replicates, masks, strict=False))
+        return replace(self, values=tuple(values), known=tuple(known), replicates=replicates)

@@ -94,7 +94,9 @@ def assemble(
     joined = _in_chains(joined if interventions.cuts else with_prior_weights(joined, found), shares.cpu())
     program = Program.of(model, guides, edges.cpu(), prior_links(prior), joined)
     agreement = (shares @ alike[1, 1:].abs()).amin(0).tolist()
-    settled = torch.equal(pool(targets).argmax(1), layout.choice)
+    likeliest = pool(targets).argmax(1)
+    # A screen is also fitted with latents that its experiments may well not have.
+    settled = bool(((likeliest == layout.choice) | ~layout.candidates[likeliest].any(1)).all())
     return Result(
         program,
         layout,

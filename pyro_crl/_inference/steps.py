@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
+from torch import Tensor
 
 from .._model.families import terms_of
 from .._model.graphs import MAX_FULL
@@ -37,6 +38,8 @@ class Fit:
     notes: Notes
     rows: Rows  # for the checks, as the model's observation takes them
     curves: list[Curve]
+    # (E,): by how much replicates and covariates multiply the variance of each environment's mean; 1 outside a screen
+    design_effects: Tensor
 
 
 def run_steps(request: Request, noise: bool | Literal["auto"], rows: Rows, count: Count, stage: Stage) -> Fit:
@@ -54,7 +57,8 @@ def run_steps(request: Request, noise: bool | Literal["auto"], rows: Rows, count
 
     # 5. Weigh each graph by its evidence, which is now a Gaussian integral, and pool the modes.
     result = _graphs(found, request, stage)
-    return Fit(result, _notes(request, result, lost, runner_up), _checked_rows(rows, result), stage.curves)
+    notes, ones = _notes(request, result, lost, runner_up), torch.ones(len(rows.sizes))
+    return Fit(result, notes, _checked_rows(rows, result), stage.curves, ones)
 
 
 def finish_screen(request: Request, screening: Screening, stage: Stage) -> Fit:
@@ -66,9 +70,8 @@ def finish_screen(request: Request, screening: Screening, stage: Stage) -> Fit:
         result = _graphs(found, request, stage)
     else:
         result = without_latents(screening.layout, screening.without_latents(stage), chains)
-    return Fit(
-        result, _notes(request, result, [], None), screening.panel.checked_rows(request.data), stage.curves
-    )
+    notes, rows = _notes(request, result, [], None), screening.panel.checked_rows(request.data)
+    return Fit(result, notes, rows, stage.curves, screening.design_effects)
 
 
 def _svi_and_laplace(start: Start, rows: Rows, request: Request) -> Approximated:

@@ -46,7 +46,7 @@ def latents(post: BasePosterior, *, figure: Figure | None = None) -> Figure:
     for j, ax in enumerate(panels(figure, len(names), columns)):
         ranges = np.array([np.quantile(z[:, j], [0.005, 0.5, 0.995]) for z in values])
         for e, (z, (low, middle, high)) in enumerate(zip(values, ranges, strict=True)):
-            counts, ends = np.histogram(z[:, j], BINS, (low, high))
+            counts, ends = np.histogram(z[:, j].clip(low, high), BINS, (low, high))
             shape = gaussian_filter1d(counts.astype(float), 0.2 * BINS / len(z) ** 0.2)
             shape *= 0.42 / shape.max()
             colour = ORANGE if targeted[e, j] else BLUE

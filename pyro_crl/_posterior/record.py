@@ -75,7 +75,7 @@ class Record:
         ordinary, perturbed = data.without(wild), result.perturbed.cpu().double().clamp(0, 1).split(sizes)
         reference = reference_rows(best, ordinary)
         with tqdm(desc="estimating the effects", bar_format="{desc}", leave=False, disable=not progress):
-            shifts = Shifts.of(best, ordinary)
+            shifts = Shifts.of(best, ordinary, fit.design_effects.numpy())
             found = effects_of(result.program, shifts, tuple(latents), data, data.names)
         with tqdm(desc="checking the fit", bar_format="{desc}", leave=False, disable=not progress):
             diagnostics = Diagnostics.of(best, fit.rows)

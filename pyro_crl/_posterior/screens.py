@@ -26,6 +26,8 @@ def values(record: Record) -> list[str]:
         ]
     if columns.covariates:
         lines.append(f"Covariates: {listing(covariate.name for covariate in columns.covariates)}")
+    if (replicates := record.provenance.arguments.get("replicates", "None")) != "None":
+        lines.append(f"Replicates: {replicates}")
     hidden = len(record.all_names) - record.n
     if isinstance(observation, Screen):
         hidden += len(observation.reduction.surface.state_root)

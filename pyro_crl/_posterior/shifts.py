@@ -1,7 +1,7 @@
 """How far each environment's mean of each column lies from the control's, before any model of the experiments."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
@@ -15,6 +15,7 @@ from .._model.screen import Screen
 from .fitted import Fitted
 
 SIMULATED = 10_000  # rows an environment, where the fit has to stand in for them; a budget
+PRIOR_ROWS = 4  # the weight of the control's variance, as the prior of an experiment's
 ROUNDING = 1e-12  # a tolerance: the relative range of a column that is constant but for rounding
 VALUES_AT_ONCE = 1 << 20  # bounds the memory of a pass over the rows
 
@@ -47,12 +48,22 @@ class Shifts:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, fitted: Fitted, data: Environments) -> Self:
+    def of(cls, fitted: Fitted, data: Environments, design_effects: np.ndarray) -> Self:
         """Without a control, rows that the fit simulates stand in for one of the median size."""
         sums = np.stack(for_each(data.values, partial(_observed, fitted), data.known), 1)
         rows = float(np.median([len(x) for x in data.values]))
         control = sums[:, list(data.controls)].sum(1) if data.controls else _simulated(fitted, None, rows)
-        return cls._between(sums, control, data.columns.counts)
+        found, controls = cls._between(sums, control, data.columns.counts), list(data.controls)
+        usual = (
+            np.average(design_effects[controls], weights=[len(data.values[e]) for e in controls])
+            if controls
+            else 1
+        )
+        return replace(
+            found,
+            variances=found.variances * design_effects[:, None],
+            control_variances=found.control_variances * usual,
+        )
 
     @classmethod
     @torch.no_grad()
@@ -83,7 +94,8 @@ class Shifts:
                 usual = np.maximum(own, 1) / (usual_total + 0.5)
             else:
                 means = (total / rows - usual_total / control[0]) / spread
-                variances, usual = squares / rows / (rows - 1) / spread**2, 1 / control[0]
+                variances = (squares / spread**2 + PRIOR_ROWS) / (rows - 1 + PRIOR_ROWS) / rows
+                usual = 1 / control[0]
             skewness, kurtosis = (
                 control[k + 1] / control[0] / (control[3] / control[0]) ** (k / 2) for k in (3, 4)
             )

@@ -1,8 +1,8 @@
-"""From the mixed latents to what a screen reads: background, batches, direct effects, and counts."""
+"""From the mixed latents to what a screen reads: background, batches, replicates, direct effects, and counts."""
 
 import numpy as np
 
-BACKGROUND, BATCH = 0.7, 0.5  # their effects on a column, beside the latents' 1
+BACKGROUND, BATCH, REPLICATE = 0.7, 0.5, 0.3  # their effects on a column, beside the latents' 1
 DIRECT = -3.0  # likewise
 GAINS = (0.1, 0.6)  # by which a count's log-mean follows all those
 LEVELS, DEPTHS = 1.2, 0.4  # the spreads of the columns' log-means, and of the rows' log-depths
@@ -13,15 +13,17 @@ def with_nuisances(
     x: np.ndarray,
     background: int,
     batch: np.ndarray,
+    replicate: np.ndarray,
     direct: int,
     reached: np.ndarray,
     rng: np.random.Generator,
 ) -> np.ndarray:
-    """For (environments, rows, d) columns, and each row's batch and whether its experiment reached it."""
+    """For (environments, rows, d) columns, with each row's batch and replicate, and whether it was reached."""
     d = x.shape[-1]
     x = x + rng.normal(size=(*batch.shape, background)) @ rng.normal(0, BACKGROUND, (background, d))
-    if batch.any():
-        x = x + rng.normal(0, BATCH, (batch.max() + 1, d))[batch]
+    for group, scale in (batch, BATCH), (replicate, REPLICATE):
+        if group.any():
+            x = x + rng.normal(0, scale, (group.max() + 1, d))[group]
     for own, rows in zip(x, reached, strict=True):
         own[np.ix_(rows, rng.choice(d, direct, replace=False))] += DIRECT
     return x

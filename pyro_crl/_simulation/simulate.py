@@ -30,6 +30,7 @@ class Simulation:
         targets: (environments, n) booleans.
         perturbed: for each environment, whether it acted on each row.
         batches: for each environment, each row's batch, from 0 up.
+        replicates: likewise, each row's replicate. No two environments share one.
     """
 
     envs: dict[int, np.ndarray]
@@ -38,6 +39,7 @@ class Simulation:
     targets: np.ndarray
     perturbed: dict[int, np.ndarray] = field(default_factory=dict)
     batches: dict[int, np.ndarray] = field(default_factory=dict)
+    replicates: dict[int, np.ndarray] = field(default_factory=dict)
 
     @property
     def graph(self) -> np.ndarray:
@@ -45,11 +47,12 @@ class Simulation:
         return self.weights != 0
 
     def to_frame(self) -> pd.DataFrame:
-        """One long table: ``environment``, then ``batch`` if there are several, then the columns ``x0``, ``x1``, …."""
+        """One long table: ``environment``, ``batch`` and ``replicate`` if there are several, and ``x0``, ``x1``, …."""
         rows = np.concatenate(list(self.envs.values()))
         frame = pd.DataFrame(rows.reshape(len(rows), -1)).add_prefix("x")
-        if any(batch.any() for batch in self.batches.values()):
-            frame.insert(0, "batch", np.concatenate(list(self.batches.values())))
+        for name, labels in {"replicate": self.replicates, "batch": self.batches}.items():
+            if any(each.any() for each in labels.values()):
+                frame.insert(0, name, np.concatenate(list(labels.values())))
         frame.insert(0, "environment", np.repeat(list(self.envs), [len(x) for x in self.envs.values()]))
         return frame
 
@@ -74,6 +77,7 @@ def simulate(
     depth: float | None = None,
     background: int = 0,
     batches: int = 1,
+    replicates: int = 1,
     direct_effects: int = 0,
     missing: float = 0.0,
     scene: Literal["balls", "shape", "photograph"] | None = None,
@@ -109,6 +113,7 @@ def simulate(
             total in a row.
         background: the number of normal factors that add to the columns, and that no experiment targets.
         batches: rows fall at random into so many, each with its own offsets in the columns.
+        replicates: if more than 1, each environment has so many of equal size, each with smaller offsets of its own.
         direct_effects: the number of columns that each environment but the first lowers directly.
         missing: the share of values that are NaN.
         scene: in place of a mixing, draw each row as a 48 × 48 × 3 image of bytes, from up to six latents. In
@@ -152,6 +157,7 @@ def simulate(
     for name, count, least in (
         ("background", background, 0),
         ("batches", batches, 1),
+        ("replicates", replicates, 1),
         ("direct_effects", direct_effects, 0),
     ):
         if not isinstance(count, Integral) or not least <= count <= (
@@ -164,11 +170,13 @@ def simulate(
         raise ValueError(
             f"depth={depth!r} can't be used. Pass a positive number, or None for continuous columns."
         )
-    of_columns = n_columns or depth or background or direct_effects or missing or batches > 1
+    of_columns = (
+        n_columns or depth or background or direct_effects or missing or batches > 1 or replicates > 1
+    )
     if scene is not None and (scene not in tuple(SCENES) or n > ATTRIBUTES or of_columns):
         raise ValueError(
             f"scene={scene!r} can't be drawn. Pass 'balls', 'shape' or 'photograph', with at most {ATTRIBUTES} "
-            "latents, and without n_columns, depth, background, batches, direct_effects or missing."
+            "latents, and without n_columns, depth, background, batches, replicates, direct_effects or missing."
         )
     rng, screen = np.random.default_rng(seed), np.random.default_rng([seed, 1])
     matrix = _random_weights(n, rng) if weights is None else np.array(weights, dtype=float)
@@ -202,18 +210,22 @@ def simulate(
         latents = sample_latents(
             matrix, scales, masks, means, spreads, terms, mechanisms != "linear", rng, kept, reached
         )
-    experiments = np.arange(len(masks))[:, None] > 0
+    places = np.arange(len(masks))[:, None]
+    experiments, replicate = (
+        places > 0,
+        (places * replicates + np.arange(rows) % replicates) * (replicates > 1),
+    )
     if scene is None:
         x = MIXINGS[mixing](latents, d, rng)
         x = x + measurement_noise * x.std((0, 1)) * rng.normal(size=x.shape)
-        x = with_nuisances(x, background, batch, direct_effects, reached & experiments, screen)
+        x = with_nuisances(x, background, batch, replicate, direct_effects, reached & experiments, screen)
         x = x if depth is None else as_counts(x, depth, screen)
         x[screen.random(x.shape) < missing] = np.nan
     else:
         with exclusive(0):
             x = render(scene, latents, measurement_noise, rng)
     perturbed = reached & (masks.any(1, keepdims=True) | (experiments & bool(direct_effects)))
-    tables = (dict(enumerate(each)) for each in (x, latents, perturbed, batch))
+    tables = (dict(enumerate(each)) for each in (x, latents, perturbed, batch, replicate))
     return Simulation(next(tables), next(tables), matrix, masks, *tables)
 
 

@@ -136,3 +136,17 @@ def test_a_total_of_the_other_counts_is_no_gene(names, sparse, cells):
     assert np.array_equal(data.values[1][:], cells[GENES][60:])
     assert np.exp(data.known[1][:, -1]) == pytest.approx(totals[60:])
     assert np.array_equal(new_rows(envs[1], data.columns).values[:], cells[GENES][60:])
+
+
+@pytest.mark.filterwarnings("ignore:Left out")
+@pytest.mark.parametrize(
+    ("counted", "sizes", "kept"),
+    [(True, [50, 50, 50, 2, 1], 4), (False, [50, 50, 50, 2], 3), (False, [50, 50, 3, 2], 4)],
+    ids=["counts", "a stray group", "a plate"],
+)
+def test_groups_of_two_rows_are_kept_only_in_a_screen(counted, sizes, kept, rng):
+    shape = sum(sizes), 40
+    table = pd.DataFrame(rng.negative_binomial(2, 0.3, shape) if counted else rng.normal(size=shape))
+    table["group"] = np.repeat(range(len(sizes)), sizes)
+    data = read(table, 0, None, "group", 1, Reading("auto", screen=True))
+    assert list(map(len, data.values)) == sizes[:kept] and data.columns.counts == counted

@@ -23,6 +23,7 @@ from .table import Chunk, Table
 ESCAPE_VARIANCE = 0.4
 # A tolerance: the share of the usual information that a row is granted where it has next to none.
 DAMPING = 0.01
+RIDGE = 1e-4  # a tolerance: the information about a latent that no row shows, which float32 can still invert
 STEPS = 3  # of Newton's method; a budget
 
 
@@ -112,5 +113,5 @@ def _evidence(columns: Columns, table: Table) -> Iterator[tuple[Chunk, Tensor, E
 def _step(local: Evidence) -> tuple[Tensor, Tensor]:
     """To the mode of the likelihood; and the covariance of its error."""
     usual = local.information.mean(0)
-    errors = (local.information + DAMPING * usual + 1e-6 * torch.eye(len(usual)).to(usual)).inverse()
+    errors = (local.information + DAMPING * usual + RIDGE * torch.eye(len(usual)).to(usual)).inverse()
     return (errors @ local.slope[..., None])[..., 0], (errors + errors.mT) / 2

@@ -142,6 +142,11 @@ class Columns:
             covariance=covariance.to(self.modes),
         )
 
+    def with_effects(self, change: Tensor) -> Self:
+        """With this (c, d) change in the covariates' loadings."""
+        loadings = self.factors.loadings + pad(change.T, (self.factors.hidden, 1))
+        return replace(self, factors=replace(self.factors, loadings=loadings))
+
     def with_hidden(self, code: Tensor, background: Tensor, modes: Tensor) -> Self:
         """With these (d, n) and (d, k) loadings, and these (N, n + k) values, in place of those that are free."""
         old, n = self.factors, code.shape[1]

@@ -1,149 +1,110 @@
-"""A Gibbs sampler over each experiment's latent and strength.
+"""A Gibbs sampler over each experiment's line and strength, in the model of :mod:`.line_model`.
 
-Experiments join latents as in a Chinese restaurant process, and the share of those without one has a uniform prior.
+Experiments join lines as in a Chinese restaurant process, and the share of those without one has a uniform prior.
 """
 
-import math
+from collections import defaultdict
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from ..._environments.knowledge import Knowledge
-from ..graphs.gibbs import pick
-from .line_evidence import MULTIPLES, SCALES, State, log_evidence
+from .line_fit import NONE, LineFit
+from .line_model import NEW_LATENT_LOG_ODDS, log_sum, pick
+from .options import Options
 from .shifts import Shifts
 
-NONE = -1
-STRENGTH_SCALE = 0.4  # of the Laplace prior on the logarithm of a strength
-SIGNS = (4.0, 0.5)  # the prior counts of a line's more common sign, and of the other
-STRENGTHS = torch.arange(-3.6, 2.01, 0.04)  # the logarithms that it is summed over
+JOINT_MOVES = 16  # a budget: experiments of a block that a sweep moves together with the others
 
 
 @dataclass(frozen=True)
 class Draw:
-    """Each experiment's line and strength, and the (E, 1 + lines) probabilities that its line was drawn with."""
+    """Each experiment's line and strength, and the (E, lines) probabilities that its line was drawn with."""
 
-    lines: Tensor
-    strengths: Tensor
-    probs: Tensor
+    lines: np.ndarray
+    strengths: np.ndarray
+    probs: np.ndarray
 
 
 class Chain:
-    """``lines`` has each experiment's, or ``NONE``. Experiments that are known to share a target move together."""
+    """With room for the ``most`` lines.
 
-    def __init__(self, shifts: Shifts, knowledge: Knowledge) -> None:
-        dimensions, rows = torch.tensor(shifts.space.dimensions).double(), shifts.rows.double()
-        scales = (torch.full_like(dimensions, min(prior)) for prior in SCALES.values())
-        self.state = State(list(shifts.groups), dimensions, rows, torch.ones_like(rows), *scales)
-        self.count = self.named = len(knowledge.names)
-        self.lines, self.strengths = torch.full((len(shifts.rows),), NONE), torch.ones_like(self.state.rows)
+    Attributes:
+        sets: the experiments that are known to share a target, the largest shifts first.
+        blocks: the sets whose shifts one covariate's effect could stand in for. None can change its line alone.
+    """
+
+    def __init__(self, shifts: Shifts, knowledge: Knowledge, most: int, rng: np.random.Generator) -> None:
+        controls = [e for e, line in knowledge.targets.items() if line is None]
+        self.fit, self.most, self.rng = LineFit(shifts, len(knowledge.names), controls, rng), most, rng
         self.known = {e: NONE if line is None else line for e, line in knowledge.targets.items()}
-        self.lines[list(self.known)] = torch.tensor(list(self.known.values()))
-        self.sets: dict[int, list[int]] = {}
-        for e in (self.state.squares[0] * shifts.rows).argsort(descending=True).tolist():
-            self.sets.setdefault(e if e in self.known else knowledge.groups[e], []).append(e)
-        self.grid = torch.cat([STRENGTHS.exp(), -STRENGTHS.exp()]).double()
-        self.log_prior = (-STRENGTHS.abs() / STRENGTH_SCALE).log_softmax(0)
+        sets, blocks = defaultdict(list), defaultdict(list)
+        for e in np.argsort(-shifts.sizes).tolist():
+            sets[e if e in self.known else knowledge.groups[e]].append(e)
+        for members in sets.values():
+            if self.known.get(members[0]) != NONE:
+                blocks[shifts.ties[members[0]]].append(members)
+        self.sets, self.blocks = list(sets.values()), [block for block in blocks.values() if len(block) > 1]
+        for block in self.blocks:
+            self.fit = self._proposed(block)[0]
 
-    def members(self, spare: int = 0) -> Tensor:
-        """(lines, E): the strengths, with 0 for the experiments on other lines."""
-        return self.strengths * (self.lines == torch.arange(self.count + spare)[:, None])
-
-    def sweep(self, log_odds: float, most: int) -> Draw:
-        """``log_odds`` are those of a new line, while there are fewer than ``most``."""
-        moves, probs = _Moves(self, min(max(most - self.count, 0), self.count + 8)), []
-        for members in self.sets.values():
+    def sweep(self) -> Draw:
+        for block in self.blocks:
+            for _ in range(-(-JOINT_MOVES // len(block))):
+                other, log_ratio = self._proposed([block[k] for k in self.rng.permutation(len(block))])
+                self.fit = other if log_ratio > -self.rng.exponential() else self.fit
+        fit, probs = self.fit, list[np.ndarray]()
+        for members in self.sets:
             for e in members:
-                moves.place(e, NONE, 1.0, 0)
-            sizes = (self.lines + 1).bincount(minlength=1 + moves.count).double()
-            sizes[0] += 1 - len(members) - list(self.known.values()).count(NONE)
-            sizes[1 : 1 + self.named] = sizes[1 : 1 + self.named].clamp(min=1)
-            logits = sizes.log()
-            if len(empty := (sizes == 0).nonzero()):
-                logits[empty[0]] = log_odds
-            if len(members) > 1:
-                logits[0] = -torch.inf
-            if members[0] in self.known:
-                logits = (torch.arange(NONE, moves.count) == self.known[members[0]]).double().log()
-            scores = [moves.scores(e) for e in members]
-            logits = logits + sum(each.logsumexp((1, 2)) for each in scores)
-            line = int(pick(logits)) - 1
-            for place, e in enumerate(members):
-                each = (moves.scores(e) if place else scores[0])[1 + line]
-                multiple, strength = divmod(int(pick(each.flatten())), len(self.grid))
-                moves.place(
-                    e, line, float(self.grid[strength]) if (self.lines == line).any() else 1.0, multiple
-                )
-            probs += [(e, logits.softmax(0)) for e in members]
-        ordered = torch.stack([p for _, p in sorted(probs, key=lambda pair: pair[0])]).float()
-        self.count, draw = moves.count, Draw(self.lines.clone(), self.strengths.clone(), ordered)
-        self._renumber([k for k in range(self.count) if k < self.named or (self.lines == k).any()])
-        self.state = self.state.but(multiples=moves.multiples).redrawn(self.members())
+                fit.remove(e)
+            probs.append(self._insert(fit, members)[0])
+        table = np.zeros((len(fit.lines), len(fit.sizes) + 1))
+        for members, chances in zip(self.sets, probs, strict=True):
+            table[members, : len(chances)] = chances
+        draw = Draw(fit.lines.copy(), fit.strengths.copy(), table)
+        fit.keep([k for k, size in enumerate(fit.sizes) if size or k < fit.named])
+        fit.redraw()
         return draw
 
-    def _renumber(self, kept: list[int]) -> None:
-        """Keep these lines, each with strengths whose geometric mean is 1 in size."""
-        lines = torch.full_like(self.lines, NONE)
-        for new, old in enumerate(kept):
-            lines[self.lines == old] = new
-            self.strengths[lines == new] /= self.strengths[lines == new].abs().log().mean().exp()
-        self.lines, self.count = lines, len(kept)
+    def narrow(self, most: int) -> None:
+        """To the named lines and the clearest others."""
+        self.most, named = most, self.fit.named
+        self.fit.keep([*range(named), *sorted(named + np.argsort(-self.fit.clarity[named:])[: most - named])])
 
-    def keep(self, most: int) -> None:
-        """The named lines, and those with the most evidence."""
-        evidence = self.state.evidence(self.members()).logsumexp(0)
-        evidence[: self.named] = torch.inf
-        self._renumber(evidence.argsort(descending=True)[:most].sort().values.tolist())
+    def _proposed(self, block: list[list[int]]) -> tuple[LineFit, float]:
+        """A fit in which these sets are drawn anew one after the other, and its log-ratio for Metropolis's rule."""
+        old, log_ratio = self.fit.copied(), 0.0
+        for members in block:
+            for e in members:
+                old.remove(e)
+        new = old.copied()
+        for members in block:
+            log_ratio += self._insert(new, members)[1] - float(log_sum(self._logits(old, members)[0]))
+            for e in members:
+                old.restore(e, self.fit.lines[e])
+        return new, log_ratio
 
+    def _insert(self, fit: LineFit, members: list[int]) -> tuple[np.ndarray, float]:
+        """Draw the line of an absent set. Returns each line's probability, and the set's predictive log-density."""
+        logits, first = self._logits(fit, members)
+        line, total = pick(logits, self.rng) - 1, float(log_sum(logits))
+        chances = np.exp(logits - total)[1:]
+        chances[-1] = line == len(chances) - 1  # the place of a line that is not opened may go to another
+        for place, e in enumerate(members):
+            fit.place(e, line, fit.options(e) if place else first)
+        return chances, total
 
-class _Moves:
-    """The lines' totals during a sweep, with room for some ``spare`` ones."""
-
-    def __init__(self, chain: Chain, spare: int) -> None:
-        self.chain, self.state, self.count = chain, chain.state, chain.count + spare
-        self.totals, self.weights = self.state.totals(chain.members(spare))
-        self.multiples, self.precisions = self.state.multiples.clone(), 1 / self.state.variances[1]
-        options = [self.state.but(multiples=torch.full_like(self.multiples, value)) for value in MULTIPLES]
-        self.log_likelihoods = torch.stack([option.log_likelihoods for option in options], -1)
-        self.log_likelihoods += torch.tensor(list(MULTIPLES.values())).log()
-        self.options = torch.stack([1 / option.variances[1] for option in options], -1)
-
-    def place(self, e: int, line: int, strength: float, multiple: int) -> None:
-        self._add(e, -1)
-        self.chain.lines[e], self.chain.strengths[e] = line, strength
-        self.multiples[e], self.precisions[:, e] = list(MULTIPLES)[multiple], self.options[:, e, multiple]
-        self._add(e, 1)
-
-    def _add(self, e: int, sign: int) -> None:
-        if (line := int(self.chain.lines[e])) != NONE:
-            weights = sign * self.chain.strengths[e] * self.precisions[:, e]
-            self.weights[:, line] += self.chain.strengths[e] * weights
-            for totals, y, weight in zip(self.totals, self.state.shifts, weights, strict=True):
-                totals[line] += weight * y[e]
-
-    def scores(self, e: int) -> Tensor:
-        """The (1 + lines, multiples, strengths) log joint density of an experiment that is now on no line."""
-        chain, state = self.chain, self.state
-        on = chain.lines == torch.arange(self.count)[:, None]
-        signs = torch.stack([(on & (chain.strengths * sign > 0)).sum(1) for sign in (1, -1)], 1)
-        signs = signs + torch.where(signs == signs.amax(1, keepdim=True), *SIGNS)
-        prior = ((signs / signs.sum(1, keepdim=True)).log()[..., None] + chain.log_prior).flatten(1)[:, None]
-
-        squares = torch.stack([totals.square().sum(1) for totals in self.totals])
-        overlaps = torch.stack([t @ y[e].double() for t, y in zip(self.totals, state.shifts, strict=True)])
-        squares, overlaps, weights = (
-            (x * on.any(1))[..., None, None] for x in (squares, overlaps, self.weights)
-        )
-        weight = chain.grid * self.options[:, e, None, :, None]
-        joined = squares + weight * (2 * overlaps + weight * state.squares[:, e, None, None, None])
-        after = log_evidence(
-            joined, weights + weight * chain.grid, state.dimensions, state.shortest
-        ).logsumexp(0)
-        before = (
-            log_evidence(squares, weights, state.dimensions, state.shortest).logsumexp(0)
-            * on.any(1)[:, None, None]
-        )
-        usual, changed = self.log_likelihoods[:, e, :, None]
-        usual = (usual - math.log(len(chain.grid))).expand(1, -1, len(chain.grid))
-        return torch.cat([usual, changed + prior + after - before])
+    def _logits(self, fit: LineFit, members: list[int]) -> tuple[np.ndarray, Options]:
+        """Of no line, of each line and of a new one, for an absent set. Also its first member's options."""
+        options, sizes = [fit.options(e) for e in members], fit.sizes
+        if members[0] in self.known:
+            counts = 1.0 * (np.arange(NONE, len(sizes) + 1) == self.known[members[0]])
+        else:
+            idle = 1 + (fit.lines == NONE).sum() - list(self.known.values()).count(NONE)
+            taken = np.maximum(sizes, np.arange(len(sizes)) < fit.named)
+            new = np.exp(NEW_LATENT_LOG_ODDS) * (np.count_nonzero(taken) < self.most)
+            counts = np.r_[idle * (len(members) == 1), taken, new]
+        logits = np.log(counts, where=counts > 0, out=np.full(len(counts), -np.inf))
+        for each in options:
+            logits += np.r_[each.none, np.where(sizes > 0, log_sum(each.joined), each.new), each.new]
+        return logits, options[0]

@@ -41,13 +41,15 @@ class Screening:
     controls: Tensor
     panel: Panel
     fitted: FittedSurface
+    design_effects: Tensor
 
     @classmethod
     def of(cls, survey: Survey, request: Request, stage: Stage) -> Self:
         (layout, probs, order), table = survey.layout(request), survey.table
         targeted, controls, like = layout.targets.any(1), table.among(request.data.controls), table.known
         directions, means = survey.lines.directions.to(like)[order], survey.lines.means.to(like)[:, order]
-        columns = loadings.with_latents(survey.columns, survey.sums, table, directions, means)
+        columns = survey.columns.with_effects(survey.lines.effects.to(like))
+        columns = loadings.with_latents(columns, survey.sums, table, directions, means)
         columns = replace(columns, direct=survey.shifts.direct.to(like) * ~(targeted | controls)[:, None])
         with counted("fitting the latents' loadings", loadings.PASSES + 1, "pass", stage) as bar:
             columns = loadings.refined(columns, table, targeted, controls, bar.update)
@@ -61,7 +63,17 @@ class Screening:
         layout, probs, _ = replace(survey, lines=wider).layout(request)
         with announced("estimating the codes", stage):
             codes = Codes.of(columns, table, fitted.surface)
-        return cls(table, columns, codes, layout, probs, controls, panel, fitted)
+        return cls(
+            table,
+            columns,
+            codes,
+            layout,
+            probs,
+            controls,
+            panel,
+            fitted,
+            table.sizes.cpu() / survey.shifts.rows,
+        )
 
     def measurements(self, e: int, unmix: Callable[[Tensor], Tensor], linear: Tensor) -> Measurements:
         """Of one environment, given the map from codes to latents and its (n, n) linear part."""

@@ -1,161 +1,157 @@
-"""Each environment's mean signal, in coordinates in which its error is standard normal over the root of its rows.
+"""Each environment's mean signal, with the error that its rows, its replicates and its covariates leave in it."""
 
-The coordinates form two groups: those along the factors, and the rest. A latent that varies from row to row shifts
-the first, which are few, so that a weak shift shows.
-"""
-
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
+import numpy as np
 import torch
+from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from .background import in_noise_units
+from .background import LEAST_SIGNAL, chance_level, in_noise_units
 from .columns import Columns, leverages
-from .direct import LEAST_INFORMATION, even_odds
+from .direct import LEAST_INFORMATION
+from .line_model import BROAD
+from .replicates import Group, Replicates
+from .space import Space
 from .sums import Sums
 from .table import Table
 
-# The prior's most columns on which an experiment without a latent has direct effects.
-MOST_DIRECT, MOST_DIRECT_SHARE = 8, 0.1
-SHRINKING_STEPS = 40  # a budget
-PRIOR_ROWS = 10  # for each factor: the weight of all environments' covariance, as the prior of the control's
+PAIRS = 128  # a budget: the pairs of control rows that show how far the errors are correlated
+TIED = 0.5  # a budget: the correlation of two shifts' errors from which the sampler also moves them together
 
 
 @dataclass(frozen=True)
 class Shifts:
-    """In float32 on the CPU.
+    """On the CPU.
 
     Attributes:
-        rows: (E,).
-        groups: the (E, ·) coordinates of each, without the direct effects.
-        direct: (E, d), those effects, on the few columns that stand out from the rest of a shift.
+        design: (E, c), each environment's mean covariates, less those of the controls.
+        groups: the shifts in each group of the space's coordinates, without the direct effects.
+        effects: for each group, the (c, ·) effects of the covariates that the shifts are less.
+        direct: (E, d), the direct effects, on the few columns that stand out from the rest of a shift.
+        rows: (E,), the independent rows that would measure a shift in the columns as well.
+        ties: (E,) labels. Environments share one if most of their error is that of the same covariates' effects.
     """
 
-    rows: Tensor
-    groups: tuple[Tensor, Tensor]
+    design: np.ndarray
+    groups: list[Group]
+    effects: list[np.ndarray]
     direct: Tensor
-    space: "Space"
+    rows: Tensor
+    ties: np.ndarray
+    space: Space
 
     @classmethod
     def of(cls, columns: Columns, sums: Sums, table: Table, controls: Tensor) -> Self:
-        space, shifts = Space.of(columns, sums, table, controls)
-        rows = table.sizes.cpu().float()
+        space, replicates = _measured(columns, sums, table, controls)
+        groups = [replicates.pooled(space, g) for g in range(2)]
+        design = replicates.design_of_environments(controls)
+        doubt = np.linalg.inv(groups[1].information + np.eye(design.shape[1]) / BROAD)
+        common = design @ doubt @ design.T
+        variances = groups[1].errors + common.diagonal()
+        ties = connected_components(common > TIED * np.sqrt(np.outer(variances, variances)))[1]
+        rows = torch.as_tensor(1 / variances).float()
+
+        shifts = space.shifts(*(torch.as_tensor(group.shifts).float() for group in groups))
         shifts = shifts - _weighted_median(shifts, rows.sqrt())
-        excess = space.outlying(shifts, rows)
-        direct, rest = space.refitted(shifts, excess)
-        return cls(
-            rows,
-            space.coordinates(shifts - direct - rest),
-            columns.direct.cpu() + direct * space.noise,
-            space,
+        direct, rest = space.refitted(shifts, space.outlying(shifts, rows))
+        left = space.coordinates(shifts - direct - rest)
+        groups = [
+            replace(group, shifts=own.double().numpy()) for group, own in zip(groups, left, strict=True)
+        ]
+        fitted = space.coordinates(
+            columns.factors.loadings[:, columns.factors.hidden : -1].T.cpu() / space.noise
         )
+        effects = [group.effects + own.numpy() for group, own in zip(groups, fitted, strict=True)]
+        return cls(design, groups, effects, columns.direct.cpu() + direct * space.noise, rows, ties, space)
 
+    @cached_property
+    def errors(self) -> np.ndarray:
+        """(groups, E)."""
+        return np.stack([group.errors for group in self.groups])
 
-@dataclass(frozen=True)
-class Space:
-    """Of signals in units of each column's ``noise``.
-
-    Attributes:
-        basis: (d, h), orthonormal. It spans the depth, if there is one, and then the factors.
-        whitening: (k, h), from coordinates in that basis to those of the first group.
-        informed: (d,) booleans, the columns that count in the second group.
-    """
-
-    noise: Tensor
-    basis: Tensor
-    whitening: Tensor
-    informed: Tensor
-
-    @classmethod
-    def of(cls, columns: Columns, sums: Sums, table: Table, controls: Tensor) -> tuple[Self, Tensor]:
-        """Also returns the (E, d) shifts."""
-        factors, sizes, total = columns.factors, table.sizes[:, None], len(table.known)
-        information, k = sums.information.sum(0) / total + 1e-12, factors.free
-        precision = information.square() / (
-            (sums.squares + information * leverages(factors, sums)) / total + 1e-12
-        )
-        scaled = in_noise_units(columns, precision, factors.loadings[:, :k])
-        depth = precision.sqrt()[:, None][:, : factors.relative]
-        basis = torch.linalg.qr(torch.cat([depth, scaled], 1)).Q
-
-        # A row's unbiased estimate along the factors is linear in its mode, so the control's modes give its error.
-        along = basis[:, factors.relative :].T @ scaled
-        estimates = sums.modes[:, :k] @ (along.T + along.inverse())
-        means = table.by_environment(estimates) / sizes
-        within, weight = estimates - means[table.environment], PRIOR_ROWS * k
-        own = within[controls[table.environment]]
-        covariance = (own.T @ own + weight * within.T @ within / total) / (len(own) + weight)
-        whitening = (
-            torch.linalg.cholesky(covariance).inverse()
-            @ torch.eye(factors.hidden).to(own)[factors.relative :]
-        )
-
-        informed = sums.information.sort(0).values[len(sizes) // 2] >= LEAST_INFORMATION
-        rest = sums.scores * (precision / information / (sums.information + 1e-12) / sizes).sqrt() * informed
-        shifts = means @ basis[:, factors.relative :].T + rest - rest @ basis @ basis.T
-        return cls(
-            *(x.cpu() for x in (precision.clamp(min=1e-12).rsqrt(), basis, whitening, informed))
-        ), shifts.cpu()
+    @cached_property
+    def dimensions(self) -> np.ndarray:
+        """(groups, 1)."""
+        return np.array(self.space.dimensions)[:, None]
 
     @property
-    def dimensions(self) -> tuple[int, int]:
-        return len(self.whitening), max(
-            1, round(float((1 - self.basis.square().sum(1)) @ self.informed.float()))
-        )
+    def sizes(self) -> np.ndarray:
+        """(E,): each shift's squared length, in its own errors."""
+        return np.asarray(sum((group.shifts**2).sum(1) for group in self.groups) * self.rows.numpy())
 
-    def coordinates(self, shifts: Tensor) -> tuple[Tensor, Tensor]:
-        along = shifts @ self.basis
-        return along @ self.whitening.T, (shifts - along @ self.basis.T)[:, self.informed]
+    def signal(self, coordinates: list[np.ndarray]) -> Tensor:
+        """From each group's coordinates to the signal's own units."""
+        return self.space.shifts(*(torch.as_tensor(x).float() for x in coordinates)) * self.space.noise
 
-    def signal(self, along: Tensor, rest: Tensor) -> Tensor:
-        """The inverse of :meth:`coordinates`, in the signal's own units."""
-        shifts = along @ torch.linalg.pinv(self.whitening).T @ self.basis.T
-        shifts[:, self.informed] += rest
-        return shifts * self.noise
 
-    def outlying(self, shifts: Tensor, rows: Tensor) -> Tensor:
-        """How far each column lies beyond its fence: Huber's estimate, with a scale for each environment."""
-        errors, excess = (self._diagonal / rows[:, None]).sqrt(), torch.zeros_like(shifts)
-        rate = 1 / max(
-            1.0, float(torch.linalg.matrix_norm(self.whitening, 2)) ** 2 if len(self.whitening) else 1
-        )
-        fence = even_odds(shifts.shape[1])
-        for _ in range(SHRINKING_STEPS):
-            slope = self._times_precision(shifts - excess)
-            scale = (
-                (slope / errors)[:, self.informed]
-                .square()
-                .mean(1, keepdim=True)
-                .nan_to_num(1)
-                .clamp(min=1)
-                .sqrt()
-            )
-            moved = excess + rate * slope
-            excess = moved.sign() * (moved.abs() - rate * fence * scale * errors).clamp(min=0) * self.informed
-        return excess
+def _measured(columns: Columns, sums: Sums, table: Table, controls: Tensor) -> tuple[Space, Replicates]:
+    """To first order in what the fit of the columns leaves of each row, in units of each column's noise."""
+    factors, total = columns.factors, len(table.known)
+    information, k = sums.information.sum(0) / total + 1e-12, factors.free
+    precision = information.square() / (
+        (sums.squares + information * leverages(factors, sums)) / total + 1e-12
+    )
+    scaled = in_noise_units(columns, precision, factors.loadings[:, :k])
+    basis = torch.linalg.qr(torch.cat([precision.sqrt()[:, None][:, : factors.relative], scaled], 1)).Q
+    axes = basis[:, factors.relative :]
 
-    def refitted(self, shifts: Tensor, excess: Tensor) -> tuple[Tensor, Tensor]:
-        """Least squares for each environment's few columns with the largest excess; and the others' excess."""
-        count = min(MOST_DIRECT, math.ceil(MOST_DIRECT_SHARE * shifts.shape[1]))
-        sizes, places = (excess.abs() * self._diagonal.sqrt()).topk(count)
-        chosen, used, rest = self.basis[places], sizes > 0, excess.scatter(1, places, 0)
-        along = chosen @ self.whitening.T
-        among = torch.eye(count) - chosen @ chosen.mT + along @ along.mT
-        among = torch.where(used[..., None] & used[:, None], among, 0) + (~used + 1e-4).diag_embed()
-        slope = self._times_precision(shifts - rest).gather(1, places) * used
-        return torch.zeros_like(shifts).scatter(1, places, torch.linalg.solve(among, slope)), rest
+    # A row's unbiased estimate along the factors is linear in its mode. Its scores give the rest.
+    estimates = sums.modes[:, :k] @ (scaled.T @ axes + (axes.T @ scaled).inverse())
+    informed = sums.information.sort(0).values[len(table.sizes) // 2] >= LEAST_INFORMATION
 
-    def _times_precision(self, shifts: Tensor) -> Tensor:
-        along = shifts @ self.basis
-        return shifts + (along @ self.whitening.T @ self.whitening - along) @ self.basis.T
+    def in_columns(along: Tensor, scores: Tensor) -> Tensor:
+        rest = scores * precision.sqrt() / information * informed
+        return along @ axes.T + rest - rest @ basis @ basis.T
 
-    @property
-    def _diagonal(self) -> Tensor:
-        """Of the precision."""
-        along = (self.basis @ self.whitening.T).square().sum(1)
-        return (1 - self.basis.square().sum(1) + along).clamp(min=1e-6)
+    scores, weights = (
+        (sums.scores, sums.information) if table.replicates is None else _of_replicates(columns, table)
+    )
+    sizes = table.by_replicate(torch.ones_like(table.known[:, :1]))
+    means, design = (table.by_replicate(x) / sizes for x in (estimates, table.known[:, :-1]))
+    within, varied = estimates - means[table.replicate], table.known[:, :-1] - design[table.replicate]
+    slopes = sums.slope[:, factors.hidden : -1].T - design.T @ scores
+    replicates = Replicates(
+        (table.by_replicate(table.environment[:, None].double()) / sizes).round()[:, 0].long().cpu().numpy(),
+        sizes[:, 0].double().cpu().numpy(),
+        design.double().cpu().numpy(),
+        in_columns(means, scores * (information / (weights + 1e-12) / sizes).sqrt()).cpu(),
+        (varied.double().T @ varied.double()).cpu().numpy(),
+        in_columns(varied.T @ within, slopes).cpu(),
+    )
+    several = (sizes > 1)[table.replicate, 0]
+    contrasts = (within * (sizes / (sizes - 1)).sqrt()[table.replicate])[several]
+    noise, least = precision.clamp(min=1e-12).rsqrt(), max(LEAST_SIGNAL, chance_level(table))
+    space = Space.of(noise, basis, informed, contrasts, controls[table.environment][several], least)
+
+    e = int((table.sizes * controls).argmax())
+    chunk = table.chunk(e, 0, 2 * min(PAIRS, len(table.values[e]) // 2))
+    signal = factors.signal(sums.modes[chunk.rows], chunk.known, columns.direct[e])
+    rows = in_columns(
+        estimates[chunk.rows], factors.law.derivatives(chunk.x, signal, factors.dispersion).score
+    )
+    return space.with_errors_like((rows[::2] - rows[1::2]).cpu()), replicates
+
+
+def _of_replicates(columns: Columns, table: Table) -> tuple[Tensor, Tensor]:
+    """The (U, d) sums of each one's scores, and of their information."""
+    scores, information = torch.cat(columns.passed(table, _sums_of_replicates)[0], 1)
+    return scores, information
+
+
+def _sums_of_replicates(columns: Columns, table: Table) -> tuple[list[Tensor]]:
+    factors, sums = columns.factors, [columns.modes.new_zeros(())] * len(table.values)
+    assert table.replicates is not None
+    for chunk in table.chunks():
+        e = chunk.environment
+        signal = factors.signal(columns.modes[chunk.rows], chunk.known, columns.direct[e])
+        found = factors.law.derivatives(chunk.x, signal, factors.dispersion)
+        places = torch.arange(int(table.replicates[table.rows_of(e)].max()) + 1, device=signal.device)
+        members = (table.replicates[chunk.rows] == places[:, None]).to(signal)
+        sums[e] = sums[e] + torch.stack([members @ found.score, members @ found.information])
+    return (sums,)
 
 
 def _weighted_median(values: Tensor, weights: Tensor) -> Tensor:

@@ -7,6 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from ..._environments.read import MIN_ROWS, SCREEN_COLUMNS
+from ..._environments.records import Environments
 from ..._model.column_laws import law_of
 from ..._model.graphs import MAX_FULL, MAX_LATENTS
 from ..layout import Layout
@@ -23,9 +25,7 @@ DIRECT_PASSES = 5  # a budget, as each reads all rows
 # A threshold: the share of the clearest experiment's shift from which one may name a latent.
 NAMING_SHARE = 0.5
 SURE = 0.9  # a threshold: the probability of its target that this takes too
-# A threshold, for a continuous screen: fewer can't tell an effect on a few of them from a latent.
-LEAST_COLUMNS = 30
-LEAST_NOISE = 0.02  # likewise, the share of the median column's variance
+LEAST_NOISE = 0.02  # a threshold, for a continuous screen: the share of the median column's variance
 # A threshold on the shifts' directions. Latents beyond the factors' budget pass for noise, so 20 to 50 can show as
 # this few.
 MANY_DIRECTIONS = 10
@@ -34,10 +34,16 @@ MANY_DIRECTIONS = 10
 def may_be_screen(request: Request) -> bool:
     data = request.data
     wide = (
-        len(data.columns.fitted) >= LEAST_COLUMNS and request.noise is not False and request.own_noise is None
+        len(data.columns.fitted) >= SCREEN_COLUMNS
+        and request.noise is not False
+        and request.own_noise is None
     )
     few = (request.knowledge.n_latents or len(request.knowledge.names)) <= MAX_FULL
     return data.columns.counts or (wide and few and bool(data.controls))
+
+
+def must_be_screen(data: Environments) -> bool:
+    return data.columns.counts or bool(data.replicates) or min(map(len, data.values)) < MIN_ROWS
 
 
 @dataclass(frozen=True)
@@ -77,12 +83,12 @@ class Survey:
             )
 
     def is_screen(self, request: Request) -> bool | None:
-        """Counts are. So are noisy columns, if the experiments outnumber a screen's latents or some act only directly.
+        """Noisy columns are, if the experiments outnumber a screen's latents or some act only directly.
 
         None if that depends on whether they have a background. It does not if an experiment shifts no mean and
         changes the covariance, as a screen would miss its latent.
         """
-        if request.data.columns.counts:
+        if must_be_screen(request.data):
             return True
         if self.columns.factors.dispersion.cpu().median() < LEAST_NOISE:
             return False
@@ -111,11 +117,11 @@ class Survey:
         return bool(rows * (ratio.trace() - k - ratio.logdet()) > k * (k + 1) / 2 + k * math.log(rows) * 2)
 
     def layout(self, request: Request) -> tuple[Layout, Tensor, Tensor]:
-        """With the most probable targets. Also the (E, T) probabilities of all, and the latents' former places."""
+        """With the chosen targets. Also the (E, T) probabilities of all, and the latents' former places."""
         found, like = self.lines, self.table.known
         layout = request.layout(len(found.directions), like.device)
         probs = found.probs.to(like.device, torch.float64)
-        choice, clarity = probs.argmax(1), self.clarity.to(like)
+        choice, clarity = lines.chosen(probs), self.clarity.to(like)
         best = (clarity[:, None] * layout.candidates[choice]).amax(0)
         clear = (clarity >= NAMING_SHARE * (best * layout.candidates[choice]).sum(1)) & (probs.amax(1) > SURE)
         layout, order = replace(layout, doubtful=~clear).choosing(choice)

@@ -27,10 +27,16 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Table:
-    """``known`` has the (N, c + 1) covariates and log sizes. Columns are served less ``centre``, over ``scale``."""
+    """Columns are served less ``centre``, over ``scale``.
+
+    Attributes:
+        known: (N, c + 1), the covariates and the log sizes.
+        replicates: (N,), the place of each row's among those of its environment. None if the user names none.
+    """
 
     values: Sequence[Values]
     known: Tensor
+    replicates: Tensor | None
     centre: Tensor
     scale: Tensor
 
@@ -45,7 +51,11 @@ class Table:
             mean, square = sums[1:] / sums[0].clip(min=1)
             centre, scale = origin[0] + mean, np.sqrt(np.where(square > mean**2, square - mean**2, 1))
         known = torch.as_tensor(np.concatenate(data.known), dtype=torch.float32, device=device)
-        return cls(data.values, known, *(torch.as_tensor(x, device=device) for x in (centre, scale)))
+        places = data.replicates and [np.unique(each, return_inverse=True)[1] for each in data.replicates]
+        replicates = torch.as_tensor(np.concatenate(places), device=device) if places else None
+        return cls(
+            data.values, known, replicates, *(torch.as_tensor(x, device=device) for x in (centre, scale))
+        )
 
     def among(self, environments: Sequence[int]) -> Tensor:
         """(E,) booleans."""
@@ -60,6 +70,12 @@ class Table:
         return torch.repeat_interleave(self.sizes)
 
     @cached_property
+    def replicate(self) -> Tensor:
+        """(N,): the place of each row's among all. Without replicates, each environment is one."""
+        own = 0 if self.replicates is None else self.replicates
+        return (self.environment * len(self.known) + own).unique(return_inverse=True)[1]
+
+    @cached_property
     def _ends(self) -> list[int]:
         return [0, *self.sizes.cumsum(0).tolist()]
 
@@ -70,27 +86,38 @@ class Table:
         """Sum (N, ...) values."""
         return torch.stack([part.sum(0) for part in values.split(self.sizes.tolist())])
 
+    def by_replicate(self, values: Tensor) -> Tensor:
+        """Sum (N, ...) values."""
+        parts = values[self.replicate.argsort(stable=True)].split(self.replicate.bincount().tolist())
+        return torch.stack([part.sum(0) for part in parts])
+
     def passed(self, work: Callable[[slice, slice], Callable[["Table"], Parts]]) -> Parts:
         """A pass over all rows. ``work`` takes a shard's environments and rows to a function of its table."""
 
         def task(own: slice) -> Task:
             rows = slice(self._ends[own.start], self._ends[own.stop])
-            return partial(
-                _on_table, work(own, rows), replace(self, values=(), known=self.known[rows].clone())
-            )
+            replicates = None if self.replicates is None else self.replicates[rows].clone()
+            part = replace(self, values=(), known=self.known[rows].clone(), replicates=replicates)
+            return partial(_on_table, work(own, rows), part)
 
         return over_shards(self.values, task)
 
     def chunks(self) -> Iterator[Chunk]:
         most = min(MOST_ROWS, max(LEAST_ROWS, VALUES_AT_ONCE // len(self.centre)))
-        plain = bool((self.scale == 1).all() and not self.centre.any())
         for e in range(len(self.values)):
             ends = np.linspace(0, len(self.values[e]), 1 - -len(self.values[e]) // most).astype(int).tolist()
             for first, last in zip(ends, ends[1:], strict=False):
-                x = torch.as_tensor(self.values[e][first:last], device=self.known.device)
-                x = x if plain else (x - self.centre) / self.scale
-                rows = slice(self._ends[e] + first, self._ends[e] + last)
-                yield Chunk(e, rows, x.to(self.known), self.known[rows])
+                yield self.chunk(e, first, last)
+
+    def chunk(self, environment: int, first: int, last: int) -> Chunk:
+        x = torch.as_tensor(self.values[environment][first:last], device=self.known.device)
+        x = x if self._plain else (x - self.centre) / self.scale
+        rows = slice(self._ends[environment] + first, self._ends[environment] + last)
+        return Chunk(environment, rows, x.to(self.known), self.known[rows])
+
+    @cached_property
+    def _plain(self) -> bool:
+        return bool((self.scale == 1).all() and not self.centre.any())
 
 
 def _moments(origin: np.ndarray, values: Values) -> np.ndarray:
