@@ -55,8 +55,9 @@ class Shifts:
         rows = torch.as_tensor(1 / variances).float()
 
         shifts = space.shifts(*(torch.as_tensor(group.shifts).float() for group in groups))
-        shifts = shifts - _weighted_median(shifts, rows.sqrt())
-        direct, rest = space.refitted(shifts, space.outlying(shifts, rows))
+        usual = rows * controls.cpu()
+        shifts = shifts - usual @ shifts / usual.sum()
+        direct, rest = space.refitted(shifts, space.outlying(shifts, 1 / (1 / rows + 1 / usual.sum())))
         left = space.coordinates(shifts - direct - rest)
         groups = [
             replace(group, shifts=own.double().numpy()) for group, own in zip(groups, left, strict=True)
@@ -152,11 +153,3 @@ def _sums_of_replicates(columns: Columns, table: Table) -> tuple[list[Tensor]]:
         members = (table.replicates[chunk.rows] == places[:, None]).to(signal)
         sums[e] = sums[e] + torch.stack([members @ found.score, members @ found.information])
     return (sums,)
-
-
-def _weighted_median(values: Tensor, weights: Tensor) -> Tensor:
-    """Of each column, between the two values that share the middle."""
-    ordered, order = values.sort(0)
-    ends = weights[order].cumsum(0) / weights.sum()
-    middle = (ends.clamp(0.4, 0.6) - (ends - weights[order] / weights.sum()).clamp(0.4, 0.6)) / 0.2
-    return (ordered * middle).sum(0)
