@@ -19,7 +19,7 @@ from .laplace.noisy import amplitudes_of
 from .laplace.targets import WithTargets, propose
 from .laplace.terms import worth_training
 from .mode import Mode
-from .stacking import contenders, stacking_weights
+from .stacking import CHANCE, contenders, stacking_weights
 from .svi import run_svi
 from .training import announced
 
@@ -77,6 +77,14 @@ class Examined:
         )
         return bool(same) and not (len(new.terms) or len(old.terms))
 
+    @property
+    def has_offsets(self) -> bool:
+        return bool(self.found.best.values["offset_scale"])
+
+    def reaches(self, evidence: float) -> bool:
+        """Whether it has no offsets, or this log-evidence with them."""
+        return not self.has_offsets or self.found.log_evidence >= evidence
+
 
 def fit_modes(start: Start, possible: Terms) -> tuple[list[Examined], Tensor]:
     """The modes and their weights. The first stands for them all, and the others have their latents in its order."""
@@ -98,6 +106,8 @@ def fit_modes(start: Start, possible: Terms) -> tuple[list[Examined], Tensor]:
                 done.append((own, held_out))
             else:
                 waiting.append(own)
+        least = _least_evidence([each for each, _ in done] + waiting, start)
+        done, waiting = [each for each in done if each[0].reaches(least)], [each for each in waiting if each.reaches(least)]
     weights = stacking_weights(torch.stack([each[1] for each in done]))
     order = _by_support([each[0] for each in done], weights)
     first, *others = (done[k][0] for k in order.tolist())
@@ -105,6 +115,12 @@ def fit_modes(start: Start, possible: Terms) -> tuple[list[Examined], Tensor]:
     alike = [k for k, each in enumerate(modes) if each.mode.layout.choice.equal(first.mode.layout.choice)]
     central = alike[most_central(correlations([modes[k].found.laplace for k in alike], start.coding.codes))]
     return modes[central:] + modes[:central], weights[order].roll(-central)
+
+
+def _least_evidence(modes: list[Examined], start: Start) -> float:
+    """That of the best mode without offsets, less a flow's luck. Held-out rows can't refute needless offsets."""
+    best = max((each.found.log_evidence for each in modes if not each.has_offsets), default=-torch.inf)
+    return best - CHANCE * int(start.coding.codes.sizes.clamp(max=EVIDENCE_ROWS).sum())
 
 
 def _by_support(modes: list[Examined], weights: Tensor) -> Tensor:

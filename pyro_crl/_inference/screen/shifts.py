@@ -15,6 +15,7 @@ from .direct import LEAST_INFORMATION
 from .line_model import BROAD
 from .replicates import Group, Replicates
 from .space import Space
+from .spreads import Spreads
 from .sums import Sums
 from .table import Table
 
@@ -45,7 +46,7 @@ class Shifts:
 
     @classmethod
     def of(cls, columns: Columns, sums: Sums, table: Table, controls: Tensor) -> Self:
-        space, replicates = _measured(columns, sums, table, controls)
+        space, replicates, spreads = _measured(columns, sums, table, controls)
         groups = [replicates.pooled(space, g) for g in range(2)]
         design = replicates.design_of_environments(controls)
         doubt = np.linalg.inv(groups[1].information + np.eye(design.shape[1]) / BROAD)
@@ -58,9 +59,13 @@ class Shifts:
         usual = rows * controls.cpu()
         shifts = shifts - usual @ shifts / usual.sum()
         direct, rest = space.refitted(shifts, space.outlying(shifts, 1 / (1 / rows + 1 / usual.sum())))
-        left = space.coordinates(shifts - direct - rest)
+        along, across = space.coordinates(shifts - direct - rest)
+        if spreads is not None:
+            errors = torch.as_tensor(groups[0].errors).float()
+            beyond = (across.square().sum(1) / (1 / rows + 1 / usual.sum()) - space.dimensions[1]).clamp(min=0)
+            along = spreads.in_place_of(along, errors, along.square().sum(1) / errors + beyond)
         groups = [
-            replace(group, shifts=own.double().numpy()) for group, own in zip(groups, left, strict=True)
+            replace(group, shifts=own.double().numpy()) for group, own in zip(groups, (along, across), strict=True)
         ]
         fitted = space.coordinates(
             columns.factors.loadings[:, columns.factors.hidden : -1].T.cpu() / space.noise
@@ -88,8 +93,11 @@ class Shifts:
         return self.space.shifts(*(torch.as_tensor(x).float() for x in coordinates)) * self.space.noise
 
 
-def _measured(columns: Columns, sums: Sums, table: Table, controls: Tensor) -> tuple[Space, Replicates]:
-    """To first order in what the fit of the columns leaves of each row, in units of each column's noise."""
+def _measured(columns: Columns, sums: Sums, table: Table, controls: Tensor) -> tuple[Space, Replicates, Spreads | None]:
+    """To first order in what the fit of the columns leaves of each row, in units of each column's noise.
+
+    There are no spreads if no factor varies within replicates.
+    """
     factors, total = columns.factors, len(table.known)
     information, k = sums.information.sum(0) / total + 1e-12, factors.free
     precision = information.square() / (
@@ -100,7 +108,8 @@ def _measured(columns: Columns, sums: Sums, table: Table, controls: Tensor) -> t
     axes = basis[:, factors.relative :]
 
     # A row's unbiased estimate along the factors is linear in its mode. Its scores give the rest.
-    estimates = sums.modes[:, :k] @ (scaled.T @ axes + (axes.T @ scaled).inverse())
+    unbiasing = scaled.T @ axes + (axes.T @ scaled).inverse()
+    estimates = sums.modes[:, :k] @ unbiasing
     informed = sums.information.sort(0).values[len(table.sizes) // 2] >= LEAST_INFORMATION
 
     def in_columns(along: Tensor, scores: Tensor) -> Tensor:
@@ -126,6 +135,15 @@ def _measured(columns: Columns, sums: Sums, table: Table, controls: Tensor) -> t
     contrasts = (within * (sizes / (sizes - 1)).sqrt()[table.replicate])[several]
     noise, least = precision.clamp(min=1e-12).rsqrt(), max(LEAST_SIGNAL, chance_level(table))
     space = Space.of(noise, basis, informed, contrasts, controls[table.environment][several], least)
+    whitening, spreads = space.coordinates(axes.T.cpu())[0], None
+    if whitening.shape[1]:
+        doubts = (unbiasing.T @ sums.covariances[:, :k, :k] @ unbiasing / table.sizes[:, None, None]).cpu()
+        spreads = Spreads.of(
+            contrasts.cpu() @ whitening,
+            table.environment[several].cpu(),
+            whitening.T @ doubts @ whitening,
+            controls.cpu(),
+        )
 
     e = int((table.sizes * controls).argmax())
     chunk = table.chunk(e, 0, 2 * min(PAIRS, len(table.values[e]) // 2))
@@ -133,7 +151,7 @@ def _measured(columns: Columns, sums: Sums, table: Table, controls: Tensor) -> t
     rows = in_columns(
         estimates[chunk.rows], factors.law.derivatives(chunk.x, signal, factors.dispersion).score
     )
-    return space.with_errors_like((rows[::2] - rows[1::2]).cpu()), replicates
+    return space.with_errors_like((rows[::2] - rows[1::2]).cpu()), replicates, spreads
 
 
 def _of_replicates(columns: Columns, table: Table) -> tuple[Tensor, Tensor]:
