@@ -55,13 +55,13 @@ class Diagnostics:
     def of(cls, fitted: Fitted, rows: Rows) -> Self:
         """An environment with too few of these rows is not checked, and gets zeros."""
         most = max(LEAST_SIMULATED, VALUES // rows.values.shape[1])
-        count, n = min(most, ROWS, max(ENERGY_ROWS, 2 * int(rows.sizes.max()))), len(fitted.graph)
+        counts, n = (2 * rows.sizes.cpu()).clamp(min=ENERGY_ROWS).clamp(max=min(most, ROWS)), len(fitted.graph)
         others = torch.as_tensor(~paths(fitted.graph.numpy()).T & ~np.eye(n, dtype=bool))
         checked, shape = rows.sizes.cpu() >= LEAST_ROWS, (len(rows.sizes), n)
         misfit, contrast, flat = [0.0] * shape[0], np.zeros(shape), np.zeros(shape)
         excess = torch.zeros(*shape, 4 + 2 * n, dtype=torch.float64)
         for e in checked.nonzero()[:, 0].tolist():
-            own = rows[rows.environment == e]
+            own, count = rows[rows.environment == e], int(counts[e])
             values = own.values.cpu().double()
             simulated = _View.simulated(fitted, count, e, values)
             misfit[e] = _misfit(_View.of(fitted, values[own.held_out.cpu()][:ENERGY_ROWS], e), simulated)
@@ -69,7 +69,7 @@ class Diagnostics:
                 real = _View.of(fitted, values[torch.randperm(len(values))[:count]], e)
                 excess[e] = real.departures(others) - simulated.departures(others)
                 contrast[e], flat[e] = _contrast(fitted, e)
-        sizes = _sizes(excess, rows.sizes.cpu().clamp(max=count) * checked, count, fitted, others)
+        sizes = _sizes(excess, rows.sizes.cpu().minimum(counts) * checked, counts, fitted, others)
         return cls(misfit, *sizes, contrast.tolist(), flat.tolist(), _genericity(fitted))
 
 
@@ -131,7 +131,7 @@ def _relative_energy(real: Tensor, simulated: Tensor) -> float:
 
 
 def _sizes(
-    excess: Tensor, rows: Tensor, simulated: int, fitted: Fitted, others: Tensor
+    excess: Tensor, rows: Tensor, simulated: Tensor, fitted: Fitted, others: Tensor
 ) -> tuple[list[list[float]], list[list[float]]]:
     """The variation and the dependence, from each environment's (E, n, statistics) excess over simulated rows."""
     targets, variance = fitted.model.targets[:, 0], (1 / rows + 1 / simulated)[:, None]

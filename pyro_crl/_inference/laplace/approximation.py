@@ -144,16 +144,22 @@ def _neighbours(choice: tuple[int, ...], sizes: list[int], moving: list[bool]) -
 
 
 def _with_own_widths_fixed(laplace: Laplace) -> Laplace:
-    """Hold a user's weights that need no parent at their estimates.
+    """Hold a user's weights that need no particular parent near their estimates.
 
     One may be a width, which trades with its latent's scale. To first order, shrinking both would excuse any edge.
+    One that the parents share trades with their gates, and would let any parent stand in for the true one. So it is
+    taken to be known as well as it would be if the gates were.
     """
     terms, shared = laplace.saturated.terms, laplace.flat[0]
     if not terms.lasting:
         return laplace
     places = torch.arange(len(shared), device=shared.device)[laplace.saturated.space.shared[CURVES]]
+    known = laplace.marginal(laplace.prior).likelihood.precision.diagonal()[-len(places) :]
+    widths, common = (
+        mask.repeat_interleave(terms.size) for mask in (terms.least == 0, terms.parents.sum(1) > terms.least)
+    )
     return laplace.informed(
-        places, places, (terms.least == 0).repeat_interleave(terms.size).to(shared) / OFF**2
+        places, places, (common * known).masked_fill(widths, OFF**-2)
     )
 
 

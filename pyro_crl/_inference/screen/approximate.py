@@ -58,8 +58,9 @@ def approximate_screen(screening: Screening, possible: Terms, chains: int, stage
             return mixing.layer(through(flow, codes)[0]).latents.double()
 
         linear = values["unmixing"][:, :-1] @ values["code_error"] @ root.inverse()
-        return screening.experiments(
-            lambda e: screening.measurements(e, unmix, linear), weights_of(values), stage
+        weights, slopes = weights_of(values), values["unmixing"][:, :-1]
+        return screening.with_noise_terms(slopes - weights @ slopes).experiments(
+            lambda e: screening.measurements(e, unmix, linear), weights, stage
         )
 
     targets, weights = screening.probs.clamp(min=1e-300).log(), root.new_full((chains,), 1 / chains)

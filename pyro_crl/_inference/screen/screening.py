@@ -1,6 +1,7 @@
 """From a screen's rows to its latents, its targets and each row's code."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -74,6 +75,20 @@ class Screening:
             fitted,
             table.sizes.cpu() / survey.shifts.rows,
         )
+
+    def with_noise_terms(self, to_noise: Tensor) -> Self:
+        """With a lone row's prior in these (n, n) functions of its code, where it was in the surface's own.
+
+        Otherwise a latent that is poorly measured would come out as a copy of one that is well measured.
+        """
+        surface, back, codes = deepcopy(self.fitted.surface), to_noise.inverse(), self.codes
+        before, information = surface.spread.inverse(), codes.errors.double().inverse()
+        surface.spread = back * (surface.spread.diagonal() * self.fitted.ratios**2) @ back.T
+        expected = torch.linalg.solve(
+            information + surface.spread.inverse(), (information + before) @ codes.expected.double()[..., None]
+        )
+        codes = replace(codes, expected=expected[..., 0].to(codes.expected))
+        return replace(self, codes=codes, fitted=replace(self.fitted, surface=surface))
 
     def measurements(self, e: int, unmix: Callable[[Tensor], Tensor], linear: Tensor) -> Measurements:
         """Of one environment, given the map from codes to latents and its (n, n) linear part."""
