@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from dataclasses import replace
@@ -41,6 +42,7 @@ matplotlib.use("agg")
 # Tests run side by side, so each takes one thread, as do the processes that it starts.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+gc.set_threshold(20_000)  # at the usual pace, searching the libraries' objects takes a twentieth of the time
 
 NAMES = ["drug", "control", "heat"]
 HASTY = Effort(2, 1, 2, 2, 1, length=0.07)

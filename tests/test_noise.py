@@ -12,6 +12,8 @@ import pyro_crl
 from models.scores import tunnel
 from pyro_crl import metrics
 from pyro_crl._inference.experiments import Experiments
+from pyro_crl._inference.initialise.covariates import covariate_effects
+from pyro_crl._inference.rows import Rows
 
 CLAMP = 1234.5
 
@@ -145,6 +147,15 @@ def test_experiments_that_share_a_target_add_no_latent():
     post = pyro_crl.infer(truth.envs, mechanisms="linear", effort="quick", progress=False)
     assert post.noise and post.latent_names == [1, 3]
     assert np.array_equal(post.target_probs > 0.5, targets)
+
+
+def test_clipping_does_not_flatten_a_covariates_effect(rng):
+    design = torch.as_tensor(rng.normal(size=(6000, 1)))
+    x = torch.as_tensor(rng.normal(size=(6000, 3))) + design * torch.tensor([1.0, -1.0, 0.5])
+    x[3000:] += 1
+    x[:, :2].clamp_(-1.0, 0.8)
+    found = covariate_effects(Rows.split(list(x.chunk(2))), design)
+    assert found[0].tolist() == pytest.approx([1, -1, 0.5], abs=0.1)
 
 
 def test_clipped_columns_are_fitted_as_censored_and_open_so(hasty, tmp_path):

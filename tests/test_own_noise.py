@@ -46,7 +46,7 @@ def test_the_efficiency_of_a_threshold_is_that_of_probit_regression():
     signal = torch.tensor(levels).expand(2000, 3)
     t = levels / model.instruments.readings(signal).scale[0].numpy()
     exact = norm.pdf(t) ** 2 / (norm.cdf(t) * norm.sf(t))
-    assert model.efficiency(signal).mean(0).numpy() == pytest.approx(exact, rel=0.03)
+    assert model.efficiency(signal, signal).mean(0).numpy() == pytest.approx(exact, rel=0.03)
 
 
 def test_under_a_normal_law_the_residuals_and_the_error_are_those_of_least_squares():

@@ -249,6 +249,14 @@ def test_what_is_known_carries_over_to_counts(cells, known):
 
 
 @pytest.mark.slow
+def test_guides_that_change_only_a_variance_have_their_latent():
+    truth = simulated(intervened_means=[-3.5, 0], intervened_scales=[1, 3], escape=0, rows=400)
+    post = pyro_crl.infer(truth.to_frame(), **GIVEN, **QUICKLY)
+    assert np.abs(post.target_probs - TARGETS).max() < 0.1
+    assert metrics.mcc(post.latents, truth.latents) > 0.9
+
+
+@pytest.mark.slow
 def test_a_guide_may_have_two_targets():
     targets = np.vstack([TARGETS, [True, True]])
     post = pyro_crl.infer(simulated(targets).to_frame(), **GIVEN, max_targets=2, **QUICKLY)

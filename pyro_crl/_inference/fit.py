@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,9 +10,9 @@ from .._isolation import isolated, own_stream
 from .._model import own_noise
 from .._model.graphs import MAX_FULL
 from .initialise.clean import tame
-from .initialise.covariates import adjusted
+from .initialise.covariates import covariate_effects
 from .initialise.dimension import Count, count_latents
-from .initialise.heaps import limits_of
+from .initialise.heaps import Clipping, limits_of
 from .initialise.missing import filled, whole_rows, with_gaps
 from .request import Request
 from .rows import Rows
@@ -73,8 +74,15 @@ def _screening(request: Request, device: torch.device, stage: Stage) -> Screenin
 
 
 def _of_instruments(request: Request, device: torch.device, base: Stage) -> Fit:
-    knowledge, (tables, covariate_effects) = request.knowledge, adjusted(request.data, device)
-    given = Rows.split(tables)
+    knowledge, data = request.knowledge, request.data
+    given = read = Rows.split(
+        [torch.as_tensor(x[:], dtype=torch.float64, device=device) for x in data.values]
+    )
+    effects = read.values[:0].clone()
+    if data.columns.covariates:
+        design = torch.as_tensor(np.concatenate(data.known)[:, :-1], device=device)
+        effects = covariate_effects(read, design)
+        given = replace(read, values=read.values - design @ effects, covariates=design)
     if request.own_noise is not None:
         own_noise.check(
             request.own_noise,
@@ -91,12 +99,14 @@ def _of_instruments(request: Request, device: torch.device, base: Stage) -> Fit:
         shown = whole[kept if complete is None else kept & complete]
         with own_stream(device):
             count = count_latents(shown, knowledge.experiments, least, request.room, request.noise is True)
-    del whole, tables
+    del whole
     noise, fitted = request.noise, kept if request.unseen is None else kept & request.unseen.to(device)
     if given.values.isnan().any():
         noise, fitted = with_gaps(request, given, kept, count.n, base)
+    request = replace(request, clipping=Clipping(limits_of(read[fitted]), effects))
+    del read
     found = run_steps(request, noise, given[fitted], count, replace(base, curves=[]))
-    found.result.program.model._observation.covariate_effects = covariate_effects
+    found.result.program.model._observation.covariate_effects = effects.cpu() if len(effects) else None
     return _with_all_rows(found, request, kept, fitted)
 
 

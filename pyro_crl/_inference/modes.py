@@ -107,7 +107,10 @@ def fit_modes(start: Start, possible: Terms) -> tuple[list[Examined], Tensor]:
             else:
                 waiting.append(own)
         least = _least_evidence([each for each, _ in done] + waiting, start)
-        done, waiting = [each for each in done if each[0].reaches(least)], [each for each in waiting if each.reaches(least)]
+        done, waiting = (
+            [each for each in done if each[0].reaches(least)],
+            [each for each in waiting if each.reaches(least)],
+        )
     weights = stacking_weights(torch.stack([each[1] for each in done]))
     order = _by_support([each[0] for each in done], weights)
     first, *others = (done[k][0] for k in order.tolist())

@@ -97,12 +97,17 @@ class Program:
         return all(value.isfinite().all() for value in fitted)
 
 
-def variational(n_environments: int, d: int, n: int, law: Noise | None, limits: Tensor | None) -> Variational:
-    """Unfitted noisy instruments: with a user's law, or else the library's, which clips at any (2, d) limits."""
+def variational(
+    n_environments: int, d: int, n: int, law: Noise | None, limits: Tensor | None, effects: Tensor | None
+) -> Variational:
+    """Unfitted noisy instruments: with a user's law, or else the library's, which clips at any (2, d) limits.
+
+    Those hold for the readings before the covariates' (c, d) ``effects`` are taken away.
+    """
     if law is not None:
         return OwnVariational(n_environments, d, n, law)
     if limits is not None and limits.isfinite().any():
-        return CensoredVariational(n_environments, d, n, limits)
+        return CensoredVariational(n_environments, d, n, limits, effects)
     return Variational(n_environments, d, n)
 
 

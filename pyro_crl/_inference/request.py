@@ -16,6 +16,7 @@ from .._model.own_noise import Noise
 from .._model.priors import GraphPrior
 from .._model.program import Model
 from .effort import Effort
+from .initialise.heaps import Clipping
 from .layout import Layout
 from .program import Program
 
@@ -37,6 +38,7 @@ class Request:
     on_targets: Callable[[Layout, Tensor], None]  # is told the (E, T) probabilities, as soon as there are any
     # If the columns are a network's codes, one for each latent: a mask of the joined rows that it was not trained on.
     unseen: Tensor | None = None
+    clipping: Clipping | None = None  # outside a screen, once the rows are cleaned
 
     def layout(self, n: int, device: torch.device) -> Layout:
         """Under soft interventions it is of the graph of changes, of which the user's prior says nothing."""

@@ -42,13 +42,14 @@ class Rows:
     """(N, d) values, with the environment of each row, in rising order, and whether it is held out.
 
     If the values are estimates that differ in their errors, ``errors`` has each one's (d, d) covariance less the
-    mean one.
+    mean one. If they are less the effects of some (N, c) ``covariates``, those are kept beside them.
     """
 
     values: Tensor
     environment: Tensor
     held_out: Tensor
     errors: Tensor | None = None
+    covariates: Tensor | None = None
 
     @classmethod
     def split(cls, environments: list[Tensor]) -> "Rows":
@@ -60,8 +61,8 @@ class Rows:
         return cls(values, environment.to(values.device), torch.cat(held_out).to(values.device))
 
     def __getitem__(self, mask: Tensor) -> "Rows":
-        errors = None if self.errors is None else self.errors[mask]
-        return Rows(self.values[mask], self.environment[mask], self.held_out[mask], errors)
+        errors, covariates = (None if each is None else each[mask] for each in (self.errors, self.covariates))
+        return Rows(self.values[mask], self.environment[mask], self.held_out[mask], errors, covariates)
 
     @cached_property
     def sizes(self) -> Tensor:

@@ -13,7 +13,7 @@ from .assemble import assemble, without_latents
 from .experiments import Approximated, Experiments
 from .graphs.evidence import Evidence
 from .graphs.posterior import weigh_graphs
-from .initialise.coding import expected_codes
+from .initialise.coding import as_read, expected_codes
 from .initialise.dimension import Count
 from .initialise.reduce import unexplained
 from .initialise.start import Start, initialise
@@ -58,7 +58,7 @@ def run_steps(request: Request, noise: bool | Literal["auto"], rows: Rows, count
     # 5. Weigh each graph by its evidence, which is now a Gaussian integral, and pool the modes.
     result = _graphs(found, request, stage)
     notes, ones = _notes(request, result, lost, runner_up), torch.ones(len(rows.sizes))
-    return Fit(result, notes, _checked_rows(rows, result), stage.curves, ones)
+    return Fit(result, notes, _checked_rows(as_read(reduction, rows), result), stage.curves, ones)
 
 
 def finish_screen(request: Request, screening: Screening, stage: Stage) -> Fit:

@@ -10,9 +10,13 @@ from torch.special import log_ndtr, ndtr
 from .instruments import Readings
 from .noisy import Variational
 
+ROUNDING = (
+    1e-12  # a tolerance: the relative error of a limit from which the covariates' effects were taken away
+)
+
 
 class CensoredReadings(Readings):
-    """``limits`` is (2, d): the lower and the upper ones, in the signal's units. They may be infinite."""
+    """``limits`` is (2, ..., d): the lower and the upper ones, in the signal's units. They may be infinite."""
 
     def __init__(self, usual: Readings, limits: Tensor) -> None:
         super().__init__(usual.signal, usual.scale, usual.tails, usual.shared, usual.clamps)
@@ -61,24 +65,45 @@ class CensoredReadings(Readings):
 
 
 class CensoredVariational(Variational):
-    """The (2, d) ``limits`` are in the user's units."""
+    """The (2, d) ``limits`` are in the user's units.
+
+    Values are less their covariates' (c, d) ``effects``, so their limits are too. A row is therefore followed by its
+    covariates. Without them it is taken to have the average ones.
+    """
 
     even = False
     limits: Tensor
+    effects: Tensor | None
 
-    def __init__(self, n_environments: int, d: int, n: int, limits: Tensor) -> None:
+    def __init__(self, n_environments: int, d: int, n: int, limits: Tensor, effects: Tensor | None) -> None:
         super().__init__(n_environments, d, n)
         self.register_buffer("limits", limits.clone())
+        self.register_buffer("effects", effects.clone() if effects is not None and len(effects) else None)
+
+    def prepared(self, x: Tensor, covariates: Tensor) -> Tensor:
+        return x if self.effects is None else torch.cat([x, covariates], -1)
+
+    def like(self, readings: Readings, x: Tensor) -> CensoredReadings:
+        return CensoredReadings(readings, self._limits_of(x))
 
     def readings_of(self, signal: Tensor, environments: Tensor | slice = slice(None)) -> CensoredReadings:
         return CensoredReadings(super().readings_of(signal, environments), self.limits)
 
     def log_likelihood(self, x: Tensor, signal: Tensor) -> Tensor:
-        limits, x = (self.standardise(each).to(signal) for each in (self.limits, x))
+        limits, x = (self.standardise(each).to(signal) for each in (self._limits_of(x), x))
         return CensoredReadings(self.instruments.readings(signal), limits).log_prob(x)
 
     def residuals(self, x: Tensor, signal: Tensor) -> Tensor:
-        return (self.readings_of(signal).residuals(x) / self.scale).nan_to_num()
+        readings = self.like(self.readings_of(signal), x)
+        return (readings.residuals(x[..., : len(self.mean)]) / self.scale).nan_to_num()
 
-    def efficiency(self, signal: Tensor) -> Tensor:
-        return self.readings_of(signal).efficiency().clamp(0, 1)
+    def efficiency(self, signal: Tensor, x: Tensor) -> Tensor:
+        return self.like(self.readings_of(signal), x).efficiency().clamp(0, 1)
+
+    def _limits_of(self, x: Tensor) -> Tensor:
+        """(2, ..., d). A value that only rounding sets apart from its limit is that limit."""
+        values, covariates = x.tensor_split([len(self.mean)], -1)
+        if self.effects is None or not covariates.shape[-1]:
+            return self.limits
+        limits = torch.stack([limit - covariates @ self.effects for limit in self.limits])
+        return values.where((values - limits).abs() <= ROUNDING * (values.abs() + self.scale), limits)

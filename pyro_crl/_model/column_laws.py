@@ -2,14 +2,22 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
+from torch.special import erfcx, log_ndtr, ndtr
 
 SIGNAL_LIMIT = 30.0  # of a count's log-mean, which keeps its square finite in single precision
 LEAST_RATIO = 0.01  # by which one step may lower a mean, where no count at all was observed
+AT_LIMIT = 1e-5  # a tolerance for rounding, in a column's standard deviations
+FAR = 30.0  # standard deviations of the noise. A limit beyond them clips nothing
+LEAST_EFFICIENCY = (
+    1e-4  # a tolerance: the share of its information that a value keeps, however far it is clipped
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,13 @@ class ColumnLaw(ABC):
     def log_prob(self, x: Tensor, signal: Tensor, dispersion: Tensor) -> Tensor:
         """Of each value; 0 for a missing one."""
         return self.distribution(signal, dispersion).log_prob(x.nan_to_num()) * ~x.isnan()
+
+    def weights(self, information: Tensor, dispersion: Tensor) -> Tensor:
+        """How much each value with this information counts towards its column's dispersion. A missing one has 0."""
+        return information.sign()
+
+    def of_columns(self, mask: Tensor) -> Self:
+        return self
 
 
 class NegativeBinomial(ColumnLaw):
@@ -115,5 +130,74 @@ class Normal(ColumnLaw):
         return Derivatives((x - signal).mul_(information), information, information)
 
 
-def law_of(counts: bool) -> ColumnLaw:
-    return NegativeBinomial() if counts else Normal()
+class Censored(Normal):
+    """A normal value that is read as a limit if it lies beyond, as in the Tobit model.
+
+    ``limits`` is (2, d): the lower and the upper ones, in the signal's units. They may be infinite.
+    """
+
+    def __init__(self, limits: Tensor) -> None:
+        self.limits = limits
+
+    def distribution(
+        self, signal: Tensor, dispersion: Tensor, centre: Tensor | float = 0.0, scale: Tensor | float = 1.0
+    ) -> dist.TorchDistribution:
+        low, high = centre + scale * self.limits.to(signal)
+        return CensoredNormal(centre + scale * signal, scale * dispersion.sqrt(), low, high, scale * AT_LIMIT)
+
+    def weights(self, information: Tensor, dispersion: Tensor) -> Tensor:
+        return information * dispersion
+
+    def of_columns(self, mask: Tensor) -> Self:
+        return type(self)(self.limits[:, mask])
+
+    def _derivatives(self, x: Tensor, signal: Tensor, dispersion: Tensor) -> Derivatives:
+        scale = dispersion.sqrt()
+        score, curvature, efficiency = (x - signal) / scale, torch.ones_like(signal), torch.ones_like(signal)
+        for side, limit in zip((-1, 1), self.limits.to(signal), strict=True):
+            # The noise beyond a limit at t has the mean λ, and the variance 1 − λ (λ − t).
+            t = (side * (limit - signal) / scale).clamp(-FAR, FAR)
+            mean = math.sqrt(2 / math.pi) / erfcx(t / math.sqrt(2))
+            kept, clipped = (mean * (mean - t)).clamp(0, 1), side * (x - limit) > -AT_LIMIT
+            score, curvature = (side * mean).where(clipped, score), kept.where(clipped, curvature)
+            efficiency = efficiency - ndtr(-t) * (1 - kept)
+        return Derivatives(
+            score / scale, curvature / dispersion, efficiency.clamp(min=LEAST_EFFICIENCY) / dispersion
+        )
+
+
+class CensoredNormal(dist.TorchDistribution):
+    """A value within ``tolerance`` of a limit counts by the probability of one beyond."""
+
+    arg_constraints: dict[str, dist.constraints.Constraint] = {}
+    support = dist.constraints.real
+
+    def __init__(
+        self, loc: Tensor, scale: Tensor, low: Tensor, high: Tensor, tolerance: Tensor | float
+    ) -> None:
+        self.normal = torch.distributions.Normal(loc, scale, validate_args=False)
+        self.low, self.high, self.tolerance = low, high, tolerance
+        super().__init__(self.normal.batch_shape, validate_args=False)
+
+    @property
+    def mean(self) -> Tensor:
+        def excess(t: Tensor) -> Tensor:
+            """The mean of max(g − t, 0), for a standard normal g."""
+            t = t.clamp(max=FAR)
+            return (-t.square() / 2).exp() / math.sqrt(2 * math.pi) - t * ndtr(-t)
+
+        loc, scale = self.normal.loc, self.normal.scale
+        return loc + scale * (excess((loc - self.low) / scale) - excess((self.high - loc) / scale))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        side = (value > self.high - self.tolerance).to(value) - (value < self.low + self.tolerance).to(value)
+        beyond = log_ndtr(side * (self.normal.loc - value) / self.normal.scale)
+        return beyond.where(side != 0, self.normal.log_prob(value))
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.normal.sample(torch.Size(sample_shape)).clamp(self.low, self.high)
+
+
+def law_of(counts: bool, limits: Tensor | None = None) -> ColumnLaw:
+    """``limits`` are those of :class:`Censored`."""
+    return NegativeBinomial() if counts else Normal() if limits is None else Censored(limits)

@@ -35,7 +35,15 @@ class Variational(nn.Module):
         self.encoder = Encoder(n_environments, d, n)
 
     def standardise(self, x: Tensor) -> Tensor:
-        return (x - self.mean) / self.scale
+        return (x[..., : len(self.mean)] - self.mean) / self.scale
+
+    def prepared(self, x: Tensor, covariates: Tensor) -> Tensor:
+        """The rows that the other methods take, from values that are less the effects of these covariates."""
+        return x
+
+    def like(self, readings: Readings, x: Tensor) -> Readings:
+        """The law of the readings of rows that have the covariates of these."""
+        return readings
 
     def guide(self, x: Tensor, environment: Tensor | None = None) -> dist.MultivariateNormal:
         """The encoder is shown the signal that it expects, in place of a missing value."""
@@ -63,7 +71,7 @@ class Variational(nn.Module):
         """For a step of Fisher scoring, in the signal's units. A missing value's is 0."""
         return (self.standardise(x) - signal).nan_to_num()
 
-    def efficiency(self, signal: Tensor) -> Tensor:
+    def efficiency(self, signal: Tensor, x: Tensor) -> Tensor:
         """Each reading's Fisher information on its signal, over that of normal noise of the same scale."""
         return signal.new_ones(signal.shape[-1])
 
@@ -72,6 +80,9 @@ class Noisy(Behind):
     """A mixing from latents to codes, and noisy instruments. A row's latents are those of its expected code."""
 
     reduction: Variational
+
+    def prepared(self, x: Tensor, known: Tensor | None) -> Tensor:
+        return x if known is None else self.reduction.prepared(super().prepared(x, known), known[..., :-1])
 
     def observe(self, latents: dist.TorchDistribution, graph: Tensor, x: Tensor | None) -> Tensor:
         return pyro.sample("x", self.reduction.readings(self._sample_code(latents, graph)), obs=x)
@@ -96,14 +107,20 @@ class Noisy(Behind):
     ) -> Tensor:
         place = slice(0, 1) if environment is None else slice(environment, environment + 1)
         readings = self.reduction.readings(self.mixing.mix(z, graph, environment), place)
-        return (readings.clamping(torch.nan) if environment is None else readings).sample()
+        readings = readings.clamping(torch.nan) if environment is None else readings
+        if like is None:
+            return readings.sample()
+        x = self.reduction.like(readings, like).sample()
+        return torch.cat([x, like[..., self.n_columns :].expand(*x.shape[:-1], -1)], -1)
 
     def candidates(self, x: Tensor, graph: Tensor) -> tuple[Tensor, Tensor]:
         """A column that is constant in these rows is taken to be clamped."""
-        guide, clamps = self.reduction.guide(x), torch.where((x == x[0]).all(0), x[0], torch.nan)
+        guide, values = self.reduction.guide(x), x[:, : self.n_columns]
+        clamps = torch.where((values == values[0]).all(0), values[0], torch.nan)
         wide = dist.MultivariateNormal(guide.mean, scale_tril=DEFENSIVE_SCALE * guide.scale_tril)
         codes = torch.cat([proposal.sample(torch.Size([DRAWS // 4])) for proposal in (guide, wide)])
-        fits = [self.reduction.readings(code[None], slice(1)).clamping(clamps).log_prob(x) for code in codes]
+        laws = (self.reduction.like(self.reduction.readings(code[None], slice(1)), x) for code in codes)
+        fits = [law.clamping(clamps).log_prob(values) for law in laws]
         z, log_det = self.mixing.unmix(codes, graph)
         return z, torch.cat(fits) + log_det - guide.log_prob(codes).logaddexp(wide.log_prob(codes))
 
@@ -117,6 +134,7 @@ class Noisy(Behind):
         for proposal in [own, wide] * (DRAWS // 2):
             code = proposal.sample()
             joint = self.mixing.log_density(latents, graph, code, environment)
-            joint = joint + self.reduction.readings(code, slice(environment, environment + 1)).log_prob(x)
+            law = self.reduction.like(self.reduction.readings(code, slice(environment, environment + 1)), x)
+            joint = joint + law.log_prob(x[..., : self.n_columns])
             total = total.logaddexp(joint - own.log_prob(code).logaddexp(wide.log_prob(code)))
         return total - math.log(DRAWS / 2)

@@ -90,7 +90,7 @@ class OwnVariational(Variational):
         scores = _scores(self.law, possible, usual.signal, usual.scale)[0] * ~x.isnan()
         return scores * usual.scale.square() / self.scale
 
-    def efficiency(self, signal: Tensor) -> Tensor:
+    def efficiency(self, signal: Tensor, x: Tensor) -> Tensor:
         usual, total = self.readings_of(signal), torch.zeros_like(signal)
         for _ in range(DRAWS):
             drawn = self.law.sample(usual.signal, usual.scale)

@@ -9,7 +9,7 @@ import torch
 from pyro.distributions.torch_distribution import TorchDistributionMixin
 from torch import Tensor, nn
 
-from .column_laws import law_of
+from .column_laws import ColumnLaw, law_of
 from .escapes import Escaping
 from .factors import Factors
 from .observation import Behind, Environment
@@ -25,6 +25,7 @@ class Readout(nn.Module):
 
     Attributes:
         mean, scale: (d,), which standardise continuous values.
+        limits: (2, d), at which those clip, in the user's units. None if none does.
         places: (J, 2), the environment and the column of each direct effect.
         direct: (J, 2), what it adds to the signal of a perturbed row, and on average over all rows.
         examples: (·, c + 1), the covariates and log sizes of some rows, which simulated rows are given.
@@ -32,17 +33,25 @@ class Readout(nn.Module):
 
     mean: Tensor
     scale: Tensor
+    limits: Tensor | None
     loadings: Tensor
     dispersion: Tensor
     places: Tensor
     direct: Tensor
     examples: Tensor
 
-    def __init__(self, counts: bool, relative: bool, surface: Surface, **buffers: Tensor) -> None:
+    def __init__(
+        self, counts: bool, relative: bool, surface: Surface, limits: Tensor | None = None, **buffers: Tensor
+    ) -> None:
         super().__init__()
-        self.law, self.relative, self.surface = law_of(counts), relative, surface
+        self.counts, self.relative, self.surface = counts, relative, surface
+        self.register_buffer("limits", limits)
         for name, value in buffers.items():
             self.register_buffer(name, value.clone())
+
+    @property
+    def law(self) -> ColumnLaw:
+        return law_of(self.counts, None if self.limits is None else (self.limits - self.mean) / self.scale)
 
     @property
     def factors(self) -> Factors:
@@ -97,7 +106,7 @@ class Screen(Behind):
     def prepared(self, x: Tensor, known: Tensor | None) -> Tensor:
         if known is None:
             known = x.new_zeros(*x.shape[:-1], self.reduction.examples.shape[1])
-            known[..., -1] = x.nansum(-1).log() if self.reduction.law.counts else 0
+            known[..., -1] = x.nansum(-1).log() if self.reduction.counts else 0
         return torch.cat([x, known], -1)
 
     def observe(self, latents: dist.TorchDistribution, graph: Tensor, x: Tensor | None) -> Tensor:

@@ -55,7 +55,10 @@ class Diagnostics:
     def of(cls, fitted: Fitted, rows: Rows) -> Self:
         """An environment with too few of these rows is not checked, and gets zeros."""
         most = max(LEAST_SIMULATED, VALUES // rows.values.shape[1])
-        counts, n = (2 * rows.sizes.cpu()).clamp(min=ENERGY_ROWS).clamp(max=min(most, ROWS)), len(fitted.graph)
+        counts, n = (
+            (2 * rows.sizes.cpu()).clamp(min=ENERGY_ROWS).clamp(max=min(most, ROWS)),
+            len(fitted.graph),
+        )
         others = torch.as_tensor(~paths(fitted.graph.numpy()).T & ~np.eye(n, dtype=bool))
         checked, shape = rows.sizes.cpu() >= LEAST_ROWS, (len(rows.sizes), n)
         misfit, contrast, flat = [0.0] * shape[0], np.zeros(shape), np.zeros(shape)

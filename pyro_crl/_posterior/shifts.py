@@ -126,12 +126,12 @@ def _adjusted(fitted: Fitted, x: Tensor, known: Tensor) -> tuple[Tensor, Tensor]
     """Counts with their expectation in an average control; or continuous values less the covariates' part, with 1."""
     observation = fitted.model._observation
     if not isinstance(observation, Screen):
-        return observation.prepared(x, known), torch.ones_like(x)
+        return observation.prepared(x, known)[:, : x.shape[1]], torch.ones_like(x)
     readout = observation.reduction
     usual = readout.readings(
         readout.signal(x.new_zeros(len(x), len(readout.surface.weights)), known, 0.0)
     ).mean
-    return (x, usual) if readout.law.counts else (x - usual, torch.ones_like(x))
+    return (x, usual) if readout.counts else (x - usual, torch.ones_like(x))
 
 
 def _sums(parts: Parts) -> np.ndarray:

@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 
-from .._model.censored import CensoredVariational
 from .._model.graphs import MAX_FULL
 from .._model.mechanisms import name_of
 from .._model.noisy import Noisy, Variational
 from .._model.own_noise import OwnVariational
+from .._model.screen import Screen
 from . import screens
 from .checks import judge
 from .identification import SOFT, coverage, perfection
@@ -133,9 +133,13 @@ def _instruments(record: Record) -> Variational | None:
 
 
 def _clipped(record: Record) -> list[str]:
-    if not isinstance(instruments := _instruments(record), CensoredVariational):
+    observation = record.program.model._observation
+    limits = (
+        getattr(observation.reduction, "limits", None) if isinstance(observation, Noisy | Screen) else None
+    )
+    if limits is None:
         return []
-    names = [str(record.columns.fitted[j]) for j in instruments.limits.isfinite().any(0).nonzero()[:, 0]]
+    names = [str(record.columns.fitted[j]) for j in limits.isfinite().any(0).nonzero()[:, 0]]
     return [f"Clipped at a limit, and fitted as censored: {some(names)}"]
 
 

@@ -19,6 +19,7 @@ from pyro_crl._inference.screen.regression import Regression
 from pyro_crl._inference.screen.replicates import Group, Replicates
 from pyro_crl._inference.screen.shifts import Shifts
 from pyro_crl._inference.screen.space import Space
+from pyro_crl._inference.screen.spreads import Spreads
 
 D, FACTORS = 24, 4
 SPACE = Space(torch.ones(D), torch.eye(D, FACTORS), torch.eye(FACTORS), torch.ones(D, dtype=torch.bool))
@@ -132,3 +133,27 @@ def test_a_batch_that_nearly_coincides_with_a_latent_never_merges_it_with_anothe
     shared = probs @ probs.T
     assert shared[1, 2] > 0.95 and shared[1:3, 3:].max() < 0.05 and probs[5:].sum() < 0.1
     assert shared[3, 4] > 0.95 if information > 1 else 0.05 < probs[3].sum() < 0.95
+
+
+def changed_spreads(rows):
+    """The (E, k) shifts that stand for (E, rows, k) values with means of 0. The first environment is the control."""
+    count, size, k = rows.shape
+    environment, none = torch.arange(count).repeat_interleave(size), torch.zeros(count)
+    spreads = Spreads.of(rows.flatten(0, 1), environment, torch.zeros(count, k, k), torch.arange(count) == 0)
+    return spreads.in_place_of(torch.zeros(count, k), none + 1 / size, none)
+
+
+def test_a_change_of_variance_points_along_its_latent_even_if_that_loses_a_parent():
+    """The coordinates are the noise terms. The first latent causes the second, with a weight of 0.8."""
+    rows = torch.randn(4, 3000, 5)
+    rows[1, :, 0] *= 2
+    rows[2, :, 1] = 2 * rows[2, :, 1] - 0.8 * rows[2, :, 0]
+    found = changed_spreads(rows)
+    assert not found[[0, 3]].any()
+    assert (found[1:3] / found[1:3].norm(dim=1, keepdim=True)).diagonal().abs().min() > 0.97
+
+
+@pytest.mark.parametrize("size", [3, 30, 300])
+def test_heavy_tails_pass_for_no_change_of_variance(size):
+    rows = torch.distributions.StudentT(5.0).sample((200, size, 4)) * 0.6**0.5
+    assert changed_spreads(rows).any(1).sum() <= 2

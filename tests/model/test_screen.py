@@ -37,6 +37,21 @@ def test_a_columns_derivatives_are_those_of_its_density_and_a_gap_has_none(count
     assert torch.allclose(found.curvature, -torch.autograd.grad(score.sum(), signal)[0])
 
 
+def test_a_censored_column_has_the_derivatives_the_mean_and_the_information_of_its_density():
+    limits = torch.tensor([[-0.5, -torch.inf, 0.0], [1.0, 0.2, torch.inf]]).double()
+    law, dispersion = law_of(False, limits), torch.tensor([0.5, 2.0, 1.0]).double()
+    signal = torch.tensor([0.3, 1.0, -0.4]).double().repeat(40_000, 1).requires_grad_()
+    x = law.distribution(signal, dispersion).sample()
+    (score,) = torch.autograd.grad(law.log_prob(x, signal, dispersion).sum(), signal, create_graph=True)
+    found = law.derivatives(x, signal.detach(), dispersion)
+    assert torch.allclose(found.score, score)
+    assert torch.allclose(found.curvature, -torch.autograd.grad(score.sum(), signal)[0])
+    assert torch.allclose(found.information[0], found.score.square().mean(0), rtol=0.03)
+    assert torch.allclose(law.distribution(signal, dispersion).mean[0], x.mean(0), atol=0.01)
+    at_limit = law.log_prob(limits[1].nan_to_num(posinf=1), signal[0], dispersion)[0].item()
+    assert at_limit == pytest.approx(stats.norm.logsf(1.0, 0.3, 0.5**0.5))
+
+
 def test_counts_have_the_stated_mean_and_variance():
     law = law_of(True).distribution(torch.tensor(5.0).log(), torch.tensor(0.4))
     assert (law.mean.item(), law.variance.item()) == pytest.approx((5, 5 + 0.4 * 25))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..rows import Rows
 from .axes import principal_axes
-from .heaps import limits_of
+from .heaps import Clipping
 
 # A threshold, in widths of a column's bulk. Both are wide, as the model has outliers for milder cases.
 FENCE = 20.0
@@ -33,12 +33,12 @@ def tame(rows: Rows, n: int) -> Tensor:
     return kept.masked_scatter(kept, squared < MOST_DISTANCE**2 * (1 - weight * squared))
 
 
-def excesses(rows: Rows) -> Tensor:
+def excesses(rows: Rows, clipping: Clipping) -> Tensor:
     """How far each clipped value lay beyond its limit: a draw from an exponential tail that continues the density."""
     values = torch.zeros_like(rows.values)
-    for side, limits in zip((-1, 1), limits_of(rows), strict=True):
+    for side, limits in zip((-1, 1), clipping.limits, strict=True):
         for j in limits.isfinite().nonzero()[:, 0].tolist():
-            inside = side * (limits[j] - rows.values[:, j])
+            inside = -clipping.beyond(rows, j)[int(side > 0)]
             clipped, depths = inside <= 0, inside[inside > 0].sort().values
             count = min(int(clipped.sum()), len(depths)) // 2
             scale = depths[count] * clipped.sum() / (count + 1)

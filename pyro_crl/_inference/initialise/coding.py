@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from ..._model.censored import CensoredVariational
 from ..._model.graphs import MAX_FULL
 from ..._model.noisy import Variational
 from ..._model.reduction import Reduction
@@ -17,6 +18,7 @@ from .clean import dequantised, excesses
 from .missing import filled
 from .noise.codes import NoisyStart, fit_codes
 from .noise.decision import has_noise
+from .noise.opening import opening
 from .reduce import fit_reduction, polished
 
 
@@ -34,17 +36,27 @@ class Coding:
 
 def encode(given: Rows, request: Request, layout: Layout, stages: Stages) -> Coding | None:
     """None if the rows have noise, and there are too many latents to model it."""
+    assert request.clipping is not None
     rough = cache(lambda: fit_reduction(given, layout.n, stages.probe))
     if has_noise(given, layout.n, rough) if request.noise == "auto" else request.noise:
         if layout.n > MAX_FULL:
             return None
         n_is_given = request.knowledge.n_latents is not None
-        return Coding(*fit_codes(given, filled(given), request.own_noise, layout, n_is_given, stages))
+        whole = filled(given)
+        model = opening(given, whole, layout.n, request.own_noise, request.clipping)
+        return Coding(*fit_codes(model, as_read(model, given), whole, layout, n_is_given, stages))
     reduction = polished(rough(), given, stages.reduction)
     untied = dequantised(given)
     if given.values.shape[1] == layout.n:  # no further column makes up for one that clips
-        untied = replace(untied, values=untied.values + excesses(given))
+        untied = replace(untied, values=untied.values + excesses(given, request.clipping))
     return Coding(reduction, expected_codes(reduction, untied), None)
+
+
+def as_read(reduction: Reduction | Variational, rows: Rows) -> Rows:
+    """As the instruments take them: if they clip, each row is followed by its covariates, which move its limits."""
+    if rows.covariates is None or not isinstance(reduction, CensoredVariational):
+        return rows
+    return replace(rows, values=torch.cat([rows.values, rows.covariates], 1))
 
 
 def expected_codes(reduction: Reduction | Variational, rows: Rows) -> Rows:

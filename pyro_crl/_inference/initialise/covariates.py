@@ -2,23 +2,41 @@
 
 import torch
 from torch import Tensor
+from torch.special import ndtr, ndtri
 
-from ..._environments.records import Environments
+from ..rows import Rows
+from .heaps import limits_of
 
 WINSORISED = 0.001  # the share of a column's values at each end, so that no lone value sways the regression
 COLUMNS_AT_ONCE = 256  # bounds the memory of the regression
 ROWS, VALUES, NEIGHBOURS, STEPS = 4000, 1 << 21, 8, 6  # budgets of the alignment
+IMPUTATIONS = 10  # a budget: steps of stochastic EM for clipped values
 
 
-def adjusted(data: Environments, device: torch.device) -> tuple[list[Tensor], Tensor | None]:
-    """Each environment's rows without the covariates' (c, d) effects, and those effects on the CPU.
+def covariate_effects(rows: Rows, design: Tensor) -> Tensor:
+    """(c, d), of the rows' (N, c) covariates.
 
     A covariate is independent of the latents within an environment, so least squares within environments finds them.
+    Clipped values would flatten those slopes, so they are drawn from beyond their limits, as in the Tobit model.
     """
-    tables = [torch.as_tensor(x[:], dtype=torch.float64, device=device) for x in data.values]
-    if not data.columns.covariates:
-        return tables, None
-    designs = [torch.as_tensor(known[:, :-1], device=device) for known in data.known]
+    (low, high), x, sizes = limits_of(rows), rows.values, rows.sizes.tolist()
+    sides, effects = (x >= high).to(x) - (x <= low).to(x), _within(x.split(sizes), design.split(sizes))
+    for _ in range(IMPUTATIONS if sides.any() else 0):
+        parts = zip(*(each.split(sizes) for each in (x, design @ effects, rows.values, sides)), strict=True)
+        x = torch.cat([_imputed(*part) for part in parts])
+        effects = _within(x.split(sizes), design.split(sizes))
+    return _aligned(x, design, effects)
+
+
+def _imputed(x: Tensor, added: Tensor, given: Tensor, sides: Tensor) -> Tensor:
+    """One environment's values, with new draws for the ``given`` ones that are clipped."""
+    mean = added + (x - added).nanmean(0)
+    scale = (x - mean).square().nanmean(0).sqrt().clamp(min=torch.finfo(x.dtype).tiny)
+    shares = ndtr(sides * (mean - given) / scale) * torch.rand_like(x)
+    return (mean - sides * scale * ndtri(shares)).where((sides != 0) & (shares > 0), given)
+
+
+def _within(tables: tuple[Tensor, ...], designs: tuple[Tensor, ...]) -> Tensor:
     effects = []
     for parts in zip(*(x.split(COLUMNS_AT_ONCE, 1) for x in tables), strict=True):
         gram = moment = tables[0].new_zeros(())
@@ -34,8 +52,7 @@ def adjusted(data: Environments, device: torch.device) -> tuple[list[Tensor], Te
             )
             moment = moment + (x - x.nanmean(0)).nan_to_num().T @ design
         effects.append((torch.linalg.pinv(gram, rtol=1e-9, hermitian=True) @ moment[..., None])[..., 0])
-    found = _aligned(torch.cat(tables), torch.cat(designs), torch.cat(effects).T.contiguous())
-    return [x - design @ found for x, design in zip(tables, designs, strict=True)], found.cpu()
+    return torch.cat(effects).T.contiguous()
 
 
 def _aligned(x: Tensor, design: Tensor, effects: Tensor) -> Tensor:

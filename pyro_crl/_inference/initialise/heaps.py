@@ -1,14 +1,32 @@
 """Columns that stick at one value: in a whole environment, or at a limit of the instrument."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
+from ..._model.censored import ROUNDING
 from ..rows import Rows
 
 # A threshold: a rounded column that saturates smoothly has two or three times the rows in its last step.
 HEAP = 4
 HEAP_VALUES = 1 << 22  # a budget of the search for heaps
 CRITICAL_Z = 3.0  # standard errors of a count
+
+
+@dataclass(frozen=True)
+class Clipping:
+    """The (2, d) limits of the readings, and the (c, d) effects of the covariates that the rows are less."""
+
+    limits: Tensor
+    effects: Tensor
+
+    def beyond(self, rows: Rows, column: int) -> Tensor:
+        """(2, N): how far each value lies beyond its own lower and upper limit. It is 0 for a clipped one."""
+        added = 0 if rows.covariates is None else rows.covariates @ self.effects[:, column]
+        x = rows.values[:, column] + added
+        distances = (x - self.limits[:, column, None]) * x.new_tensor([[-1], [1]])
+        return distances.masked_fill(distances > -ROUNDING * x.nan_to_num().abs().max(), 0)
 
 
 def clamps_of(rows: Rows) -> Tensor:

@@ -158,9 +158,7 @@ def _with_own_widths_fixed(laplace: Laplace) -> Laplace:
     widths, common = (
         mask.repeat_interleave(terms.size) for mask in (terms.least == 0, terms.parents.sum(1) > terms.least)
     )
-    return laplace.informed(
-        places, places, (common * known).masked_fill(widths, OFF**-2)
-    )
+    return laplace.informed(places, places, (common * known).masked_fill(widths, OFF**-2))
 
 
 def _drift_of_coefficients(laplace: Laplace) -> Tensor:

@@ -85,7 +85,8 @@ class Screening:
         before, information = surface.spread.inverse(), codes.errors.double().inverse()
         surface.spread = back * (surface.spread.diagonal() * self.fitted.ratios**2) @ back.T
         expected = torch.linalg.solve(
-            information + surface.spread.inverse(), (information + before) @ codes.expected.double()[..., None]
+            information + surface.spread.inverse(),
+            (information + before) @ codes.expected.double()[..., None],
         )
         codes = replace(codes, expected=expected[..., 0].to(codes.expected))
         return replace(self, codes=codes, fitted=replace(self.fitted, surface=surface))
@@ -98,10 +99,9 @@ class Screening:
             linear @ self.codes.errors[rows].double() @ linear.T,
         )
         factors, (values, signals) = self.columns.factors, self.codes.touched[e]
-        dispersion = factors.dispersion[self.columns.direct[e] != 0]
-        return Measurements(
-            latents, errors, factors.law, values.double(), signals.double(), dispersion.double()
-        )
+        touched = self.columns.direct[e] != 0
+        law, dispersion = factors.law.of_columns(touched), factors.dispersion[touched]
+        return Measurements(latents, errors, law, values.double(), signals.double(), dispersion.double())
 
     def experiments(
         self, measure: Callable[[int], Measurements], weights: Tensor, stage: Stage
@@ -143,6 +143,7 @@ class Screening:
             columns.factors.law.counts,
             columns.factors.relative,
             self.fitted.surface,
+            table.limits,
             mean=table.centre,
             scale=table.scale,
             loadings=columns.factors.loadings,

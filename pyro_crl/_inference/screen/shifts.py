@@ -62,10 +62,13 @@ class Shifts:
         along, across = space.coordinates(shifts - direct - rest)
         if spreads is not None:
             errors = torch.as_tensor(groups[0].errors).float()
-            beyond = (across.square().sum(1) / (1 / rows + 1 / usual.sum()) - space.dimensions[1]).clamp(min=0)
+            beyond = (across.square().sum(1) / (1 / rows + 1 / usual.sum()) - space.dimensions[1]).clamp(
+                min=0
+            )
             along = spreads.in_place_of(along, errors, along.square().sum(1) / errors + beyond)
         groups = [
-            replace(group, shifts=own.double().numpy()) for group, own in zip(groups, (along, across), strict=True)
+            replace(group, shifts=own.double().numpy())
+            for group, own in zip(groups, (along, across), strict=True)
         ]
         fitted = space.coordinates(
             columns.factors.loadings[:, columns.factors.hidden : -1].T.cpu() / space.noise
@@ -93,7 +96,9 @@ class Shifts:
         return self.space.shifts(*(torch.as_tensor(x).float() for x in coordinates)) * self.space.noise
 
 
-def _measured(columns: Columns, sums: Sums, table: Table, controls: Tensor) -> tuple[Space, Replicates, Spreads | None]:
+def _measured(
+    columns: Columns, sums: Sums, table: Table, controls: Tensor
+) -> tuple[Space, Replicates, Spreads | None]:
     """To first order in what the fit of the columns leaves of each row, in units of each column's noise.
 
     There are no spreads if no factor varies within replicates.

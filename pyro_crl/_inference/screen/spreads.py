@@ -12,6 +12,7 @@ from scipy.stats import chi2
 from torch import Tensor
 
 PRIOR_ROWS = 2  # for each factor: the weight of no change, as the prior of an experiment's covariance
+CONTROL_ROWS = 2000  # a budget
 SIGNIFICANCE = 0.01  # a threshold: a change that chance gives more often never takes the place of a shift
 
 
@@ -37,15 +38,16 @@ class Spreads:
         usual, weight = counts * controls / (counts * controls).sum(), counts + PRIOR_ROWS * k
         squares = torch.stack([x.T @ x for x in rows.split(counts.tolist())])
         moments = squares / counts.clamp(min=1)[:, None, None] + doubts
-        changes = (moments - torch.tensordot(usual, moments, 1)) * (counts / weight)[:, None, None]
+        control = torch.tensordot(usual, moments, 1)
+        changes = (moments - control) * (counts / weight)[:, None, None]
         values, vectors = (x[..., [0, -1]] for x in torch.linalg.eigh(changes))
-        logs, largest = values.clamp(min=-0.99).log1p().abs().max(1)
+        ratios = values / (vectors * (control @ vectors)).sum(1)
+        logs, largest = ratios.clamp(min=-0.99).log1p().abs().max(1)
 
-        # Heavy tails make a variance less sure, by half of the kurtosis less 1.
-        leading = vectors[torch.arange(len(counts)), :, largest]
-        along = (rows * leading[environment]).sum(1).square().split(counts.tolist())
-        tails = torch.stack([x.var(correction=0) / x.mean().square() / 2 for x in along]).nan_to_num()
-        errors = 2 * (tails.clamp(min=1) * (counts / weight**2 + 1 / (counts * controls).sum())).sqrt()
+        leading, others = vectors[torch.arange(len(counts)), :, largest], rows[controls[environment]]
+        own = torch.stack([_tails(x) for x in (rows * leading[environment]).sum(1).split(counts.tolist())])
+        theirs = _tails(others[:: 1 + len(others) // CONTROL_ROWS] @ leading.T)
+        errors = 2 * (own.maximum(theirs) * counts / weight**2 + theirs / len(others)).sqrt()
 
         roots = (values * values.new_tensor([-1, 1]) - k**0.5 * errors[:, None]).clamp(min=0).sqrt()
         low, high = (vectors * roots[:, None]).unbind(2)
@@ -66,3 +68,8 @@ class Spreads:
             axis = self.axes[e, (cosines * (1 - cosines)).sum(1).argmin()]
             shifts[e], known[e] = axis * (self.sizes[e] * errors[e]).sqrt().copysign(axis @ shifts[e]), True
         return shifts
+
+
+def _tails(x: Tensor) -> Tensor:
+    """The factor by which the tails of (rows, ...) values make their variance less sure than that of normal ones."""
+    return ((x.pow(4).mean(0) / x.square().mean(0).square() - 1) / 2).nan_to_num().clamp(min=1)

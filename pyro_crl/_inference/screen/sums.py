@@ -23,8 +23,8 @@ class Sums:
         scores: (E, d), Σ r.
         information: (E, d), Σ E[w].
         squares: (d,), Σ r².
-        pearson: (d,), Σ r² / E[w].
-        counts: (d,), the values that are not missing.
+        pearson: (d,), Σ r² / E[w], with the weights that the law gives the values.
+        counts: (d,), the sum of those weights. Without clipping it counts the values that are not missing.
     """
 
     modes: Tensor
@@ -75,6 +75,7 @@ class Sums:
             sums.scores[e] += score.sum(0)
             sums.information[e] += found.information.sum(0)
             sums.squares.add_(score.square_().sum(0))
-            sums.pearson.add_(score.div_(found.information + 1e-12).sum(0))
-            sums.counts.add_(found.information.sign().sum(0))
+            weights = factors.law.weights(found.information, factors.dispersion)
+            sums.pearson.add_(score.div_(found.information + 1e-12).mul_(weights).sum(0))
+            sums.counts.add_(weights.sum(0))
         return sums

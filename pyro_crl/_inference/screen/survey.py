@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..._environments.read import MIN_ROWS, SCREEN_COLUMNS
 from ..._environments.records import Environments
-from ..._model.column_laws import law_of
 from ..._model.graphs import MAX_FULL, MAX_LATENTS
 from ..layout import Layout
 from ..request import Request
@@ -59,10 +58,12 @@ class Survey:
     @classmethod
     def of(cls, request: Request, device: torch.device, stage: Stage) -> Self:
         data, described = request.data, request.data.columns
-        table, law = Table.of(data, device), law_of(described.counts)
+        table = Table.of(data, device)
         relative, controls = described.counts and described.size_column is None, table.among(data.controls)
         with counted("fitting the background", background.PASSES + DIRECT_PASSES, "pass", stage) as bar:
-            columns, sums = background.fit_background(law, table, relative, bar.update)
+            columns, sums = background.fit_background(
+                table.law(described.counts), table, relative, bar.update
+            )
             # A large direct effect bends the factors and the depth, by more than a linear correction can undo.
             change = Shifts.of(columns, sums, table, controls).direct.to(table.known) - columns.direct
             columns = replace(columns, direct=columns.direct + change.clamp(-1, 1))

@@ -9,9 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._environments.counts import glanced
 from ..._environments.matrices import parts
 from ..._environments.records import Environments
 from ..._environments.shards import Parts, Task, Values, for_each, over_shards
+from ..._model.column_laws import ColumnLaw, law_of
+from ..initialise.heaps import limits_of
+from ..rows import Rows
 
 VALUES_AT_ONCE = 1 << 18  # a budget: few enough to stay in a processor's cache
 LEAST_ROWS, MOST_ROWS = 32, 1024  # of a block; budgets that keep it within the cache
@@ -32,6 +36,7 @@ class Table:
     Attributes:
         known: (N, c + 1), the covariates and the log sizes.
         replicates: (N,), the place of each row's among those of its environment. None if the user names none.
+        limits: (2, d), at which continuous columns clip, in the user's units. None if none does.
     """
 
     values: Sequence[Values]
@@ -39,23 +44,27 @@ class Table:
     replicates: Tensor | None
     centre: Tensor
     scale: Tensor
+    limits: Tensor | None
 
     @classmethod
     def of(cls, data: Environments, device: torch.device) -> Self:
         """Counts stay as they are."""
         d = len(data.columns.fitted)
-        centre, scale = np.zeros(d), np.ones(d)
+        centre, scale, limits = np.zeros(d), np.ones(d), None
         if not data.columns.counts:
             origin = np.nan_to_num(data.values[0][:1].astype(float))
             sums = np.sum(for_each(data.values, partial(_moments, origin)), 0)
             mean, square = sums[1:] / sums[0].clip(min=1)
             centre, scale = origin[0] + mean, np.sqrt(np.where(square > mean**2, square - mean**2, 1))
+            limits = _limits(torch.as_tensor(glanced(data.values), device=device))
         known = torch.as_tensor(np.concatenate(data.known), dtype=torch.float32, device=device)
         places = data.replicates and [np.unique(each, return_inverse=True)[1] for each in data.replicates]
         replicates = torch.as_tensor(np.concatenate(places), device=device) if places else None
-        return cls(
-            data.values, known, replicates, *(torch.as_tensor(x, device=device) for x in (centre, scale))
-        )
+        shift, unit = (torch.as_tensor(x, device=device) for x in (centre, scale))
+        return cls(data.values, known, replicates, shift, unit, limits)
+
+    def law(self, counts: bool) -> ColumnLaw:
+        return law_of(counts, None if self.limits is None else (self.limits - self.centre) / self.scale)
 
     def among(self, environments: Sequence[int]) -> Tensor:
         """(E,) booleans."""
@@ -118,6 +127,12 @@ class Table:
     @cached_property
     def _plain(self) -> bool:
         return bool((self.scale == 1).all() and not self.centre.any())
+
+
+def _limits(sample: Tensor) -> Tensor | None:
+    none = torch.zeros_like(sample[:, 0], dtype=torch.bool)
+    limits = limits_of(Rows(sample, none.long(), none))
+    return limits if limits.isfinite().any() else None
 
 
 def _moments(origin: np.ndarray, values: Values) -> np.ndarray:

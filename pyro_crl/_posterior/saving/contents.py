@@ -260,7 +260,14 @@ def _observation(header: Header, tensors: Tensors, law: Noise | None, fitted: Fi
     elif kind is Autoencoder:
         reduction = Autoencoder(d, n, sum(name.startswith("reduction.encoder.") for name in tensors) - 1)
     elif kind is Variational:
-        reduction = variational(environments, d, n, law, tensors.get("instruments.limits"))
+        reduction = variational(
+            environments,
+            d,
+            n,
+            law,
+            tensors.get("instruments.limits"),
+            tensors.get("instruments.limit_effects"),
+        )
     else:
         reduction = Reduction(d, n)
     if not n:

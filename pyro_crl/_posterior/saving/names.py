@@ -28,6 +28,7 @@ MODEL = {
     "instruments.clamped": f"{_REDUCTION}.instruments.clamped",
     "instruments.clamps": f"{_REDUCTION}.instruments.clamps",
     "instruments.limits": f"{_REDUCTION}.limits",
+    "instruments.limit_effects": f"{_REDUCTION}.effects",
     "encoder.down": f"{_REDUCTION}.encoder.down",
     "encoder.linear": f"{_REDUCTION}.encoder.linear",
     **{f"encoder.network.{k}": f"{_REDUCTION}.encoder.network.matrices.{k}" for k in range(3)},

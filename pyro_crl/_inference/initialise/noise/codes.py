@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ...._model.flow import MarginalFlow
 from ...._model.noisy import Variational
-from ...._model.own_noise import Noise
 from ...effort import Stages
 from ...layout import Layout
 from ...moments import Moments
@@ -19,7 +18,6 @@ from ...rows import Rows
 from ..targets import cover_targets, find_targets, noise_terms, without_the_unchanged
 from .elbo import JITTER, Problem
 from .estimates import Estimates
-from .opening import opening
 from .prior import CodePrior, NoiseTerms
 from .reliability import reliabilities
 
@@ -50,10 +48,9 @@ class NoisyStart:
 
 
 def fit_codes(
-    given: Rows, whole: Rows, law: Noise | None, layout: Layout, n_is_given: bool, stages: Stages
+    model: Variational, given: Rows, whole: Rows, layout: Layout, n_is_given: bool, stages: Stages
 ) -> tuple[Variational, Rows, NoisyStart]:
     """The fitted model is in float64, and each row has a drawn code. ``whole`` has the missing values filled."""
-    model = opening(given, whole, layout.n, law)
     problem = Problem(given, model.encoder.features(model.standardise(whole.values).float()))
     problem.imitate(model, stages.opening)
     first = problem.features[:, : layout.n]

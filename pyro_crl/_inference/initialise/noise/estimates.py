@@ -38,7 +38,7 @@ class Estimates:
     @torch.no_grad()
     def of(cls, model: Variational, rows: Rows, drawn: Rows) -> Self:
         """``drawn`` has a draw of each row's code, from whose signal the row differs as by noise."""
-        instruments, (count, d) = model.instruments, rows.values.shape
+        instruments, count, d = model.instruments, len(rows.values), len(model.mean)
         sample = drawn.sample(min(SAMPLE, SAMPLE_VALUES // d)).double()
         law = instruments.readings(instruments.signal(sample))
         scales = law.scale.square().mean((0, 1)).sqrt()
@@ -58,8 +58,11 @@ class Estimates:
                 signals = instruments.signal(proposal), instruments.signal(draw.double())
                 # Along a direction that the rows barely show, the network's own slope is arbitrary.
                 slopes = bends.slopes + (_slopes(instruments, proposal) - bends.slopes) @ seen
-                precisions = (~clamped & ~x.isnan() if uneven else ~clamped) / own
-                weighted, efficiency = _weighted(slopes, precisions, shared).mT, model.efficiency(signals[0])
+                precisions = (~clamped & ~x[:, :d].isnan() if uneven else ~clamped) / own
+                weighted, efficiency = (
+                    _weighted(slopes, precisions, shared).mT,
+                    model.efficiency(signals[0], x),
+                )
                 residuals = torch.stack([model.residuals(x, signal) for signal in signals], -1)
                 information = (weighted @ (efficiency[..., None] * slopes)).lerp(usual, DAMPING)
                 steps = torch.linalg.solve(information, weighted @ residuals)

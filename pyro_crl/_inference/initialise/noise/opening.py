@@ -10,16 +10,16 @@ from ...._model.own_noise import Noise
 from ...program import variational
 from ...rows import Rows
 from ..axes import discriminants, principal_axes
-from ..heaps import clamps_of, limits_of
+from ..heaps import Clipping, clamps_of
 
 SAMPLE_ROWS = 24_000  # over all environments; a budget
 LEAST_NOISE = 1e-3  # a tolerance, in standard deviations of a column, which keeps its likelihood bounded
 FIRST_NOISE = 0.1  # in the same units: the least that the fit starts from
 
 
-def opening(given: Rows, rows: Rows, n: int, law: Noise | None) -> Variational:
+def opening(given: Rows, rows: Rows, n: int, law: Noise | None, clipping: Clipping) -> Variational:
     """A linear model in float32, from ``rows`` with the missing values filled. Environments count alike."""
-    clamps, limits = clamps_of(given), limits_of(given)
+    clamps, limits = clamps_of(given), clipping.limits
     clamps = clamps.where((clamps[:, None] != limits).all(1), torch.nan)  # such a column is wholly clipped
     sample = rows.sample(SAMPLE_ROWS)
     x = torch.where(clamps.isnan()[:, None], sample, torch.nan)
@@ -35,7 +35,7 @@ def opening(given: Rows, rows: Rows, n: int, law: Noise | None) -> Variational:
     up = codes.T @ x / len(x)
     rest = axes[:, -AXES:] - first @ up @ axes[:, -AXES:]
 
-    model = variational(len(clamps), len(mean), n, law, limits).to(x.device)
+    model = variational(len(clamps), len(mean), n, law, limits, clipping.effects).to(x.device)
     with torch.no_grad():
         model.encoder.down.copy_(torch.cat([first, rest / (x @ rest).std(0).max().clamp(min=LEAST_NOISE)], 1))
         model.instruments.linear.copy_(pad(up.T, (0, 1)))
