@@ -1,6 +1,5 @@
 """A first look at many columns: how they vary together, and which experiments shift them alike."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -86,8 +85,7 @@ class Survey:
     def is_screen(self, request: Request) -> bool | None:
         """Noisy columns are, if the experiments outnumber a screen's latents or some act only directly.
 
-        None if that depends on whether they have a background. It does not if an experiment shifts no mean and
-        changes the covariance, as a screen would miss its latent.
+        None if that depends on whether they have a background.
         """
         if must_be_screen(request.data):
             return True
@@ -98,24 +96,11 @@ class Survey:
             and len(self.lines.directions) > MANY_DIRECTIONS
         ):
             return False  # each experiment may have a latent, and a screen has no room for so many
-        errors, idle = (
-            self.shifts.space.noise / self.shifts.rows[:, None].sqrt(),
-            self.lines.probs[:, 0] > 1 - SURE,
-        )
+        errors = self.shifts.space.noise / self.shifts.rows[:, None].sqrt()
         direct = self.shifts.direct.abs() > 2 * even_odds(errors.shape[1]) * errors
         if request.knowledge.experiments > MAX_FULL or direct[self.lines.probs[:, 0] > SURE].any():
             return True
-        spread = any(
-            self._spreads_otherwise(e, request.data.controls[0]) for e in idle.nonzero()[:, 0].tolist()
-        )
-        return False if spread or request.knowledge.n_latents else None
-
-    def _spreads_otherwise(self, environment: int, control: int) -> bool:
-        """Whether the factors' covariances differ by more than chance and BIC's cost of a new latent."""
-        own, usual = (self.columns.modes[self.table.rows_of(e)].double() for e in (environment, control))
-        k, rows = own.shape[1], 1 / (1 / len(own) + 1 / len(usual))
-        ratio = torch.linalg.solve(*(x.T.cov().reshape(k, k) for x in (usual, own))) if k else own[:0]
-        return bool(rows * (ratio.trace() - k - ratio.logdet()) > k * (k + 1) / 2 + k * math.log(rows) * 2)
+        return False if request.knowledge.n_latents else None
 
     def layout(self, request: Request) -> tuple[Layout, Tensor, Tensor]:
         """With the chosen targets. Also the (E, T) probabilities of all, and the latents' former places."""
