@@ -78,6 +78,12 @@ def hasty(monkeypatch):
 
 
 @pytest.fixture
+def few_predictions(monkeypatch):
+    """``to_arviz`` predicts two rows of each environment, for tests of its other groups."""
+    monkeypatch.setattr("pyro_crl._posterior.draws.OBSERVED_ROWS", 2)
+
+
+@pytest.fixture
 def two_are_many(monkeypatch):
     """Two latents get the model and the expansion of more than twenty."""
     for name, module in list(sys.modules.items()):

@@ -25,13 +25,15 @@ D, FACTORS = 24, 4
 SPACE = Space(torch.ones(D), torch.eye(D, FACTORS), torch.eye(FACTORS), torch.ones(D, dtype=torch.bool))
 
 
-def shifts_of(means, error, design=None, information=0.0, ties=None):
+def shifts_of(means, error, design=None, information=0.0, ties=None, effects=None):
+    """The means are given whole, and the covariates' estimated ``effects`` are taken from them."""
     size = len(means)
     design = np.zeros((size, 0)) if design is None else design
-    c, parts = design.shape[1], SPACE.coordinates(torch.as_tensor(means).float())
+    c, effects = design.shape[1], np.zeros((0, D)) if effects is None else effects
+    parts = (SPACE.coordinates(torch.as_tensor(x).float()) for x in (means - design @ effects, effects))
     groups = [
-        Group(x.double().numpy(), k, np.full(size, error), np.zeros((c, x.shape[1])), information * np.eye(c))
-        for x, k in zip(parts, SPACE.dimensions, strict=True)
+        Group(x.double().numpy(), k, np.full(size, error), own.double().numpy(), information * np.eye(c))
+        for x, own, k in zip(*parts, SPACE.dimensions, strict=True)
     ]
     ties, rows = np.arange(size) if ties is None else ties, torch.full((size,), 1 / error)
     return Shifts(design, groups, [g.effects for g in groups], torch.zeros(size, D), rows, ties, SPACE)
@@ -126,9 +128,9 @@ def test_a_batch_that_nearly_coincides_with_a_latent_never_merges_it_with_anothe
     """Experiments 1 and 2 share a latent. So do 3 and 4, which alone are in the second batch."""
     targets = np.array([-1, 0, 0, 1, 1, -1, -1])[:, None] == np.arange(2)
     means = targets @ rng.normal(0, 0.5, (2, D)) + rng.normal(0, 0.07, (7, D))
-    means -= targets[:, 1:] * rng.normal(0, information**-0.5, D)  # the error of the batch's estimated effect
+    estimated = rng.normal(0, information**-0.5, (1, D))  # the batch has no effect, so this is all error
     ties = np.array([0, 1, 2, 3, 3 if information < 1 else 4, 5, 6])
-    shifts = shifts_of(means, 0.005, 1.0 * targets[:, 1:], information, ties)
+    shifts = shifts_of(means, 0.005, 1.0 * targets[:, 1:], information, ties, estimated)
     probs = find_lines(shifts, one_control(7), 6, lambda: None).probs[:, 1:]
     shared = probs @ probs.T
     assert shared[1, 2] > 0.95 and shared[1:3, 3:].max() < 0.05 and probs[5:].sum() < 0.1

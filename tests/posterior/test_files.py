@@ -9,6 +9,8 @@ import torch
 from pyro_crl import infer, load, simulate
 from pyro_crl._posterior.saving import files, indices
 
+pytestmark = pytest.mark.usefixtures("few_predictions")
+
 
 def reloaded(post, folder):
     post.save(folder / "fit.crl")

@@ -138,7 +138,7 @@ def test_every_tensor_of_a_released_file_is_in_the_fit_that_it_opens_as(name, tm
 
 
 @pytest.mark.parametrize("name", ["version_1_linear.safetensors", "version_1_noisy.safetensors"])
-def test_a_linear_fit_of_format_1_still_gives_draws_and_intervals(name):
+def test_a_linear_fit_of_format_1_still_gives_draws_and_intervals(name, few_predictions):
     post = pyro_crl.load(FOLDER / name)
     assert np.isfinite(post.influence()[["mean", "low", "high"]]).all(axis=None)
     edges = post.to_arviz().posterior["weights"].to_numpy() != 0
