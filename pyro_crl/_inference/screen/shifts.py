@@ -101,7 +101,7 @@ def _measured(
 ) -> tuple[Space, Replicates, Spreads | None]:
     """To first order in what the fit of the columns leaves of each row, in units of each column's noise.
 
-    There are no spreads if no factor varies within replicates.
+    There are no spreads unless some factor varies within the controls' replicates.
     """
     factors, total = columns.factors, len(table.known)
     information, k = sums.information.sum(0) / total + 1e-12, factors.free
@@ -141,7 +141,7 @@ def _measured(
     noise, least = precision.clamp(min=1e-12).rsqrt(), max(LEAST_SIGNAL, chance_level(table))
     space = Space.of(noise, basis, informed, contrasts, controls[table.environment][several], least)
     whitening, spreads = space.coordinates(axes.T.cpu())[0], None
-    if whitening.shape[1]:
+    if whitening.shape[1] and controls[table.environment][several].any():
         doubts = (unbiasing.T @ sums.covariances[:, :k, :k] @ unbiasing / table.sizes[:, None, None]).cpu()
         spreads = Spreads.of(
             contrasts.cpu() @ whitening,
