@@ -6,7 +6,6 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ..._model.censored import CensoredVariational
 from ..._model.graphs import MAX_FULL
 from ..._model.noisy import Variational
 from ..._model.reduction import Reduction
@@ -54,9 +53,9 @@ def encode(given: Rows, request: Request, layout: Layout, stages: Stages) -> Cod
 
 def as_read(reduction: Reduction | Variational, rows: Rows) -> Rows:
     """As the instruments take them: if they clip, each row is followed by its covariates, which move its limits."""
-    if rows.covariates is None or not isinstance(reduction, CensoredVariational):
+    if rows.covariates is None or isinstance(reduction, Reduction):
         return rows
-    return replace(rows, values=torch.cat([rows.values, rows.covariates], 1))
+    return replace(rows, values=reduction.prepared(rows.values, rows.covariates))
 
 
 def expected_codes(reduction: Reduction | Variational, rows: Rows) -> Rows:
